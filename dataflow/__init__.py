@@ -1,0 +1,51 @@
+"""Data pipelines whose output depends only on the seed and the position."""
+
+from . import dataset, imgaug
+from .base import DataFlow
+from .buffers import BucketByLength, CacheData, LocallyShuffleData
+from .combine import ConcatData, FixedSizeData, JoinData, RandomChooseData, RepeatedData
+from .debug import PrintData, TestDataSpeed
+from .images import ImageFolder, ImageFromFile
+from .imgaug.stage import AugmentImageComponent
+from .records import DataFromArrayRecord, write_array_record
+from .sources import DataFromArrays, DataFromGenerator, DataFromList, DataFromPasses, FakeData
+from .stages import (
+    BatchData,
+    MapData,
+    MapDataComponent,
+    PrefetchData,
+    RandomMapData,
+    SelectComponent,
+)
+
+__all__ = [
+    "AugmentImageComponent",
+    "BatchData",
+    "BucketByLength",
+    "CacheData",
+    "ConcatData",
+    "DataFlow",
+    "DataFromArrayRecord",
+    "DataFromArrays",
+    "DataFromGenerator",
+    "DataFromList",
+    "DataFromPasses",
+    "FakeData",
+    "FixedSizeData",
+    "ImageFolder",
+    "ImageFromFile",
+    "JoinData",
+    "LocallyShuffleData",
+    "MapData",
+    "MapDataComponent",
+    "PrefetchData",
+    "PrintData",
+    "RandomChooseData",
+    "RandomMapData",
+    "RepeatedData",
+    "SelectComponent",
+    "TestDataSpeed",
+    "dataset",
+    "imgaug",
+    "write_array_record",
+]

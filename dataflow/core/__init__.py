@@ -1,0 +1,1 @@
+"""The private machinery under the named sources and stages."""

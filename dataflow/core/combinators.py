@@ -1,0 +1,220 @@
+"""The nodes that draw on several flows or several passes.
+
+Each is indexed when its inputs are, and otherwise a stream. Both ways give the same data.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from .chunk import START, Chunk, Cursor
+from .keys import Indices, fold, spread
+from .node import Context, Node, Stream, in_chunks
+
+
+class Combined(Stream):
+    """A node whose every datapoint is one datapoint of an input."""
+
+    def __init__(self, *parents: Node) -> None:
+        super().__init__(*parents)
+        self.parents = parents
+        self.indexed = all(parent.indexed and parent.finite for parent in parents)
+        self.work = self._gather if self.indexed else None
+
+    def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
+        """For each position, a segment and the place in it."""
+        raise NotImplementedError
+
+    def segment(self, ctx: Context, number: int) -> tuple[Node, Context]:
+        """The input and the pass that make up a segment."""
+        raise NotImplementedError
+
+    def _gather(self, ctx: Context, positions: Indices) -> Chunk:
+        segments, places = self.locate(ctx, positions)
+        rows: list[Any] = [None] * len(positions)
+        for number in np.unique(segments).tolist():
+            (where,) = np.nonzero(segments == number)
+            node, inner = self.segment(ctx, number)
+            chunk = node.fetch(inner, places[where])
+            if len(where) == len(positions):
+                return chunk.at(positions)
+            for index, row in zip(where, chunk.rows(), strict=True):
+                rows[index] = row
+        return Chunk(positions, rows)
+
+    def _in_turn(
+        self, ctx: Context, numbers: Callable[[int], Iterable[int]], state: Any, width: int
+    ) -> Iterator[tuple[Chunk, Any]]:
+        """Streams segment after segment. The state is a segment and a cursor into it."""
+        first, cursor = (state[0], Cursor(*state[1])) if state else (0, START)
+        for number in numbers(first):
+            node, inner = self.segment(ctx, number)
+            for chunk in node.read(inner, cursor, width):
+                cursor = cursor.after(chunk)
+                yield chunk, (number, tuple(cursor))
+            if not cursor.position and self.endless:
+                return  # an empty flow, repeated for ever
+            cursor = START
+
+
+class Concat(Combined):
+    def __init__(self, *parents: Node) -> None:
+        super().__init__(*parents)
+        self.shareable = all(parent.shareable for parent in parents)
+
+    def count(self, ctx: Context) -> int:
+        return sum(parent.count(ctx) for parent in self.parents)
+
+    def segment(self, ctx: Context, number: int) -> tuple[Node, Context]:
+        return self.parents[number], ctx.branch(number)
+
+    def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
+        starts = np.cumsum([0] + [parent.count(ctx) for parent in self.parents])
+        segments = np.searchsorted(starts, positions, side="right") - 1
+        return segments, positions - starts[segments]
+
+    def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
+        return self._in_turn(ctx, lambda first: range(first, len(self.parents)), state, width)
+
+
+class Repeat(Combined):
+    """`times` passes as one, or with None an endless pass."""
+
+    def __init__(self, parent: Node, times: int | None) -> None:
+        super().__init__(parent)
+        self.times, self.shareable = times, parent.shareable
+        self.finite &= times is not None
+        self.endless |= times is None
+
+    def count(self, ctx: Context) -> int:
+        return (self.times or 0) * self.parents[0].count(ctx)
+
+    def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Any]:
+        empty = self.indexed and not self.parents[0].count(ctx)
+        return iter(()) if empty else super().tasks(ctx, cursor, width)
+
+    def segment(self, ctx: Context, number: int) -> tuple[Node, Context]:
+        return self.parents[0], ctx._replace(pass_num=ctx.pass_num * (self.times or 1) + number)
+
+    def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
+        return np.divmod(positions, self.parents[0].count(ctx))
+
+    def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
+        return self._in_turn(ctx, lambda first: range(first, self.times or 1 << 62), state, width)
+
+
+class Window(Combined):
+    """Passes of `size` datapoints, cut one after another from the input's passes laid end to end.
+
+    An input of unknown length starts afresh for each window.
+    """
+
+    def __init__(self, parent: Node, size: int) -> None:
+        super().__init__(parent)
+        self.size, self.shareable = size, parent.shareable
+        self.finite, self.counted, self.endless = True, False, False
+
+    def count(self, ctx: Context) -> int:
+        return self.size
+
+    def segment(self, ctx: Context, number: int) -> tuple[Node, Context]:
+        return self.parents[0], ctx._replace(pass_num=number)
+
+    def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
+        if not (length := self.parents[0].count(ctx)):
+            raise _nothing_to_draw()
+        return np.divmod(positions + ctx.pass_num * self.size, length)
+
+    def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
+        return in_chunks(itertools.islice(self._endless(ctx), self.size), width)
+
+    def _endless(self, ctx: Context) -> Iterator[Any]:
+        parent, first, skip = self.parents[0], ctx.pass_num * self.size, 0
+        if parent.finite:
+            first, skip = (int(x[0]) for x in self.locate(ctx, np.zeros(1, np.int64)))
+        for number in itertools.count(first):
+            seek = skip if parent.dense else 0
+            rows = parent.rows(self.segment(ctx, number)[1], Cursor(seek))
+            empty = not skip
+            for row in itertools.islice(rows, skip - seek, None):
+                empty = False
+                yield row
+            if empty:
+                raise _nothing_to_draw()
+            skip = 0
+
+
+def _nothing_to_draw() -> ValueError:
+    return ValueError("Cannot draw a fixed number of datapoints from an empty dataflow.")
+
+
+class Interleave(Combined):
+    """One pass of each window, merged at random but in proportion over every block."""
+
+    BLOCK = 1024
+
+    def __init__(self, windows: Sequence[Window]) -> None:
+        super().__init__(*windows)
+        self.sizes = [window.size for window in windows]
+        self.salt += 1
+
+    def count(self, ctx: Context) -> int:
+        return sum(self.sizes)
+
+    def segment(self, ctx: Context, number: int) -> tuple[Node, Context]:
+        return self.parents[number], ctx.branch(number)
+
+    def _taken(self, position: int) -> Indices:
+        """How many datapoints each input has given by `position`, the start of a block."""
+        taken = []
+        for number, size in enumerate(self.sizes):
+            taken.append(position * size // sum(self.sizes[number:]))
+            position -= taken[-1]
+        return np.array(taken)
+
+    def _block(self, ctx: Context, block: int) -> tuple[Indices, Indices]:
+        start, end = block * self.BLOCK, min((block + 1) * self.BLOCK, self.count(ctx))
+        before, after = self._taken(start), self._taken(end)
+        order = np.argsort(spread(fold(ctx.key(self.salt), block), np.arange(end - start)))
+        segments = np.repeat(np.arange(len(self.sizes)), after - before)[order]
+        places = np.empty_like(segments)
+        for number in range(len(self.sizes)):
+            places[segments == number] = np.arange(before[number], after[number])
+        return segments, places
+
+    def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
+        blocks, offsets = np.divmod(positions, self.BLOCK)
+        found = np.empty((2, len(positions)), np.int64)
+        for block in np.unique(blocks).tolist():
+            inside = blocks == block
+            found[:, inside] = np.stack(self._block(ctx, block))[:, offsets[inside]]
+        return found[0], found[1]
+
+    def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
+        inputs = [parent.rows(ctx.branch(i)) for i, parent in enumerate(self.parents)]
+        blocks = range(-(-self.count(ctx) // self.BLOCK))
+        rows = (next(inputs[i]) for block in blocks for i in self._block(ctx, block)[0])
+        return in_chunks(rows, width)
+
+
+class Zip(Stream):
+    """`merge` of one datapoint from each input, until the shortest ends."""
+
+    def __init__(self, parents: Sequence[Node], merge: Callable[[Sequence[Any]], Any]) -> None:
+        super().__init__(*parents)
+        self.parents, self.merge = parents, merge
+        self.indexed = all(parent.indexed and parent.finite for parent in parents)
+        self.work = self._work if self.indexed else None
+
+    def count(self, ctx: Context) -> int:
+        return min(parent.count(ctx) for parent in self.parents)
+
+    def _work(self, ctx: Context, positions: Indices) -> Chunk:
+        inputs = [p.fetch(ctx.branch(i), positions).rows() for i, p in enumerate(self.parents)]
+        return Chunk(positions, [self.merge(rows) for rows in zip(*inputs, strict=True)])
+
+    def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
+        inputs = [parent.rows(ctx.branch(i)) for i, parent in enumerate(self.parents)]
+        return in_chunks(map(self.merge, zip(*inputs, strict=False)), width)

@@ -1,0 +1,142 @@
+"""The structure of a datapoint: its fields, and how several are stacked into a batch.
+
+A datapoint is a dict, list or tuple of fields. Dicts and tuples nest; a list inside a datapoint
+is one field (token ids, say) and becomes an array.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .checks import choices
+
+Field = str | int
+
+
+def map_fields(fn: Callable[..., Any], *points: Any, path: tuple[Field, ...] = ()) -> Any:
+    """Builds a datapoint from `fn(path, *values)` for each field of like datapoints."""
+    first = points[0]
+    if isinstance(first, np.ndarray):
+        return fn(path, *points)
+    if isinstance(first, Mapping):
+        _check_alike(points, path, lambda p: p.keys() if isinstance(p, Mapping) else type(p))
+        return {k: map_fields(fn, *[p[k] for p in points], path=(*path, k)) for k in first}
+    if isinstance(first, tuple) or (isinstance(first, list) and not path):
+        _check_alike(points, path, lambda p: len(p) if isinstance(p, tuple | list) else type(p))
+        columns = enumerate(zip(*points, strict=True))
+        return _like(first, [map_fields(fn, *values, path=(*path, i)) for i, values in columns])
+    return fn(path, *points)
+
+
+def _like(sequence: Any, values: list[Any]) -> Any:
+    kind = type(sequence)
+    return kind(*values) if hasattr(kind, "_fields") else kind(values)
+
+
+def _check_alike(points: Sequence[Any], path: tuple[Field, ...], form: Callable[..., Any]) -> None:
+    expected = form(points[0])
+    for point in points[1:]:
+        if form(point) != expected:
+            raise ValueError(
+                f"Cannot batch {field_name(path)}: the fields are {expected} in one datapoint "
+                f"and {form(point)} in another. Give every datapoint the same fields."
+            )
+
+
+def field_name(path: tuple[Field, ...]) -> str:
+    return f"field {'/'.join(map(str, path))!r}" if path else "the datapoints"
+
+
+def fields(point: Any) -> dict[tuple[Field, ...], Any]:
+    """Each field by its path."""
+    found: dict[tuple[Field, ...], Any] = {}
+    map_fields(found.__setitem__, point)
+    return found
+
+
+def get_field(point: Any, key: Field) -> Any:
+    try:
+        return point[key]
+    except (KeyError, IndexError, TypeError):
+        if not isinstance(point, Mapping | list | tuple):
+            raise TypeError(
+                f"Cannot take field {key!r} of a {type(point).__name__}: "
+                "a datapoint must be a dict, list or tuple."
+            ) from None
+        valid = point if isinstance(point, Mapping) else range(len(point))
+        raise KeyError(f"The datapoint has no field {key!r}. {choices(key, valid)}") from None
+
+
+def with_fields(point: Any, changes: Mapping[Field, Any]) -> Any:
+    """A copy of `point` with some fields replaced."""
+    if isinstance(point, Mapping):
+        return {**point, **changes}
+    values: Any = list(point)
+    for index, value in changes.items():
+        values[index] = value
+    return _like(point, values)
+
+
+def private_copy(point: Any) -> Any:
+    """A copy that later stages may change in place without harming the source."""
+    return map_fields(lambda _, x: x.copy() if isinstance(x, np.ndarray | list) else x, point)
+
+
+def equal(first: Any, second: Any) -> bool:
+    try:
+        np.testing.assert_equal(fields(first), fields(second))
+    except AssertionError:
+        return False
+    return True
+
+
+def stack(points: Sequence[Any]) -> Any:
+    """The default collation: each field gains a leading batch axis."""
+    return map_fields(_stack_field, *points)
+
+
+def _stack_field(path: tuple[Field, ...], *values: Any) -> Any:
+    if isinstance(values[0], str | bytes):
+        return np.array(values, dtype=object)
+    if type(values[0]).__module__ not in ("numpy", "builtins"):
+        values = tuple(map(np.asarray, values))
+    try:
+        return np.array(values)
+    except ValueError:
+        shapes = list(dict.fromkeys(np.shape(value) for value in values))
+        if len(shapes) < 2:
+            raise
+        raise ValueError(
+            f"Cannot batch {field_name(path)}: it has shape {shapes[0]} in one datapoint and "
+            f"{shapes[1]} in another. Resize or pad it first, use BucketByLength, or give "
+            "BatchData a collate function."
+        ) from None
+
+
+def unstack(batch: Any, size: int) -> list[Any]:
+    if isinstance(batch, dict) and all(isinstance(x, np.ndarray) for x in batch.values()):
+        return [{key: column[i] for key, column in batch.items()} for i in range(size)]
+    return [take(batch, i) for i in range(size)]
+
+
+def take(batch: Any, index: Any) -> Any:
+    return map_fields(lambda _, column: column[index], batch)
+
+
+def batch_size(batch: Any) -> int:
+    """The length of the leading axis, which all fields must share."""
+    sizes = {
+        path: len(value) if isinstance(value, list) or np.ndim(value) else None
+        for path, value in fields(batch).items()
+        if value is not None
+    }
+    common = Counter(sizes.values())
+    if len(common) == 1 and (size := next(iter(common))) is not None:
+        return size
+    found = ", ".join(f"{field_name(path)}: {size or 'none'}" for path, size in sizes.items())
+    raise ValueError(
+        f"Expected a batch, whose fields share a leading axis, but the lengths are {found}. "
+        "If the dataflow gives single examples, wrap it: BatchData(ds, batch_size)."
+    )

@@ -1,0 +1,86 @@
+"""Turning an image file's bytes into upright 8-bit RGB."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .checks import optional_import
+
+MAX_PIXELS = 80_000_000
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+_ORIENTATION = 0x0112
+# libjpeg only warns of these, and fills the rest of the picture with grey.
+_LOST_DATA = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
+
+
+class ImageError(ValueError):
+    """A file that is damaged, too large or no image at all."""
+
+
+class EncodedImage:
+    """An image whose header has been read. Its `shape` is the upright (height, width)."""
+
+    def __init__(self, data: bytes, name: str, max_pixels: int = MAX_PIXELS) -> None:
+        self._data, self._name, self._max_pixels = data, name, max_pixels
+        pillow = optional_import("PIL.Image", "images")
+        self._jpeg = optional_import("simplejpeg", "images")
+        with self._errors_named():
+            self._image = image = pillow.open(io.BytesIO(data), formats=_FORMATS)
+            if image.width * image.height > max_pixels:
+                raise ValueError(
+                    f"it has {image.width} x {image.height} pixels, over the limit of "
+                    f"{max_pixels:,}; shrink it or raise max_pixels"
+                )
+            orientation = image.getexif().get(_ORIENTATION, 1)
+        self._orientation = orientation if orientation in range(1, 9) else 1
+        self.shape: tuple[int, int] = image.size if self._orientation > 4 else image.size[::-1]
+        self._plain_jpeg = image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._data, self._name, self._max_pixels)
+
+    @contextlib.contextmanager
+    def _errors_named(self) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError:
+            raise
+        except Exception as error:  # Pillow's decoders raise many kinds
+            unknown = type(error).__name__ == "UnidentifiedImageError"
+            reason = f"it is not one of {', '.join(_FORMATS)}" if unknown else error
+            raise ImageError(f"Cannot read the image {self._name}: {reason}.") from error
+
+    def decode(self, shrink: int = 1) -> NDArray[np.uint8]:
+        """The pixels. A JPEG comes `shrink` (1, 2, 4 or 8) times smaller, which is quicker."""
+        with self._errors_named():
+            pixels = self._with_libjpeg(shrink) if self._plain_jpeg else None
+            return _upright(self._with_pillow() if pixels is None else pixels, self._orientation)
+
+    def _with_libjpeg(self, shrink: int) -> Any:
+        width, height = (-(-side // shrink) for side in self._image.size)
+        smaller = {"min_width": width, "min_height": height} if shrink > 1 else {}
+        try:
+            return self._jpeg.decode_jpeg(self._data, **smaller)
+        except ValueError as error:
+            if any(sign in str(error).lower() for sign in _LOST_DATA):
+                raise
+            return None  # an oddity that Pillow may accept, such as padding between segments
+
+    def _with_pillow(self) -> Any:
+        image = self._image
+        if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255
+            grey = (np.asarray(image) >> 8).astype(np.uint8)
+            return np.repeat(grey[..., None], 3, axis=2)
+        return np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
+
+
+def _upright(pixels: Any, orientation: int) -> NDArray[np.uint8]:
+    if orientation > 4:
+        pixels = pixels.swapaxes(0, 1)
+    rows = -1 if orientation in (3, 4, 7, 8) else 1
+    columns = -1 if orientation in (2, 3, 6, 7) else 1
+    return np.ascontiguousarray(pixels[::rows, ::columns])

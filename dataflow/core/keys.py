@@ -1,0 +1,92 @@
+"""Counter-based randomness: each draw is a hash of where it is used.
+
+Nothing here has state, so a draw is the same on any worker, in any chunk and after any seek.
+Checkpoints rely on these exact numbers: a change would reorder a resumed run's data.
+"""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Keys = NDArray[np.uint64]
+Indices = NDArray[np.int64]
+
+_MASK = (1 << 64) - 1
+_GOLDEN = 0x9E3779B97F4A7C15
+_ROUNDS = 12
+_LARGEST_STORED_ORDER = 1 << 18
+
+
+def _scramble(x: Any) -> Any:
+    """SplitMix64's finaliser, for a Python int or a uint64 array."""
+    x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
+    x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _MASK
+    return x ^ (x >> 31)
+
+
+def fold(key: int, *numbers: int) -> int:
+    """A new key that depends on `key` and on each number, in order."""
+    for number in numbers:
+        key = _scramble((_scramble((key + _GOLDEN) & _MASK) + number) & _MASK)
+    return key
+
+
+def spread(key: int | Keys, counters: NDArray[np.integer]) -> Keys:
+    """One key for each counter; arrays of keys and counters broadcast."""
+    keys: Keys = _scramble((counters.astype(np.uint64) + 1) * _GOLDEN + key)
+    return keys
+
+
+def uniform(keys: Keys, count: int) -> NDArray[np.float64]:
+    """`count` numbers in [0, 1) for each key, as an array of shape (count, len(keys))."""
+    return (spread(keys, np.arange(count)[:, None]) >> 11) * 2.0**-53
+
+
+def generator(key: int | np.uint64) -> np.random.Generator:
+    """A NumPy generator for users' code."""
+    return np.random.Generator(np.random.PCG64(int(key)))
+
+
+def permute(indices: Indices, size: int, key: int) -> Indices:
+    """Where a random permutation of range(size) sends `indices`, in time independent of them."""
+    if size <= _LARGEST_STORED_ORDER:
+        return _whole_order(size, key)[indices]
+    return _feistel(indices, size, key)
+
+
+@lru_cache(maxsize=8)
+def _whole_order(size: int, key: int) -> Indices:
+    return _feistel(np.arange(size), size, key)
+
+
+@lru_cache(maxsize=8)
+def _round_tables(rows: int, columns: int, key: int) -> list[Indices]:
+    shapes = [(columns, rows), (rows, columns)] * (_ROUNDS // 2)
+    return [
+        (spread(fold(key, number), np.arange(length)) % modulus).astype(np.int64)
+        for number, (length, modulus) in enumerate(shapes)
+    ]
+
+
+def _feistel(indices: Indices, size: int, key: int) -> Indices:
+    """Rotates the rows and columns of a near-square grid in turn, each by a random amount.
+
+    The grid has a few more cells than `size`; an index that lands on one goes round again.
+    Grain's shuffle is not used because it is no permutation at some sizes, such as 65,537.
+    """
+    columns = math.isqrt(size - 1) + 1
+    rows = -(-size // columns)
+    moved, other = np.divmod(indices, columns)
+    for number, table in enumerate(_round_tables(rows, columns, key)):
+        modulus = columns if number % 2 else rows
+        moved += table[other]
+        moved -= modulus * (moved >= modulus)
+        moved, other = other, moved
+    result: Indices = moved * columns + other
+    outside = result >= size
+    if outside.any():
+        result[outside] = _feistel(result[outside], size, key)
+    return result

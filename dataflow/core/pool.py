@@ -1,0 +1,136 @@
+"""Reading ahead: Grain runs a node's tasks on threads and returns the results in order."""
+
+import contextlib
+import logging
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from .chunk import Cursor
+from .node import Chunks, Context, Node, Work
+from .processes import Processes
+
+_END = object()
+
+
+@contextlib.contextmanager
+def root_logger_kept() -> Iterator[None]:
+    """Importing Grain or Orbax adds a root log handler, which would disable `basicConfig`."""
+    before = list(logging.root.handlers)
+    try:
+        yield
+    finally:
+        logging.root.handlers[:] = before
+
+
+class _Outcomes:
+    """A Grain source whose item i is `fn` of an iterator's item i, or the error that it raised."""
+
+    def __init__(self, fn: Callable[[Any], Any], items: Iterator[Any]) -> None:
+        self._fn, self._items = fn, items
+        self._drawn: dict[int, tuple[Any, BaseException | None]] = {}
+        self._next = 0
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def __len__(self) -> int:
+        return sys.maxsize - 1  # Grain reads sys.maxsize as "repeats for ever"
+
+    def __getitem__(self, index: int) -> tuple[Any, BaseException | None]:
+        with self._lock:
+            while self._next <= index:
+                self._drawn[self._next] = _attempt(next, self._items, _END)
+                self._next += 1
+            item, error = self._drawn.pop(index)
+        if self._closed:
+            self.close()
+            return _END, None
+        return (item, error) if error or item is _END else _attempt(self._fn, item)
+
+    def close(self) -> None:
+        """Ends the iterator now or, if a thread is inside it, when that thread comes out."""
+        self._closed = True
+        if self._lock.acquire(blocking=False):
+            items, self._items = self._items, iter(())
+            self._lock.release()
+            if isinstance(items, Generator):
+                items.close()
+
+
+def _attempt(fn: Callable[..., Any], *args: Any) -> tuple[Any, BaseException | None]:
+    try:
+        return fn(*args), None
+    except BaseException as error:
+        return None, error
+
+
+def map_ahead(
+    fn: Callable[[Any], Any], items: Iterator[Any], threads: int
+) -> Generator[Any, None, None]:
+    """`map(fn, items)` on background threads, at most two items a thread ahead."""
+    with root_logger_kept():
+        import grain  # late, since it imports JAX, which worker processes do without
+
+    outcomes = _Outcomes(fn, items)
+    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
+    iterator = iter(grain.MapDataset.source(outcomes).to_iter_dataset(options))
+    try:
+        for result, error in iterator:
+            if error is not None:
+                raise error
+            if result is _END:
+                return
+            yield result
+    finally:
+        iterator.close()
+        outcomes.close()
+
+
+class Pool:
+    """The workers of one `PrefetchData`. With processes, each thread drives one of them."""
+
+    def __init__(self, workers: int, processes: bool) -> None:
+        self.workers = workers
+        self.processes = Processes(workers) if processes else None
+
+    def map(self, work: Work | None, ctx: Context, tasks: Iterator[Any]) -> Chunks:
+        if work is None:
+            return map_ahead(lambda chunk: chunk, tasks, threads=1)
+        plain, processes = ctx._replace(pools=None, pool=None), self.processes
+        if processes is None:
+            return map_ahead(lambda task: work(plain, task), tasks, self.workers)
+        return map_ahead(lambda task: processes.call(work, plain, task), tasks, self.workers)
+
+
+class Pools:
+    """The pools of one reader, which live from pass to pass until it closes."""
+
+    def __init__(self) -> None:
+        self._pools: dict[Prefetch, Pool] = {}
+
+    def of(self, node: "Prefetch") -> Pool:
+        return self._pools.setdefault(node, Pool(node.workers, node.processes))
+
+    def close(self) -> None:
+        for pool in list(self._pools.values()):
+            if pool.processes is not None:
+                pool.processes.close()
+
+
+class Prefetch(Node):
+    """Has everything above it done by a pool. Positions and draws stay as they are."""
+
+    def __init__(self, parent: Node, workers: int, processes: bool) -> None:
+        super().__init__(parent)
+        self.parent, self.workers, self.processes = parent, workers, processes
+        self.dense, self.shareable = parent.dense, parent.shareable
+
+    def _pooled(self, ctx: Context) -> Context:
+        return ctx._replace(pool=ctx.pools.of(self)) if ctx.pools else ctx
+
+    def count(self, ctx: Context) -> int:
+        return self.parent.count(self._pooled(ctx))
+
+    def read(self, ctx: Context, cursor: Cursor, width: int) -> Chunks:
+        return self.parent.read(self._pooled(ctx), cursor, width)

@@ -1,0 +1,177 @@
+"""The nodes with one input or none. Named sources and stages are thin layers over these."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from . import datapoints
+from .chunk import Chunk, Cursor, join
+from .keys import Indices, Keys, generator, permute, spread
+from .node import Context, Node, Stream, in_chunks
+
+
+class Table(Node):
+    """`size` datapoints, which `load` gives for any indices: as a list, or stacked."""
+
+    indexed = True
+
+    def __init__(self, size: int, load: Callable[[Indices], Any], stacked: bool = False) -> None:
+        super().__init__()
+        self.size = size
+        self.work = lambda ctx, indices: Chunk(indices, load(indices), stacked)
+
+    def count(self, ctx: Context) -> int:
+        return self.size
+
+
+class Shuffle(Node):
+    """An indexed node in a new order each pass."""
+
+    indexed = True
+
+    def __init__(self, parent: Node) -> None:
+        super().__init__(parent)
+        self.parent = parent
+        self.salt += 1
+        self.work = self._work
+
+    def count(self, ctx: Context) -> int:
+        return self.parent.count(ctx)
+
+    def _work(self, ctx: Context, positions: Indices) -> Chunk:
+        indices = permute(positions, self.count(ctx), ctx.key(self.salt))
+        return self.parent.fetch(ctx, indices).at(positions)
+
+
+def shuffled(node: Node, shuffle: bool) -> Node:
+    return Shuffle(node) if shuffle else node
+
+
+class Transform(Node):
+    """Applies `fn(chunk, keys)`, which must treat each datapoint on its own.
+
+    A `random` transform gets a key for each datapoint. One that `drops` may leave rows as None.
+    """
+
+    def __init__(
+        self,
+        parent: Node,
+        fn: Callable[[Chunk, Any], Chunk],
+        *,
+        random: bool = False,
+        drops: bool = False,
+    ) -> None:
+        super().__init__(parent)
+        self.parent, self.drops = parent, drops
+        self.indexed = parent.indexed and not drops
+        self.dense = parent.dense and not drops
+        self.counted |= drops
+        self.salt += random
+        upstream, salt = parent.work, self.salt
+
+        # A closure, so that a worker process is sent these functions and no stream above them.
+        def work(ctx: Context, task: Any) -> Chunk:
+            chunk: Chunk = upstream(ctx, task) if upstream else task
+            if not len(chunk):
+                return chunk
+            keys: Keys | None = spread(ctx.key(salt), chunk.positions) if random else None
+            return fn(chunk, keys).without_none() if drops else fn(chunk, keys)
+
+        self.work = work
+
+    def count(self, ctx: Context) -> int:
+        return super().count(ctx) if self.drops else self.parent.count(ctx)
+
+    def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Any]:
+        source = self.parent.tasks if self.parent.work else self.parent.read
+        return source(ctx, cursor, width)
+
+
+class Batch(Node):
+    """Groups datapoints in order.
+
+    Over gaps, a batch takes the position of its last datapoint, so that a cursor still seeks.
+    """
+
+    def __init__(
+        self, parent: Node, size: int, remainder: bool, collate: Callable[[list[Any]], Any] | None
+    ) -> None:
+        super().__init__(parent)
+        self.parent, self.size, self.remainder, self.collate = parent, size, remainder, collate
+        self.batched, self.indexed, self.dense = True, parent.indexed, parent.dense
+        self.shareable = parent.indexed and collate is None
+        self.work = self._work if self.indexed else None
+
+    def _keeps_tail(self, ctx: Context) -> bool:
+        return self.remainder and not ctx.full_batches
+
+    def count(self, ctx: Context) -> int:
+        full, rest = divmod(self.parent.count(ctx.of_examples()), self.size)
+        return full + (rest > 0 and self._keeps_tail(ctx))
+
+    def _collated(self, chunk: Chunk) -> Any:
+        if self.collate is not None:
+            return self.collate(chunk.rows())
+        return chunk.data if chunk.stacked else datapoints.stack(chunk.data)
+
+    def _work(self, ctx: Context, positions: Indices) -> Chunk:
+        inner, (host, hosts) = ctx.of_examples(), ctx.share
+        end = self.parent.count(inner) if self.finite else 1 << 62
+        batches = []
+        for position in positions.tolist():
+            start = position * self.size
+            size = min(self.size, end - start)
+            mine = np.arange(start + size * host // hosts, start + size * (host + 1) // hosts)
+            batches.append(self._collated(self.parent.fetch(inner, mine)))
+        return Chunk(positions, batches)
+
+    def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Any]:
+        if self.indexed:
+            yield from super().tasks(ctx, cursor, width)
+            return
+        scale = self.size if self.dense else 1
+        start = Cursor(cursor.position * scale, cursor.anchor)
+        for group in _regroup(self.parent.read(ctx.of_examples(), start, self.size), self.size):
+            if len(group) == self.size or self._keeps_tail(ctx):
+                position = group.positions[-1:] // scale
+                yield Chunk(position, [self._collated(group)], anchor=group.anchor)
+
+
+def _regroup(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:
+    held: list[Chunk] = []
+    missing = size
+    for chunk in chunks:
+        while len(chunk) >= missing:
+            head, chunk = chunk.split(missing)
+            yield join([*held, head])
+            held, missing = [], size
+        if len(chunk):
+            held.append(chunk)
+            missing -= len(chunk)
+    if held:
+        yield join(held)
+
+
+class Rearrange(Stream):
+    """Applies `fn(datapoints, rng, ctx)`, a generator that sees the whole pass in order."""
+
+    def __init__(
+        self,
+        parent: Node,
+        fn: Callable[[Iterator[Any], np.random.Generator, Context], Iterator[Any]],
+        *,
+        batches: bool = False,
+    ) -> None:
+        super().__init__(parent)
+        self.parent, self.fn, self.batches = parent, fn, batches
+        self.batched |= batches
+        self.counted |= batches
+        self.salt += 1
+
+    def count(self, ctx: Context) -> int:
+        return super().count(ctx) if self.batches else self.parent.count(ctx)
+
+    def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
+        rows = self.parent.rows(ctx.of_examples() if self.batches else ctx)
+        return in_chunks(self.fn(rows, generator(ctx.key(self.salt)), ctx), width)

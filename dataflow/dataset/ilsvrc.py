@@ -1,0 +1,82 @@
+"""ILSVRC12 (ImageNet-1k), from a copy on disk."""
+
+import csv
+import re
+import tarfile
+from pathlib import Path
+
+import numpy as np
+
+from ..core.checks import optional_import
+from ..images import ImageFromFile, by_class, image_files, subfolders
+from . import files
+
+_DEVKIT = "ILSVRC2012_devkit_t12"
+_TRUTH = "data/ILSVRC2012_validation_ground_truth.txt"
+_SOLUTION = "LOC_val_solution.csv"
+
+
+class ILSVRC12(ImageFromFile):
+    """`{"image": uint8[H, W, 3], "label": int32}` from `dir/train` or `dir/val`.
+
+    Labels number the sorted synsets in `classes`. `train` has a folder for each synset. So may
+    `val`; if it is flat, `dir` must hold the official devkit or Kaggle's LOC_val_solution.csv.
+    """
+
+    def __init__(
+        self,
+        dir: files.StrPath,
+        split: str,
+        shuffle: bool | None = None,
+        *,
+        skip_damaged: bool = False,
+    ) -> None:
+        root = Path(dir).expanduser()
+        nested = root / "ILSVRC/Data/CLS-LOC"
+        images = nested if nested.is_dir() else root
+        folder = images / files.split_name(split, ("train", "val"))
+        known = subfolders(images / "train") if (images / "train").is_dir() else None
+        if split == "train" or subfolders(folder):
+            paths, labels, self.classes = by_class(folder, known)
+        else:
+            paths, truth = image_files(folder), _validation_synsets(root)
+            self.classes = known or sorted(set(truth.values()))
+            numbers = {synset: number for number, synset in enumerate(self.classes)}
+            labels = np.array([_label(path, truth, numbers) for path in paths], np.int32)
+        shuffle = split == "train" if shuffle is None else shuffle
+        super().__init__(paths, shuffle, labels=labels, skip_damaged=skip_damaged)
+
+
+def _label(path: str, truth: dict[str, str], numbers: dict[str, int]) -> int:
+    if (synset := truth.get(Path(path).stem)) is None:
+        raise ValueError(f"{path} has no label. Expected a name like ILSVRC2012_val_00000001.JPEG.")
+    if synset not in numbers:
+        raise ValueError(f"{path} shows {synset}, for which the train folder has no subfolder.")
+    return numbers[synset]
+
+
+def _validation_synsets(root: Path) -> dict[str, str]:
+    """The synset of each validation image, by its name without the extension."""
+    if (root / _SOLUTION).exists():
+        with (root / _SOLUTION).open(encoding="utf-8-sig", newline="") as file:
+            rows = [row for row in csv.reader(file) if len(row) > 1]
+        return {row[0]: match[0] for row in rows if (match := re.search(r"n\d{8}", row[1]))}
+    if (root / _DEVKIT).is_dir():
+        with (root / _DEVKIT / "data/meta.mat").open("rb") as meta:
+            return _from_devkit(meta, (root / _DEVKIT / _TRUTH).read_bytes())
+    if (root / f"{_DEVKIT}.tar.gz").exists():
+        with tarfile.open(root / f"{_DEVKIT}.tar.gz") as archive:
+            truth = archive.extractfile(f"{_DEVKIT}/{_TRUTH}")
+            numbers = truth.read() if truth else b""
+            return _from_devkit(archive.extractfile(f"{_DEVKIT}/data/meta.mat"), numbers)
+    raise FileNotFoundError(
+        f"The val folder is flat, so its labels are needed. Put {_DEVKIT}.tar.gz (packed or "
+        f"unpacked) or {_SOLUTION} in {root}, or sort the images into one folder for each synset."
+    )
+
+
+def _from_devkit(meta: object, truth: bytes) -> dict[str, str]:
+    table = optional_import("scipy.io", "images").loadmat(meta, squeeze_me=True)["synsets"]
+    synsets = {int(entry["ILSVRC2012_ID"]): str(entry["WNID"]) for entry in table}
+    numbered = enumerate(truth.split(), start=1)
+    return {f"ILSVRC2012_val_{index:08d}": synsets[int(number)] for index, number in numbered}

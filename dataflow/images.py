@@ -1,0 +1,157 @@
+"""Sources that read image files."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .base import Stage
+from .core.chunk import Chunk, Cursor
+from .core.decoding import MAX_PIXELS, EncodedImage, ImageError
+from .core.keys import Indices
+from .core.node import Context, Node, logger
+from .core.primitives import Table, shuffled
+
+StrPath = str | os.PathLike[str]
+_EXTENSIONS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
+
+
+class _SkipDamaged(Node):
+    """Drops the rows that are errors. It runs in the reader's process, to keep one tally."""
+
+    dense = False
+
+    def __init__(self, parent: Node) -> None:
+        super().__init__(parent)
+        self.parent, self.counted = parent, True
+        self.skipped: dict[str, str] = {}
+
+    def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Chunk]:
+        for chunk in self.parent.read(ctx, cursor, width):
+            yield chunk.holding([self._kept(row) for row in chunk.data]).without_none()
+
+    def _kept(self, row: Any) -> Any:
+        if isinstance(row, dict):
+            return row
+        path, reason = row
+        if path not in self.skipped:
+            self.skipped[path] = reason
+            logger.warning("%s Skipped it (%d so far).", reason, len(self.skipped))
+        return None
+
+
+class ImageFromFile(Stage):
+    """Yields `{"image": uint8[H, W, 3]}` for each path, upright and RGB, and any "label".
+
+    A damaged file, or one of more than `max_pixels`, is an error that names it. With
+    `skip_damaged` it is left out and listed in `skipped`, and the flow is counted like a filter.
+    """
+
+    def __init__(
+        self,
+        paths: Iterable[StrPath],
+        shuffle: bool = False,
+        *,
+        labels: Any = None,
+        skip_damaged: bool = False,
+        max_pixels: int = MAX_PIXELS,
+    ) -> None:
+        if isinstance(paths, str | os.PathLike):
+            raise TypeError("ImageFromFile takes a list of paths. For a folder, use ImageFolder.")
+        names = [os.path.abspath(path) for path in paths]
+        targets = None if labels is None else np.asarray(labels)
+        if targets is not None and len(targets) != len(names):
+            raise ValueError(
+                f"Got {len(names)} paths but {len(targets)} labels: give one for each."
+            )
+
+        def open_one(index: int) -> dict[str, Any]:
+            with open(names[index], "rb") as file:
+                image = EncodedImage(file.read(), names[index], max_pixels)
+            return (
+                {"image": image} if targets is None else {"image": image, "label": targets[index]}
+            )
+
+        def decode_one(index: int) -> Any:
+            try:
+                row = open_one(index)
+                return {**row, "image": row["image"].decode()}
+            except ImageError as error:
+                if not skip_damaged:
+                    raise
+                return names[index], str(error)
+
+        def table(load: Any) -> Node:
+            def rows(indices: Indices) -> list[Any]:
+                return [load(index) for index in indices.tolist()]
+
+            return shuffled(Table(len(names), rows), shuffle)
+
+        super().__init__(_SkipDamaged(table(decode_one)) if skip_damaged else table(decode_one))
+        self._encoded = None if skip_damaged else table(open_one)
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """The files skipped so far, each with the reason."""
+        return dict(getattr(self._node, "skipped", {}))
+
+
+class ImageFolder(ImageFromFile):
+    """Images with their "label", from one subfolder for each class.
+
+    Labels number the subfolders in the sorted order of `classes`. Pass the training set's
+    `classes` to a validation set that may lack some. Other arguments are `ImageFromFile`'s.
+    """
+
+    def __init__(
+        self,
+        root: StrPath,
+        shuffle: bool = False,
+        *,
+        classes: Sequence[str] | None = None,
+        skip_damaged: bool = False,
+        max_pixels: int = MAX_PIXELS,
+    ) -> None:
+        paths, labels, self.classes = by_class(Path(root).expanduser(), classes)
+        super().__init__(
+            paths, shuffle, labels=labels, skip_damaged=skip_damaged, max_pixels=max_pixels
+        )
+
+
+def _visible(name: str) -> bool:
+    return not name.startswith(".") and name not in ("__MACOSX", "@eaDir")
+
+
+def image_files(folder: Path) -> list[str]:
+    """The images under `folder`, at any depth, in sorted order."""
+    found = []
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if _visible(entry.name) and entry.is_dir():
+            found += image_files(Path(entry.path))
+        elif _visible(entry.name) and entry.name.lower().endswith(_EXTENSIONS):
+            found.append(entry.path)
+    return found
+
+
+def subfolders(root: Path) -> list[str]:
+    if not root.is_dir():
+        raise FileNotFoundError(f"There is no folder {root}.")
+    return sorted(path.name for path in root.iterdir() if path.is_dir() and _visible(path.name))
+
+
+def by_class(root: Path, classes: Sequence[str] | None) -> tuple[list[str], Any, list[str]]:
+    """The paths under `root`, their labels, and the classes that the labels number."""
+    present = subfolders(root)
+    numbers = {name: number for number, name in enumerate(present if classes is None else classes)}
+    if unknown := [name for name in present if name not in numbers]:
+        raise ValueError(f"{root} has folders that are not among the classes: {unknown[:5]}.")
+    groups = [image_files(root / name) for name in present]
+    if not any(groups):
+        raise FileNotFoundError(
+            f"Found no images in the subfolders of {root}. Expected {root}/<class>/<name>.jpg; "
+            "for images without classes, use ImageFromFile."
+        )
+    labels = np.repeat([numbers[name] for name in present], [len(group) for group in groups])
+    return [path for group in groups for path in group], labels.astype(np.int32), list(numbers)

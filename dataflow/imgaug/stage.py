@@ -1,0 +1,145 @@
+"""The stage that runs augmentors on a flow's images."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..base import Stage, node_of
+from ..core import datapoints
+from ..core.chunk import Chunk
+from ..core.datapoints import Field
+from ..core.decoding import EncodedImage
+from ..core.keys import Keys, spread
+from ..core.primitives import Transform
+from .base import Augmentor, as_list, run_all, subkeys
+from .resampling import GoogleNetRandomCropAndResize
+from .sample import Array, Ragged, Sample
+
+Columns = dict[Field, Any]
+"""For each field, its value in each example: a stacked array or a list."""
+
+
+class AugmentImageComponent(Stage):
+    """Applies augmentors to the image of each datapoint, many images at once where they can.
+
+    `index` is the image's field: by default "image", or 0 in a list. It holds an (H, W, C) or
+    (H, W) array, or an image file's bytes. The fields in `masks` and `points` move with the
+    image. Points are (x, y) rows, and pixel [i, j] covers x from j to j + 1.
+    """
+
+    def __init__(
+        self,
+        ds: Any,
+        augmentors: Sequence[Augmentor],
+        index: Field | None = None,
+        *,
+        masks: Sequence[Field] = (),
+        points: Sequence[Field] = (),
+    ) -> None:
+        node = node_of(ds)
+        if isinstance(ds, Stage) and node is ds._node and index in (None, "image"):
+            node = ds._encoded or node
+        recipe = _Recipe(as_list(augmentors), index, _listed(masks), _listed(points))
+        apply = recipe.on_batches if node.batched else recipe.on_examples
+        super().__init__(Transform(node, apply, random=True))
+
+
+def _listed(keys: Field | Sequence[Field]) -> list[Field]:
+    return [keys] if isinstance(keys, str | int) else list(keys)
+
+
+class _Recipe:
+    def __init__(
+        self,
+        augmentors: list[Augmentor],
+        index: Field | None,
+        masks: list[Field],
+        points: list[Field],
+    ) -> None:
+        self.augmentors, self.index, self.masks, self.points = augmentors, index, masks, points
+
+    def _fields(self, point: Any) -> list[Field]:
+        default = "image" if isinstance(point, Mapping) else 0
+        return [default if self.index is None else self.index, *self.masks, *self.points]
+
+    def on_batches(self, chunk: Chunk, keys: Keys) -> Chunk:
+        batches = []
+        for batch, key in zip(chunk.rows(), keys, strict=True):
+            positions = np.arange(datapoints.batch_size(batch))
+            done = self.on_examples(Chunk(positions, batch, True), spread(int(key), positions))
+            batches.append(done.data if done.stacked else datapoints.stack(done.data))
+        return chunk.holding(batches)
+
+    def on_examples(self, chunk: Chunk, keys: Keys) -> Chunk:
+        if chunk.stacked:
+            given = {key: datapoints.get_field(chunk.data, key) for key in self._fields(chunk.data)}
+        else:
+            names = self._fields(chunk.data[0])
+            given = {key: [datapoints.get_field(row, key) for row in chunk.data] for key in names}
+        try:
+            new = self._augment(given, keys)
+            if chunk.stacked:
+                arrays = {key: np.asarray(column) for key, column in new.items()}
+                return chunk.holding(datapoints.with_fields(chunk.data, arrays), stacked=True)
+        except Ragged:
+            singles = [
+                self._augment({key: column[i : i + 1] for key, column in given.items()}, keys[[i]])
+                for i in range(len(chunk))
+            ]
+            new = {key: [single[key][0] for single in singles] for key in given}
+        rows = [
+            datapoints.with_fields(row, {key: column[i] for key, column in new.items()})
+            for i, row in enumerate(chunk.rows())
+        ]
+        return chunk.holding(rows)
+
+    def _augment(self, given: Columns, keys: Keys) -> Columns:
+        image_key = next(iter(given))
+        images = given[image_key]
+        if isinstance(images[0], bytes):
+            images = [EncodedImage(data, f"in field {image_key!r}") for data in images]
+        if isinstance(images[0], EncodedImage):
+            crop = self.augmentors[0] if self.augmentors else None
+            if isinstance(crop, GoogleNetRandomCropAndResize) and len(given) == 1:
+                sample = crop._run_encoded(images, subkeys(keys, 0))
+                return {image_key: run_all(self.augmentors, sample, keys, first=1).images}
+            if len(images) > 1:
+                raise Ragged
+            images = images[0].decode()[None]
+        planes = {image_key: images, **{key: given[key] for key in self.masks}}
+        stacks = {key: _stacked(key, column) for key, column in planes.items()}
+        image, *masks = (s if s.ndim == 4 else s[..., None] for s in stacks.values())
+        for key, mask in zip(self.masks, masks, strict=True):
+            if mask.shape[1:3] != image.shape[1:3]:
+                raise ValueError(
+                    f"The mask {key!r} is {mask.shape[1:3]}, but its image is {image.shape[1:3]}."
+                )
+        points = [[_points(key, xy) for xy in given[key]] for key in self.points]
+        done = run_all(self.augmentors, Sample(image, masks, points), keys)
+        new: Columns = dict(zip(self.points, done.points, strict=True))
+        for (key, stack), result in zip(stacks.items(), [done.images, *done.masks], strict=True):
+            new[key] = result[..., 0] if stack.ndim == 3 and result.shape[3] == 1 else result
+        return new
+
+
+def _stacked(key: Field, column: Any) -> Array:
+    if not isinstance(column, np.ndarray) or column.dtype == object:
+        column = [np.asarray(image) for image in column]
+        if len({(image.shape, image.dtype) for image in column}) > 1:
+            raise Ragged
+        column = column[0][None] if len(column) == 1 else np.stack(column)
+    if column.ndim not in (3, 4):
+        raise ValueError(
+            f"Field {key!r} must be an image of shape (H, W, C) or (H, W), but it has shape "
+            f"{column.shape[1:]}. Reshape it, or name the image's field with index=."
+        )
+    return np.asarray(column)
+
+
+def _points(key: Field, given: Any) -> Array:
+    xy = np.asarray(given)
+    xy = xy.astype(xy.dtype if xy.dtype.kind == "f" else np.float32)
+    if xy.size and xy.shape[-1:] != (2,):
+        raise ValueError(f"Field {key!r} must hold (x, y) rows, but it has shape {xy.shape}.")
+    return xy if xy.size else xy.reshape(0, 2)

@@ -1,0 +1,118 @@
+"""How a trainer reads a dataflow: with its own seed and position, untouched by bare loops."""
+
+import itertools
+from collections.abc import Generator, Iterator
+from typing import Any, NamedTuple
+
+from .base import node_of
+from .core import datapoints
+from .core.chunk import START, Cursor
+from .core.node import Context
+from .core.pool import Pools
+
+
+class Position(NamedTuple):
+    """What has been consumed: whole passes, and a cursor into the next."""
+
+    pass_num: int = 0
+    cursor: Cursor = START
+
+
+BEGINNING = Position()
+
+
+class Reader:
+    """Reads a flow of batches. Worker processes live from first use until `close`.
+
+    With `share=(host, hosts)`, each training batch is cut to that host's equal part. Where the
+    flow allows, the other parts are never loaded.
+    """
+
+    def __init__(self, ds: Any, seed: int, share: tuple[int, int] = (0, 1)) -> None:
+        self._node, self._seed, self._share = node_of(ds), seed, share
+        self._pools = Pools()
+        self._first: dict[bool, Any] = {}
+
+    @property
+    def must_count(self) -> bool:
+        """Whether `steps_per_pass` reads a whole pass."""
+        return self._node.counted
+
+    def close(self) -> None:
+        self._pools.close()
+        self._pools = Pools()
+
+    def _context(self, pass_num: int, training: bool) -> Context:
+        return Context(self._seed, pass_num, training, pools=self._pools)
+
+    def first_batch(self, training: bool) -> Any:
+        """The first batch of pass 0, read on this thread alone."""
+        if training not in self._first:
+            ctx = self._context(0, training)._replace(pools=None)
+            chunk = next(filter(len, self._node.read(ctx, START, 1)), None)
+            if chunk is None:
+                raise _empty(training)
+            self._first[training] = chunk.rows()[0]
+        return self._first[training]
+
+    def steps_per_pass(self) -> int | None:
+        """The number of full batches in a pass, or None if the flow cannot tell."""
+        if not self._node.finite:
+            return None
+        ctx = self._context(0, training=True)
+        count = self._node.count(ctx)
+        if self._node.indexed and not self._node.batched and count:
+            count -= self._is_short(next(self._node.rows(ctx, Cursor(count - 1))))
+        return count
+
+    def evaluation_batches(self) -> Generator[Any, None, None]:
+        """Every batch of pass 0."""
+        for batch, _ in self.one_pass(self._context(0, training=False), START):
+            yield batch
+
+    def training_batches(
+        self, start: Position = BEGINNING
+    ) -> Generator[tuple[Any, Position], None, None]:
+        """Full batches without end, each with the position that follows it."""
+        share = self._share if self._node.shareable else (0, 1)
+        for pass_num in itertools.count(start.pass_num):
+            begin = start.cursor if pass_num == start.pass_num else START
+            batches = self.one_pass(self._context(pass_num, True)._replace(share=share), begin)
+            cursor = START
+            for batch, cursor in batches if self._node.batched else self._without_tail(batches):
+                own = batch if share == self._share else self._own_part(batch)
+                yield own, Position(pass_num, cursor)
+            if cursor is START and not begin.position:
+                raise _empty(training=True, pass_num=pass_num)
+
+    def one_pass(self, ctx: Context, cursor: Cursor) -> Iterator[tuple[Any, Cursor]]:
+        for chunk in self._node.read(ctx, cursor, 1):
+            cursor = cursor.after(chunk)
+            for batch in chunk.rows():
+                yield batch, cursor
+
+    def _without_tail(self, batches: Iterator[tuple[Any, Cursor]]) -> Iterator[tuple[Any, Cursor]]:
+        """For batches that a user made: drops the last one of the pass if it is short."""
+        held = None
+        for item in batches:
+            if held is not None:
+                yield held
+            held = item if self._is_short(item[0]) else None
+            if held is None:
+                yield item
+
+    def _is_short(self, batch: Any) -> bool:
+        return datapoints.batch_size(batch) < datapoints.batch_size(self.first_batch(True))
+
+    def _own_part(self, batch: Any) -> Any:
+        (host, hosts), size = self._share, datapoints.batch_size(batch)
+        return datapoints.take(batch, slice(size * host // hosts, size * (host + 1) // hosts))
+
+
+def _empty(training: bool, pass_num: int = 0) -> ValueError:
+    what = "full batch, and training skips a short one" if training else "batch"
+    return ValueError(
+        f"The dataflow is empty: pass {pass_num} gave no {what}. Check that the source has at "
+        "least batch_size examples, that no MapData function returns None for all of them, and "
+        "that a generator starts anew for each pass."
+    )
