@@ -1,0 +1,57 @@
+"""The table of parameters."""
+
+import io
+
+from rich import box, filesize
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..device.state import named
+from ..run.callback import Builtin
+from ..run.log import logger
+
+_MOST_ROWS = 60
+
+
+class ParamTable(Builtin):
+    """Logs the parameters' names, shapes and sizes at the start; a large model's by layer."""
+
+    phase = "report"
+
+    def before_train(self) -> None:
+        learner = self._run.learner
+        params = named(learner.state.params)
+        table = Table("parameter", "shape", "dtype", box=box.MARKDOWN, show_edge=False)
+        table.add_column("size", justify="right")
+        for name, members in _groups(list(params)).items():
+            arrays = [params[member] for member in members]
+            shape = str(list(arrays[0].shape)) if [name] == members else f"{len(arrays)} arrays"
+            frozen = " (frozen)" * learner.frozen.issuperset(members)
+            dtypes = ", ".join(sorted({str(array.dtype) for array in arrays}))
+            size = f"{sum(array.size for array in arrays):,}"
+            table.add_row(*map(Text, (name + frozen, shape, dtypes, size)))
+        text = io.StringIO()
+        Console(file=text, width=200, color_system=None, force_jupyter=False).print(table)
+        total = sum(array.size for array in params.values())
+        trained = total - sum(params[name].size for name in learner.frozen)
+        logger.info(
+            "%s%s parameters, %s of them trained, in %s. Batches of %d on %s.",
+            text.getvalue(),
+            f"{total:,}",
+            f"{trained:,}",
+            filesize.decimal(sum(array.nbytes for array in params.values())),
+            learner.batch_size,
+            learner.replicas,
+        )
+
+
+def _groups(names: list[str]) -> dict[str, list[str]]:
+    """The names under their longest prefixes that make a table of readable length."""
+    for depth in range(max(name.count("/") for name in names) + 1, 0, -1):
+        groups: dict[str, list[str]] = {}
+        for name in names:
+            groups.setdefault("/".join(name.split("/")[:depth]), []).append(name)
+        if len(groups) <= _MOST_ROWS:
+            break
+    return groups

@@ -1,0 +1,89 @@
+"""Saying when a callback does its work."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from ..dataflow.core.checks import whole_number
+from ..run.callback import Builtin, Callback, overrides
+from ..run.spelling import check_callback
+
+
+class PeriodicTrigger(Builtin):
+    """Triggers `callback` whenever one of the periods is due, instead of after each epoch.
+
+    It is triggered at most once for a step. Its other hooks run as usual.
+    """
+
+    def __init__(
+        self,
+        callback: Callback,
+        every_k_steps: int | None = None,
+        every_k_epochs: int | None = None,
+        every_seconds: float | None = None,
+    ) -> None:
+        check_callback(callback)
+        if not overrides(callback, "trigger") and not overrides(callback, "trigger_epoch"):
+            raise TypeError(f"{type(callback).__name__} defines no trigger(self) to call.")
+        if every_k_steps is every_k_epochs is every_seconds is None:
+            raise ValueError(
+                "PeriodicTrigger needs every_k_steps, every_k_epochs or every_seconds."
+            )
+        if every_seconds is not None and not every_seconds > 0:
+            raise ValueError(f"every_seconds must be above 0, but it is {every_seconds}.")
+        self._callback = self._wrapped = callback
+        self.phase = callback.phase
+        self._steps = (
+            None if every_k_steps is None else whole_number("every_k_steps", every_k_steps)
+        )
+        self._epochs = (
+            None if every_k_epochs is None else whole_number("every_k_epochs", every_k_epochs)
+        )
+        self._seconds = every_seconds
+        self._waited = 0.0  # in earlier launches
+        self._since = time.monotonic()
+
+    def _elapsed(self) -> float:
+        return self._waited + time.monotonic() - self._since
+
+    def _due(self) -> bool:
+        if self._steps and self.global_step % self._steps == 0:
+            return True
+        return self._seconds is not None and self._elapsed() >= self._seconds
+
+    def trigger(self) -> None:
+        callback = self._callback
+        (callback.trigger if overrides(callback, "trigger") else callback.trigger_epoch)()
+        self._waited, self._since = 0.0, time.monotonic()
+
+    def trigger_step(self, metrics: Mapping[str, float]) -> None:
+        self._run.hooks.guarded(self._callback.trigger_step, metrics)
+        # At an epoch's last step it waits, to take its turn among the epoch's triggers.
+        if not self._run.clock.epoch_over and self._due():
+            self.trigger()
+
+    def trigger_epoch(self) -> None:
+        if self._due() or (self._epochs and self.epoch_num % self._epochs == 0):
+            self.trigger()
+
+    def before_train(self) -> None:
+        self._since = time.monotonic()
+        self._callback.before_train()
+
+    def before_epoch(self) -> None:
+        self._callback.before_epoch()
+
+    def after_epoch(self) -> None:
+        self._callback.after_epoch()
+
+    def after_train(self) -> None:
+        self._callback.after_train()
+
+    def on_error(self, error: BaseException) -> None:
+        self._callback.on_error(error)
+
+    def state_dict(self) -> Any:
+        return {"waited": self._elapsed()}
+
+    def load_state_dict(self, state: Any) -> None:
+        self._waited, self._since = state["waited"], time.monotonic()

@@ -1,0 +1,81 @@
+"""The declaration of a run."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .callbacks import Callback, JSONWriter, NaNCheck, ParamTable, ProgressBar, TFEventWriter
+from .dataflow.core.checks import whole_number
+from .model.desc import ModelDesc, check_model
+from .storage.restore import ParamRestore, SaverRestore, check_session_init
+
+
+def _default_callbacks() -> list[Callback]:
+    return [ParamTable(), ProgressBar(), JSONWriter(), TFEventWriter(), NaNCheck()]
+
+
+def _default_log_dir() -> Path:
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    return Path("train_log", Path(script).stem if script else "interactive")
+
+
+@dataclass(kw_only=True, slots=True)
+class TrainConfig:
+    """What to train, on what, and what to do along the way.
+
+    Attributes:
+        model: A `ModelDesc`.
+        dataflow: The training batches.
+        callbacks: Savers, validation, notifications and your own.
+        default_callbacks: The parameter table, progress, stats.jsonl, TensorBoard and the NaN
+            check, unless replaced.
+        max_epoch: The last epoch. With None, the run goes on until it is stopped.
+        steps_per_epoch: By default, the full batches in one pass of the dataflow.
+        log_dir: The run's folder; by default `train_log/<script>`.
+        seed: Decides the initial weights, the data's order and every random draw.
+        session_init: A `SaverRestore` or `ParamRestore` to begin from.
+        resume: Whether to go on from a checkpoint in `log_dir`. If not, the old run is moved aside.
+        freeze: Regular expressions. Parameters in whose path one is found are not trained.
+        ema_decay: If set, a moving average of the weights is kept, validated and exported.
+    """
+
+    model: ModelDesc
+    dataflow: Any
+    callbacks: list[Callback] = field(default_factory=list)
+    default_callbacks: list[Callback] = field(default_factory=_default_callbacks)
+    max_epoch: int | None = None
+    steps_per_epoch: int | None = None
+    log_dir: str | os.PathLike[str] = field(default_factory=_default_log_dir)
+    seed: int = 0
+    session_init: SaverRestore | ParamRestore | None = None
+    resume: bool = True
+    freeze: str | Sequence[str] = ()
+    ema_decay: float | None = None
+
+    def __post_init__(self) -> None:
+        check_config(self)
+
+
+def check_config(config: TrainConfig) -> None:
+    check_model(config.model)
+    check_session_init(config.session_init)
+    for name in ("max_epoch", "steps_per_epoch"):
+        if getattr(config, name) is not None:
+            whole_number(name, getattr(config, name))
+    if whole_number("seed", config.seed, minimum=0) >= 2**32:
+        raise ValueError(f"seed must be below 2**32, but it is {config.seed}.")
+    for name in ("callbacks", "default_callbacks"):
+        if not isinstance(getattr(config, name), list | tuple):
+            raise TypeError(f"{name} must be a list, such as [ModelSaver()], or [] for none.")
+    if not isinstance(config.log_dir, str | os.PathLike) or "://" in str(config.log_dir):
+        raise TypeError(f"log_dir must be a path on a mounted disk, but it is {config.log_dir!r}.")
+    if not isinstance(config.resume, bool):
+        raise TypeError(
+            f"resume must be True or False, but it is {config.resume!r}. To go on from another "
+            "folder, use session_init=SaverRestore(path)."
+        )
+    if config.ema_decay is not None and not 0 < config.ema_decay < 1:
+        raise ValueError(f"ema_decay must lie between 0 and 1, but it is {config.ema_decay}.")

@@ -1,0 +1,1 @@
+"""What lives and runs on the devices: the state and the compiled programs."""

@@ -1,0 +1,61 @@
+"""The training state, and the names of the arrays in it."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from ..dataflow.core.checks import choices
+
+
+class TrainState(NamedTuple):
+    """Everything on the devices. Each step consumes these arrays: copy what you want to keep."""
+
+    step: Any
+    params: Any
+    model_state: Any
+    opt_state: Any = None
+    average: Any = None  # the moving average of `params`, if the config asks for one
+
+
+def named(tree: Any) -> dict[str, Any]:
+    """Each leaf by its path, such as "Dense_0/kernel", in the order of `jax.tree.leaves`."""
+    flat, _ = jax.tree.flatten_with_path(tree)
+    leaves = {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in flat}
+    if len(leaves) != len(flat):
+        raise ValueError("Two arrays have the same path once joined with '/'. Rename one of them.")
+    return leaves
+
+
+def with_named(tree: Any, changes: Mapping[str, Any]) -> Any:
+    """`tree` with the leaves that `changes` names replaced."""
+    leaves = [changes.get(name, leaf) for name, leaf in named(tree).items()]
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def describe(array: Any) -> str:
+    return f"{array.dtype}{list(array.shape)}"
+
+
+def compile_patterns(what: str, patterns: str | Iterable[str]) -> list[re.Pattern[str]]:
+    try:
+        return [re.compile(p) for p in ([patterns] if isinstance(patterns, str) else patterns)]
+    except re.error as error:
+        raise ValueError(
+            f"The {what} pattern {error.pattern!r} is no regular expression: {error.msg}. "
+            "A pattern is searched for in paths like 'Dense_0/kernel': try '^Dense_0/' or 'bias$'."
+        ) from None
+
+
+def matching(what: str, patterns: str | Iterable[str], names: Sequence[str]) -> set[str]:
+    """The names in which any pattern is found. A pattern that finds nothing is an error."""
+    found: set[str] = set()
+    for pattern in compile_patterns(what, patterns):
+        if not (hits := set(filter(pattern.search, names))):
+            raise ValueError(
+                f"The {what} pattern {pattern.pattern!r} matches nothing. "
+                + choices(pattern.pattern, names)
+            )
+        found |= hits
+    return found

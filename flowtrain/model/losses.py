@@ -1,0 +1,99 @@
+"""The values that `loss` returns, and their exact means."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .desc import AXIS
+
+
+class Weighted(NamedTuple):
+    """A value whose mean is `sum(values * weights) / sum(weights)` over the global batch.
+
+    The two broadcast together. Weights must not depend on parameters. Where a weight is 0 the
+    value is ignored, and if all are 0 the mean is 0.
+    """
+
+    values: Any
+    weights: Any
+
+
+def terms(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def checked(values: Any, need_loss: bool = True) -> dict[str, Any]:
+    """The result of `loss`, with every term an array or a `Weighted` of like-shaped arrays."""
+    if not isinstance(values, Mapping) or (need_loss and "loss" not in values):
+        got = f"the keys {list(values)}" if isinstance(values, Mapping) else "no dict"
+        raise ValueError(
+            f'loss() must return a dict with the key "loss", but it returned {got}. '
+            'Name the value to minimise: return {"loss": value}.'
+        )
+    return {name: _checked_value(name, value) for name, value in values.items()}
+
+
+def _checked_value(name: str, value: Any) -> Any:
+    if isinstance(value, list) and value:
+        return [term for item in value for term in terms(_checked_value(name, item))]
+    if isinstance(value, Weighted):
+        try:
+            arrays = list(jnp.broadcast_arrays(*map(jnp.atleast_1d, value)))
+        except (ValueError, TypeError):
+            arrays = []
+        if not arrays or arrays[0].size > max(map(np.size, value)):
+            raise ValueError(
+                f"The Weighted value {name!r} has values of shape {np.shape(value.values)} and "
+                f"weights of shape {np.shape(value.weights)}. One must broadcast to the other."
+            )
+        return Weighted(*arrays)
+    if not isinstance(name, str) or not isinstance(
+        value, jax.Array | np.ndarray | np.generic | int | float
+    ):
+        raise TypeError(
+            f"loss() returned {name!r} as a {type(value).__name__}. Each name must be a string, "
+            "and each value an array, a scalar, a Weighted or a list of those."
+        )
+    return jnp.asarray(value)
+
+
+def mean_share(value: Any) -> jax.Array:
+    """This device's share of a value's global mean: the shares of all devices add up to it."""
+    return jnp.stack([_term_share(term) for term in terms(value)]).sum()
+
+
+def _term_share(term: Any) -> jax.Array:
+    if not isinstance(term, Weighted):
+        share: jax.Array = _widened(term).mean() / jax.lax.axis_size(AXIS)
+        return share
+    values, weights = _widened(term.values), jax.lax.stop_gradient(_widened(term.weights))
+    total = jax.lax.psum(weights.sum(), AXIS)
+    return (jnp.where(weights != 0, values, 0) * weights).sum() / jnp.where(total != 0, total, 1)
+
+
+def _widened(array: jax.Array) -> jax.Array:
+    return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
+
+
+class RunningMean:
+    """The mean of one value over many batches, on the host and in float64."""
+
+    def __init__(self) -> None:
+        self._totals: Any = 0.0  # a row of sum and weight for each term
+
+    def add(self, value: Any, batch_size: int) -> None:
+        self._totals += np.array([_sum_and_weight(term, batch_size) for term in terms(value)])
+
+    def result(self) -> float:
+        return float(sum(total / weight for total, weight in self._totals if weight))
+
+
+def _sum_and_weight(term: Any, batch_size: int) -> tuple[float, float]:
+    if isinstance(term, Weighted):
+        values, weights = (np.asarray(array, np.float64) for array in term)
+        return (np.where(weights != 0, values, 0) * weights).sum(), weights.sum()
+    values = np.asarray(term, np.float64)
+    return (values.sum(), values.size) if values.ndim else (float(values) * batch_size, batch_size)

@@ -1,0 +1,127 @@
+"""Around the loop: the checks before it, and each way in which it can end."""
+
+import contextlib
+import time
+
+from ..dataflow.core.checks import whole_number
+from . import slurm, snapshot
+from .callback import Builtin
+from .log import FILE_ONLY, duration, logger
+from .loop import Run
+from .signals import Interrupted
+
+
+def set_epoch_length(run: Run, given: int | None, resumed: bool) -> None:
+    before = run.clock.steps_per_epoch
+    if given is None and resumed and run.reader.must_count:
+        return  # it was counted when the run began
+    if (steps := given or run.reader.steps_per_pass()) is None:
+        raise ValueError(
+            "The dataflow has no length, so an epoch has none. Set steps_per_epoch in the "
+            "TrainConfig, or declare the length: DataFromGenerator(fn, size=n), or __len__."
+        )
+    run.clock.steps_per_epoch = whole_number("The dataflow's number of full batches", steps)
+    if resumed and steps != before:
+        logger.warning(
+            "An epoch had %d steps, and from the next one on has %d. If the data has changed, so "
+            "has its order.",
+            before,
+            steps,
+        )
+
+
+def prepare_callbacks(run: Run) -> None:
+    """Lets the stock callbacks try their work, then checks the names of the stats."""
+    for callback in run.hooks.of_type(Builtin):
+        callback._prepare()
+    owners = dict.fromkeys(run.learner.metric_names, "the model")
+    owners |= dict.fromkeys(("global_step", "epoch_num"), "the trainer")
+    for owner, callback in run.hooks.everyone.items():
+        provided = callback.provides or ()
+        for name in [provided] if isinstance(provided, str) else provided:
+            if name in owners:
+                raise ValueError(
+                    f"Both {owners[name]} and {owner} log a stat named {name!r}. Rename one; "
+                    "a second InferenceRunner needs its own prefix=."
+                )
+            owners[name] = owner
+            run.stats.declared.add(name)
+    # A user's callback that declares nothing might yet log any name: then first use decides.
+    if all(callback.provides is not None for callback in run.hooks.everyone.values()):
+        for callback in run.hooks.of_type(Builtin):
+            for name in callback._needs:
+                if name not in run.stats.declared:
+                    raise KeyError(f"{type(callback).__name__}: {run.stats.unknown(name)}")
+
+
+def says_finished(run: Run) -> bool:
+    if run.clock.end_reason is None or run.clock.owed or not run.folder.is_marked_finished():
+        return False
+    logger.info(
+        "The run in %s is finished, at step %d: %s. Raise max_epoch to train it further. "
+        "To start another, change log_dir or pass resume=False.",
+        run.folder.path,
+        run.clock.step,
+        run.clock.end_reason,
+    )
+    return True
+
+
+def train(run: Run, restored: snapshot.Restored | None) -> None:
+    run.folder.unmark_finished()
+    run.stats.is_open = True
+    try:
+        _train(run, restored)
+    except BaseException as error:
+        logger.error("The run ended at step %d:", run.clock.step, exc_info=error, extra=FILE_ONLY)
+        run.hooks.fire_on_error(error)
+        raise
+    finally:
+        run.stats.is_open = False
+        close(run)
+
+
+def close(run: Run) -> None:
+    with contextlib.ExitStack() as stack:
+        stack.callback(run.reader.close)
+        for callback in run.hooks.of_type(Builtin):
+            stack.callback(callback._close)
+
+
+def _train(run: Run, restored: snapshot.Restored | None) -> None:
+    began, clock = time.monotonic(), run.clock
+    with run.finishing_saves():
+        run.hooks.fire("before_train")
+        if restored is not None:
+            # Once more, for callbacks that set their starting values in before_train.
+            restored.load_callbacks(only_users=True)
+        if run.saving.regular is not None:
+            snapshot.take(run)  # a state_dict that cannot be saved fails now, not in an hour
+        run.save_and_wait()
+        try:
+            run.loop()
+            interrupted = False
+        except Interrupted:
+            interrupted = True
+        run.save_and_wait()
+        if interrupted:
+            _end_by_signal(run)
+        saved = run.learner.state
+        run.hooks.fire("after_train")
+        run.saving.unsaved = run.learner.state is not saved
+        run.save_and_wait()
+    run.folder.mark_finished(clock.step, clock.end_reason or "")
+    elapsed = duration(time.monotonic() - began)
+    logger.info("Finished at step %d after %s: %s.", clock.step, elapsed, clock.end_reason)
+
+
+def _end_by_signal(run: Run) -> None:
+    name, step = run.signals.received[0].name, run.clock.step
+    if run.saving.regular is None:
+        logger.warning(
+            "Stopped by %s at step %d. With no ModelSaver, nothing is saved.", name, step
+        )
+    else:
+        logger.warning("Stopped by %s at step %d. Run the same command to resume.", name, step)
+        slurm.requeue_if_due(run.signals.received)
+    raise run.signals.exception()

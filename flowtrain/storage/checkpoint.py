@@ -1,0 +1,99 @@
+"""One checkpoint on disk. docs/checkpoints.md describes the format."""
+
+import hashlib
+import json
+import re
+import time
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from . import arrays, durable
+
+FORMAT = 1
+NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
+_CONTENTS, _SUMS, _ARRAYS = "checkpoint.json", "SHA256SUMS", "arrays"
+
+
+class DamagedCheckpoint(ValueError):
+    pass
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @staticmethod
+    def is_at(path: Path) -> bool:
+        return bool(NAME.fullmatch(path.name)) or (path / _CONTENTS).exists()
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """The step, and which save of that step this is."""
+        match = NAME.fullmatch(self.path.name)
+        return (int(match[1]), int(match[2] or 1)) if match else (self.contents["step"], 1)
+
+    @cached_property
+    def contents(self) -> dict[str, Any]:
+        contents: dict[str, Any] = json.loads((self.path / _CONTENTS).read_bytes())
+        return contents
+
+    def verify(self) -> "Checkpoint":
+        """Checks every byte, since Orbax restores flipped bits without complaint."""
+        if (problem := self._problem()) is not None:
+            raise DamagedCheckpoint(f"The checkpoint {self.path} is damaged: {problem}.")
+        if self.contents["format"] > FORMAT:
+            raise ValueError(
+                f"The checkpoint {self.path} has format {self.contents['format']}, but this "
+                f"flowtrain reads formats up to {FORMAT}. Upgrade flowtrain."
+            )
+        return self
+
+    def _problem(self) -> str | None:
+        if not (self.path / _SUMS).is_file():
+            return f"{_SUMS} is missing"
+        lines = (self.path / _SUMS).read_bytes().decode("ascii", "replace")
+        if not re.fullmatch(rf"([0-9a-f]{{64}}  [ -~]+\n)+(?<=  {_CONTENTS}\n)", lines):
+            return f"{_SUMS} is cut short or garbled"
+        for line in lines.splitlines():
+            digest, name = line.split("  ", 1)
+            if not (self.path / name).is_file():
+                return f"{name} is missing"
+            if _digest(self.path / name) != digest:
+                return f"{name} does not match its checksum"
+        return None
+
+    def specs(self, part: str) -> dict[str, dict[str, Any]]:
+        """The index entries of the arrays under `part`, such as "params", by their names in it."""
+        index = self.contents["arrays"]
+        return {n[len(part) + 1 :]: e for n, e in index.items() if f"{n}/".startswith(f"{part}/")}
+
+    def read(self, part: str) -> dict[str, Any]:
+        specs = self.specs(part)
+        return arrays.read(self.path / _ARRAYS, specs) if specs else {}
+
+
+def start_writing(
+    partial: Path, contents: Mapping[str, Any], named_arrays: Mapping[str, Any]
+) -> Callable[[Path], None]:
+    """Begins a checkpoint in `partial`. The function returned finishes it under its final name."""
+    partial.mkdir(parents=True)
+    index, wait = arrays.start_writing(partial / _ARRAYS, named_arrays)
+    whole = {"format": FORMAT, "time": time.time(), **contents, "arrays": index}
+
+    def finish(target: Path) -> None:
+        wait()
+        (partial / _CONTENTS).write_text(json.dumps(whole, allow_nan=False, indent=1))
+        # The contents come last, which shows that the list itself is whole.
+        files = [*sorted(filter(Path.is_file, (partial / _ARRAYS).rglob("*"))), partial / _CONTENTS]
+        lines = [f"{_digest(file)}  {file.relative_to(partial).as_posix()}\n" for file in files]
+        (partial / _SUMS).write_text("".join(lines))
+        durable.commit(partial, target)
+
+    return finish

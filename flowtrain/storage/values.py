@@ -1,0 +1,85 @@
+"""Python values and array trees as strict JSON plus named arrays, with no pickling."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def encode(value: Any, arrays: dict[str, Any], where: str) -> Any:
+    """The JSON form of `value`. Its arrays are added to `arrays`, under names starting `where`."""
+
+    def items(values: Any) -> list[Any]:
+        return [encode(item, arrays, f"{where}/{i}") for i, item in enumerate(values)]
+
+    if isinstance(value, jax.Array | np.ndarray | np.generic) and _is_numeric(value):
+        arrays[where] = np.asarray(value) if isinstance(value, np.generic) else value
+        kind = "jax" if isinstance(value, jax.Array) else "numpy"
+        return {"scalar" if isinstance(value, np.generic) else kind: where}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if type(value) is list:
+        return items(value)
+    if type(value) is tuple:
+        return {"tuple": items(value)}
+    if type(value) is dict:
+        return {"dict": items([item for pair in value.items() for item in pair])}
+    leaves, structure = jax.tree.flatten(value)
+    if jax.tree_util.treedef_is_leaf(structure) and leaves:
+        raise TypeError(
+            f"Cannot save a {type(value).__name__} in a checkpoint (at {where}). A state_dict may "
+            "hold numbers, strings, None, numeric arrays, and containers or pytrees of them."
+        )
+    return {"tree": items(leaves), "type": type(value).__name__}
+
+
+def _is_numeric(array: Any) -> bool:
+    return getattr(array.dtype, "kind", "") not in ("O", "U", "S", "M", "m")
+
+
+def decode(data: Any, arrays: dict[str, Any], like: Any = None) -> Any:
+    """Undoes `encode`. A custom pytree takes its classes from the same place in `like`."""
+    match data:
+        case list():
+            return [decode(item, arrays, _part(like, i)) for i, item in enumerate(data)]
+        case {"tuple": items}:
+            return tuple(decode(items, arrays, like))
+        case {"dict": items}:
+            keys = decode(items[::2], arrays)
+            return {
+                k: decode(v, arrays, _part(like, k)) for k, v in zip(keys, items[1::2], strict=True)
+            }
+        case {"tree": leaves, "type": name}:
+            structure: Any = jax.tree.structure(like)
+            if type(like).__name__ != name or structure.num_leaves != len(leaves):
+                raise ValueError(
+                    f"Cannot rebuild the saved {name}: state_dict() must return one of the same "
+                    "structure before loading too. Create it in __init__, or save its leaves."
+                )
+            return jax.tree.unflatten(structure, decode(leaves, arrays))
+        case {"numpy": name}:
+            return np.array(arrays[name])
+        case {"jax": name}:
+            return jax.numpy.array(arrays[name])
+        case {"scalar": name}:
+            return arrays[name][()]
+        case {"float": text}:
+            return float(text)
+    return data
+
+
+def _part(like: Any, key: Any) -> Any:
+    try:
+        return like[key] if isinstance(like, dict | list | tuple) else None
+    except (LookupError, TypeError):
+        return None
+
+
+def has_custom_tree(data: Any) -> bool:
+    """Whether `decode` needs `like` for this."""
+    if isinstance(data, dict):
+        return "tree" in data or any(map(has_custom_tree, data.values()))
+    return isinstance(data, list) and any(map(has_custom_tree, data))

@@ -1,0 +1,161 @@
+"""Trainers: they assemble a run from a config, and are what callbacks see of it."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from .config import TrainConfig, check_config
+from .dataflow.reader import Reader
+from .device.learner import Learner
+from .device.replicas import Devices, Replicas
+from .device.state import TrainState
+from .model.desc import Forward
+from .run import lifecycle, log
+from .run.callback import Builtin
+from .run.clock import Clock
+from .run.hooks import Hooks
+from .run.loop import Run
+from .run.monitors import Monitors
+from .run.signals import Signals
+from .run.start import Start
+from .storage.folder import LOG, RunFolder
+
+
+class Trainer:
+    """What all trainers offer. The config is read when the trainer is first used."""
+
+    def __init__(self, config: TrainConfig, devices: Devices = None) -> None:
+        if not isinstance(config, TrainConfig):
+            raise TypeError(f"A trainer takes a TrainConfig, but got {config!r:.80}.")
+        self.config = config
+        self._replicas = Replicas(devices)
+        self._signals = Signals()
+        self._assembled: Run | None = None
+        self._start: Start | None = None  # until the first `train` has arranged the folder
+        self._training = self._broken = False
+        log.to_console()
+
+    def train(self) -> None:
+        """Starts or resumes the run in `log_dir`. Call it again after raising `max_epoch`."""
+        if self._training or self._broken:
+            raise RuntimeError(
+                "This trainer is training, or failed while it did. "
+                "Make a new one, which resumes from the last checkpoint."
+            )
+        check_config(self.config)
+        folder = self._assembled.folder if self._assembled else self._folder()
+        with self._signals.caught(), folder.locked(), log.to_file() as open_log:
+            run, start = self._run, self._start
+            if start is not None:
+                start.arrange_folder()
+            self._start = None
+            open_log(folder.path / LOG)
+            run.clock.set_max_epoch(self.config.max_epoch)
+            if lifecycle.says_finished(run):
+                lifecycle.close(run)
+                return
+            self._training = True
+            try:
+                lifecycle.train(run, start.restored if start else None)
+            except Exception:
+                self._broken = True
+                raise
+            finally:
+                self._training = False
+
+    def evaluate(self) -> dict[str, float]:
+        """Runs the validation callbacks on the current weights. Returns their stats, unlogged."""
+        run = self._run
+        leaves = [c for c in run.hooks.everyone.values() if not getattr(c, "_wrapped", None)]
+        if not (evaluators := [callback for callback in leaves if callback.phase == "evaluate"]):
+            raise ValueError("There is nothing to evaluate: add an InferenceRunner to callbacks.")
+        results: dict[str, float] = {}
+        run.stats.capture = results
+        try:
+            for callback in evaluators:
+                callback.trigger_epoch()
+        finally:
+            run.stats.capture = None
+            if not self._training:
+                lifecycle.close(run)
+        return results
+
+    def predict(self, batch: Any, fn: Forward | None = None) -> Any:
+        """NumPy outputs of `forward`, or of `fn(net, batch, ctx)`, with the live weights."""
+        learner = self._run.learner
+        return learner.inference(fn)(learner.state, batch)[0]
+
+    @property
+    def global_step(self) -> int:
+        """The number of finished updates."""
+        return self._run.clock.step
+
+    @property
+    def epoch_num(self) -> int:
+        """The current epoch, from 1; before the first, 0."""
+        return self._run.clock.epoch
+
+    @property
+    def state(self) -> TrainState:
+        """The live `params`, `model_state` and `opt_state`, which the next step consumes."""
+        return self._run.learner.state
+
+    @property
+    def params(self) -> Any:
+        """A NumPy copy of the parameters, safe to keep and change. Assign it to use it."""
+        return jax.tree.map(np.array, self.state.params)
+
+    @params.setter
+    def params(self, params: Any) -> None:
+        self._run.learner.assign_params(params)
+
+    @property
+    def monitors(self) -> Monitors:
+        return self._run.monitors
+
+    def _folder(self) -> RunFolder:
+        return RunFolder(Path(self.config.log_dir).expanduser().absolute())
+
+    @property
+    def _run(self) -> Run:
+        if self._assembled is None:
+            try:
+                return self._assemble()
+            except BaseException:
+                self._assembled = None
+                raise
+        return self._assembled
+
+    def _assemble(self) -> Run:
+        """Builds and checks everything, and loads the state. It writes nothing."""
+        config = self.config
+        check_config(config)
+        hooks = Hooks([*config.callbacks, *config.default_callbacks], Clock(config.max_epoch))
+        reader = Reader(config.dataflow, int(config.seed))
+        batch = reader.first_batch(training=True)
+        learner = Learner(
+            config.model, self._replicas, int(config.seed), batch, config.freeze, config.ema_decay
+        )
+        run = self._assembled = Run(learner, reader, hooks, self._folder(), self._signals)
+        for callback in hooks.everyone.values():
+            callback.trainer = self
+            if isinstance(callback, Builtin):
+                callback._run = run
+        self._start = Start(run, config.session_init, config.resume)
+        with contextlib.closing(reader):
+            lifecycle.set_epoch_length(
+                run, config.steps_per_epoch, self._start.restored is not None
+            )
+        lifecycle.prepare_callbacks(run)
+        return run
+
+
+class SyncMultiDeviceTrainer(Trainer):
+    """Synchronous data parallelism: a replica on each device, and gradients averaged.
+
+    `devices` is a count or a list, by default all. BatchNorm and dropout are per device, and
+    collectives over the axis "batch" work in `forward` and `loss`.
+    """
