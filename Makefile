@@ -1,0 +1,29 @@
+# Each target sets up what it needs, in a virtual environment in this folder.
+# To choose the interpreter, and with it the JAX line: make test PYTHON=python3.12
+PYTHON ?= python3
+VENV := .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+BIN := $(VENV)/bin
+
+.PHONY: quickstart test test-slurm lint
+
+quickstart: $(VENV)/has-examples
+	$(BIN)/python examples/quickstart.py
+
+test: $(VENV)/has-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+# Needs Debian's slurmctld, slurmd, slurm-client and munge.
+test-slurm: $(VENV)/has-test
+	$(BIN)/python -m pytest -m slurm $(ARGS)
+
+lint: $(VENV)/has-test $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(VENV)/has-%: setup.cfg
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "flowtrain needs Python 3.11 or newer: make $(MAKECMDGOALS) PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,42 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Before JAX starts. Tests choose among the devices, whatever their kind.
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+for name in [name for name in os.environ if name.startswith("SLURM_")]:
+    del os.environ[name]  # inside a real job, a signal test must not requeue it
+
+pytest.register_assert_rewrite("tests.helpers")
+
+from tests.server import Server  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    """Each test runs in an empty folder, with an empty cache and no way to a real download."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FLOWTRAIN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("FLOWTRAIN_MIRROR", (tmp_path / "no-mirror").as_uri())
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.fixture
+def server():
+    with Server() as running:
+        yield running
+
+
+@pytest.fixture
+def real_data():
+    if not os.environ.get("FLOWTRAIN_TEST_DATA"):
+        pytest.skip("set FLOWTRAIN_TEST_DATA to the folder of real data")
+    return Path(os.environ["FLOWTRAIN_TEST_DATA"])
+
+
+@pytest.fixture
+def _fashion_mnist():
+    if not Path("/usr/share/datasets/fashion-mnist").is_dir():
+        pytest.skip("install Debian's dataset-fashion-mnist")

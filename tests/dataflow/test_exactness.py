@@ -1,0 +1,272 @@
+"""Data is a pure function of (seed, position)."""
+
+import collections
+import contextlib
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+from flowtrain.dataflow import (
+    BatchData,
+    CacheData,
+    ConcatData,
+    DataFlow,
+    DataFromArrays,
+    DataFromGenerator,
+    DataFromList,
+    DataFromPasses,
+    FixedSizeData,
+    JoinData,
+    LocallyShuffleData,
+    MapData,
+    MapDataComponent,
+    PrefetchData,
+    RandomChooseData,
+    RandomMapData,
+    RepeatedData,
+    SelectComponent,
+)
+from flowtrain.dataflow.reader import Reader
+
+
+def numbers(size, shuffle=True):
+    return DataFromArrays({"id": np.arange(size), "draw": np.zeros(size)}, shuffle=shuffle)
+
+
+def draw(point, rng):
+    return {**point, "draw": point["draw"] / 2 + rng.random()}
+
+
+def column(batches, name="id"):
+    return np.concatenate([batch[name] for batch in batches]).tolist()
+
+
+def read(ds, count, seed=0, start=None, **options):
+    """Batches as the trainer reads them, each with the position after it."""
+    with contextlib.closing(Reader(ds, seed, **options)) as reader:
+        batches = reader.training_batches(*[start] if start else [])
+        with contextlib.closing(batches):
+            return [
+                ({k: v.tolist() for k, v in b.items()}, at)
+                for b, at in itertools.islice(batches, count)
+            ]
+
+
+@pytest.mark.parametrize("size", [1, 10, 65_537])
+def test_each_example_comes_once_whatever_the_workers(size):
+    def pipeline():
+        return BatchData(RandomMapData(numbers(size), draw, drops=size == 10), 1000)
+
+    alone = [batch for batch in pipeline()]
+    assert sorted(column(alone)) == list(range(size))
+    assert len(set(column(alone, "draw"))) == size
+    for workers, processes in ((1, False), (5, False), (1, True), (3, True)):
+        parallel = [batch for batch in PrefetchData(pipeline(), workers, processes)]
+        assert column(parallel) == column(alone)
+        assert column(parallel, "draw") == column(alone, "draw")
+
+
+def test_every_size_is_permuted():
+    for size in [*range(1, 70), 262_144, 262_145, 1_000_003]:
+        order = np.concatenate([batch["id"] for batch in BatchData(numbers(size), 1 << 16)])
+        assert np.array_equal(np.sort(order), np.arange(size))
+        assert size < 1000 or abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.01
+
+
+def test_a_small_shuffle_is_uniform():
+    ds = BatchData(numbers(5), 5)
+    counts = collections.Counter(tuple(next(iter(ds))["id"]) for _ in range(6000))
+    chi_square = sum((count - 50) ** 2 / 50 for count in counts.values())
+    assert len(counts) == 120
+    assert chi_square < 175  # exceeded by chance once in 1,500
+
+
+def test_order_and_draws_are_those_that_checkpoints_rely_on():
+    ((batch, _),) = read(BatchData(RandomMapData(numbers(1000), draw), 4), 1, seed=7)
+    assert batch["id"] == [408, 555, 699, 646]
+    assert batch["draw"][0] == 0.008705039424842131
+
+
+def test_draws_differ_between_examples_passes_stages_branches_and_seeds():
+    def stage(ds, name):
+        return RandomMapData(ds, lambda point, rng: {**point, name: rng.random()}, drops=False)
+
+    branch = stage(stage(numbers(50), "a"), "b")
+    ds = BatchData(stage(ConcatData([branch, branch]), "c"), 100)
+    batches = [batch for seed in (0, 1) for batch, _ in read(ds, 2, seed)]
+    assert len({x for batch in batches for name in "abc" for x in batch[name]}) == 4 * 100 * 3
+    assert len({tuple(batch["id"][i : i + 50]) for batch in batches for i in (0, 50)}) == 8
+
+
+def test_each_bare_loop_is_the_next_pass_and_does_not_affect_a_trainer():
+    ds = BatchData(numbers(20), 20)
+    before = read(ds, 3)
+    assert [next(iter(ds))["id"].tolist() for _ in range(3)] == [batch["id"] for batch, _ in before]
+    assert read(ds, 3) == before
+
+
+class Counting(DataFlow):
+    """A stream that can resume, and notes each item that it makes."""
+
+    def __init__(self, size):
+        self.size, self.next, self.made = size, 0, []
+
+    def __iter__(self):
+        while self.next < self.size:
+            self.next += 1
+            self.made.append(self.next - 1)
+            yield {"id": self.next - 1, "draw": self.rng.random()}
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+class Wrapping(DataFlow):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        for point in self.inner:
+            yield draw(point, self.rng)
+
+
+def random_pipeline(rng, prefetch, depth):
+    """`prefetch` is offered every stage, and draws nothing from `rng`."""
+    size = rng.randint(8, 40)
+    points = [{"id": i, "draw": 0.0} for i in range(size)]
+
+    def below():
+        return random_pipeline(rng, prefetch, depth - 1)
+
+    sources = [
+        lambda: numbers(size),
+        lambda: numbers(size),
+        lambda: DataFromList(points, shuffle=True),
+        lambda: DataFromGenerator(lambda own: (draw(point, own) for point in points), size),
+        lambda: Counting(size),
+        lambda: DataFromPasses(lambda number: numbers(size + number % 3)),
+    ]
+    stages = [
+        lambda: RandomMapData(below(), draw, drops=False),
+        lambda: RandomMapData(
+            below(), lambda p, own: p if p["id"] % 4 or own.random() < 0.5 else None
+        ),
+        lambda: MapDataComponent(below(), lambda x: x + 1, "draw"),
+        lambda: SelectComponent(below(), ["id", "draw"]),
+        lambda: RepeatedData(below(), 2),
+        lambda: FixedSizeData(below(), size),
+        lambda: ConcatData([below(), below()]),
+        lambda: MapData(
+            JoinData([SelectComponent(below(), "id"), SelectComponent(below(), "draw")]), dict
+        ),
+        lambda: RandomChooseData([(below(), 1), (below(), 2)], size),
+        lambda: LocallyShuffleData(below(), 5),
+        lambda: CacheData(below(), shuffle=True),
+        lambda: Wrapping(below()),
+    ]
+    return prefetch(rng.choice(stages if depth else sources)())
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_random_pipelines_ignore_workers_and_seek_exactly(seed):
+    def build(prefetch):
+        rng = random.Random(seed)
+        ds = prefetch(
+            BatchData(random_pipeline(rng, prefetch, rng.randint(0, 3)), rng.randint(1, 4))
+        )
+        after = [ds, RepeatedData(ds, -1), FixedSizeData(ds, 3), RandomMapData(ds, draw)]
+        return rng.choice(after)
+
+    other = random.Random(-seed)
+
+    def sometimes(ds):
+        return PrefetchData(ds, other.randint(1, 3)) if other.random() < 0.5 else ds
+
+    expected = read(build(lambda ds: ds), 40, seed)
+    parallel = build(sometimes)
+    if seed % 15 == 0:
+        parallel = PrefetchData(build(lambda ds: ds), 2, processes=True)
+    assert [batch for batch, _ in read(parallel, 40, seed)] == [batch for batch, _ in expected]
+    for cut in other.sample(range(39), 2):
+        resumed = read(parallel, 39 - cut, seed, expected[cut][1])
+        assert [batch for batch, _ in resumed] == [batch for batch, _ in expected[cut + 1 :]]
+
+
+class Spy:
+    def __init__(self, size):
+        self.size, self.asked = size, []
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        self.asked.append(index)
+        return {"id": index, "draw": 0.0}
+
+
+SEEKABLE = [
+    lambda ds: BatchData(ds, 4),
+    lambda ds: BatchData(RandomMapData(ds, draw), 4),
+    lambda ds: BatchData(MapData(ds, lambda point: point if point["id"] % 9 else None), 4),
+    lambda ds: RepeatedData(BatchData(MapData(ds, dict), 4), -1),
+    lambda ds: BatchData(FixedSizeData(ConcatData([ds, ds]), 700), 4),
+    lambda ds: BatchData(RandomChooseData([(ds, 1), (ds, 3)]), 4),
+]
+
+
+@pytest.mark.parametrize("stages", SEEKABLE)
+def test_a_seek_reads_nothing_that_came_before(stages):
+    spy = Spy(1000)
+    ds = stages(DataFromList(spy, shuffle=True))
+    *_, (_, position), expected = read(ds, 420)
+    spy.asked.clear()
+    assert read(ds, 1, start=position) == [expected]
+    assert len(spy.asked) <= 8
+
+
+def test_a_trillion_examples_need_no_index():
+    ((batch, _),) = read(BatchData(DataFromList(Spy(10**12), shuffle=True), 100), 1)
+    assert len(set(batch["id"])) == 100
+    assert 10**11 < max(batch["id"]) < 10**12
+
+
+def test_a_stream_with_a_state_dict_resumes_without_replay():
+    source = Counting(1000)
+    ds = BatchData(RandomMapData(source, draw), 4)
+    *_, (_, position), expected = read(ds, 100)
+    source.made.clear()
+    assert read(ds, 1, start=position) == [expected]
+    assert source.made == [396, 397, 398, 399]
+
+
+def test_a_state_dict_that_cannot_resume_is_reported_at_once():
+    class Late(Counting):
+        def __iter__(self):
+            while self.next < self.size:
+                yield {"id": self.next}
+                self.next += 1
+
+    with pytest.warns(UserWarning, match="before each yield"):
+        read(BatchData(Late(9), 2), 1)
+
+
+@pytest.mark.parametrize("drops", [False, True])
+def test_hosts_share_each_batch_and_read_only_their_part_if_they_can(drops):
+    spy = Spy(50)
+    ds = PrefetchData(
+        BatchData(RandomMapData(DataFromList(spy, shuffle=True), draw, drops=drops), 12), 1
+    )
+    whole = [batch for batch, _ in read(ds, 4)]
+    for host in range(3):
+        spy = Spy(50)
+        ds = BatchData(RandomMapData(DataFromList(spy, shuffle=True), draw, drops=drops), 12)
+        mine = [batch for batch, _ in read(ds, 4, share=(host, 3))]
+        assert mine == [
+            {k: v[4 * host : 4 * host + 4] for k, v in batch.items()} for batch in whole
+        ]
+        assert drops or spy.asked == column(mine)

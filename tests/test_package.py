@@ -1,0 +1,108 @@
+"""Importing, installing, and the examples."""
+
+import doctest
+import importlib
+import os
+import pkgutil
+import re
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+import flowtrain
+from flowtrain.dataflow import BatchData, dataset
+from tests.helpers import ROOT, idx_bytes, python
+
+
+def test_importing_loads_no_jax_and_changes_no_setting():
+    code = """
+import logging, sys
+import flowtrain, flowtrain.dataflow
+assert not {"jax", "grain", "orbax", "cv2", "PIL"} & sys.modules.keys()
+import jax
+before = dict(jax.config.values)
+exports = [getattr(flowtrain, name) for name in flowtrain.__all__]
+from flowtrain.callbacks import ModelSaver
+assert not jax._src.xla_bridge.backends_are_initialized()
+assert before.items() <= jax.config.values.items()
+assert not logging.root.handlers
+assert not {"callbacks", "dataflow", "torch", "tensorflow"} & sys.modules.keys()
+from tests.helpers import trained
+trained(ModelSaver())
+assert not logging.root.handlers
+"""
+    assert "Finished" in python("-c", code).stdout
+
+
+def test_docstring_examples():
+    names = [module.name for module in pkgutil.walk_packages(flowtrain.__path__, "flowtrain.")]
+    results = [doctest.testmod(importlib.import_module(name)) for name in names]
+    assert sum(result.attempted for result in results) > 5
+    assert not sum(result.failed for result in results)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_outside_the_checkout_trains(source, tmp_path):
+    """From a copy of the working tree, into an environment that borrows only the dependencies."""
+    copy = tmp_path / "copy"
+    copy.mkdir()
+    for name in ("flowtrain", "callbacks", "dataflow"):
+        shutil.copytree(
+            ROOT / name, copy / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    if source == "wheel":
+        python("-m", "build", "--no-isolation", "--outdir", "dist", copy)
+        (target,) = Path("dist").glob("*.whl")
+    else:
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for command in (["init", "-q"], ["add", "."], [*author, "commit", "-qm", "Copy"]):
+            subprocess.run(["git", *command], cwd=copy, check=True)
+        target = f"git+{copy.as_uri()}"
+    site = tmp_path / "site"
+    python(
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-index",
+        "--no-build-isolation",
+        "--target",
+        site,
+        target,
+    )
+    shutil.rmtree(copy)
+    assert [
+        path.name for path in site.iterdir() if "dist-info" not in path.name and path.name != "bin"
+    ] == ["flowtrain"]
+    assert (site / "flowtrain/py.typed").exists()
+    assert list(site.glob("*.dist-info/licenses/LICENSE"))
+
+    shutil.copy(ROOT / "examples/quickstart.py", ".")
+    Path("callbacks.py").write_text("raise SystemExit('a file of the user was imported')")
+    # -S leaves out the editable install of the checkout.
+    path = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
+    out = python("-S", "quickstart.py", PYTHONPATH=path).stdout
+    errors = re.findall(r"\[notification\] epoch \d: val-error (.*)%", out)
+    assert len(errors) == 8
+    assert float(errors[-1]) < 5
+    assert list(Path("train_log/quickstart/min-val-error").glob("step-*"))
+
+
+@pytest.mark.usefixtures("_fashion_mnist")
+def test_the_fashion_mnist_example_learns_and_notifies(server):
+    Path("few").mkdir()
+    for prefix, split in (("train", "train"), ("t10k", "test")):
+        batch = next(
+            iter(BatchData(dataset.FashionMnist(split), 1280 if split == "train" else 300))
+        )
+        for name, array in (("images", batch["image"][..., 0]), ("labels", batch["label"])):
+            Path(f"few/{prefix}-{name}-idx{array.ndim}-ubyte").write_bytes(idx_bytes(array))
+    python(
+        ROOT / "examples/fashion_mnist.py", "--epochs", 2, "--data", "few", "--notify", server.url
+    )
+    assert server.requests[1].json["data"]["stats"]["val-error"] < 0.45

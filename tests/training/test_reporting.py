@@ -1,0 +1,106 @@
+"""What the default callbacks show and write."""
+
+import contextlib
+import io
+import os
+import pty
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from tests.helpers import (
+    Mlp,
+    assert_close,
+    assert_identical,
+    environment,
+    history,
+    hooks,
+    stats_rows,
+    tensorboard,
+    trained,
+    validation,
+    write_script,
+)
+
+
+def test_the_files_hold_every_step_once():
+    picture = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
+    draw = hooks(trigger=lambda self: self.trainer.monitors.put_image("sample", picture))
+    run = trained(validation(), draw)
+    rows, board = stats_rows(), tensorboard()
+    assert [(r["global_step"], r["epoch_num"]) for r in rows] == [
+        (s + 1, s // 4 + 1) for s in range(8)
+    ]
+    for name in ("loss", "wrong", "validation_loss"):
+        expected = run.monitors.get_history(name)
+        assert [(row["global_step"], row[name]) for row in rows if name in row] == expected
+        assert_close([(event.step, event.value) for event in board.Scalars(name)], expected)
+    assert [event.step for event in board.Images("sample")] == [4, 8]
+    assert_identical(
+        np.array(Image.open(io.BytesIO(board.Images("sample")[0].encoded_image_string))), picture
+    )
+
+
+def test_piped_output_is_a_table_and_a_plain_line_an_epoch(capsys):
+    run = trained(validation(), model=Mlp(), freeze="hidden", steps_per_epoch=50)
+    out, err = capsys.readouterr()
+    assert re.search(r"hidden/kernel \(frozen\) +\| \[4, 8\] +\| float32 +\| +32", out)
+    assert "75 parameters, 43 of them trained" in out
+    epochs = [line for line in out.splitlines() if line.startswith("epoch")]
+    assert len(epochs) == 2
+    assert f"loss {np.mean(history(run, 'loss')[50:]):.4g}" in epochs[1]
+    assert f"validation_error {history(run, 'validation_error')[1]:.4g}" in epochs[1]
+    assert not re.search("[\x1b\r]", out + err)
+    assert all(line in Path("run/log.log").read_text() for line in out.splitlines())
+
+
+def test_default_callbacks_can_be_replaced():
+    trained(default_callbacks=[])
+    assert [name for name in sorted(os.listdir("run")) if name[0] != "."] == [
+        "finished.json",
+        "log.log",
+    ]
+
+
+SLOW = "trained(hooks(trigger_step=lambda self, metrics: time.sleep(0.05)), steps_per_epoch=15)"
+
+
+def test_a_terminal_shows_a_bar_with_the_time_left():
+    ours, theirs = pty.openpty()
+    command = [sys.executable, write_script(SLOW)]
+    with subprocess.Popen(
+        command, stdout=theirs, env=environment(TERM="xterm", COLUMNS="100")
+    ) as process:
+        os.close(theirs)
+        shown = b""
+        with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
+            while block := terminal.read(4096):
+                shown += block
+    assert process.returncode == 0
+    assert re.search(r"epoch 2/2 .*━.* \d+/15  loss .* ETA \d", shown.decode())
+    assert shown.rfind(b"\x1b[?25h") > shown.rfind(b"\x1b[?25l")  # the cursor is back
+    assert os.path.isfile("run/log.log")
+
+
+def test_a_real_notebook_kernel_shows_one_bar_that_updates():
+    from jupyter_client.manager import KernelManager
+
+    messages, manager = [], KernelManager(transport="ipc", ip="kernel")
+    manager.start_kernel(env=environment(IPYTHONDIR=os.getcwd()))
+    client = manager.client()
+    try:
+        client.start_channels()
+        client.wait_for_ready(120)
+        code = f"from tests.helpers import *\n{SLOW};"
+        reply = client.execute_interactive(code, output_hook=messages.append, timeout=120)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    assert reply["content"]["status"] == "ok"
+    assert sum(message["msg_type"] == "display_data" for message in messages) == 1
+    pages = [m["content"]["data"].get("text/html", "") for m in messages if "data" in m["content"]]
+    assert any("<progress" in page and "ETA" in page for page in pages)
