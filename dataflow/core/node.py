@@ -79,7 +79,7 @@ class Node:
                 if time.monotonic() > slow:
                     slow = math.inf
                     logger.warning(
-                        "Reading all the data once, to count it. To skip this, set steps_per_epoch, "
+                        "Reading all the data once to count it. To skip this, set steps_per_epoch, "
                         "or pass drops=False to each MapData whose function never returns None."
                     )
             self._counts[ctx.full_batches] = total
