@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV := .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 BIN := $(VENV)/bin
 
-.PHONY: quickstart test test-slurm lint
+.PHONY: quickstart test test-slurm lint benchmark
 
 quickstart: $(VENV)/has-examples
 	$(BIN)/python examples/quickstart.py
@@ -21,6 +21,14 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+benchmark: $(VENV)/has-images $(VENV)-peers/ready
+	$(BIN)/python benchmarks/run.py --peers $(VENV)-peers/bin/python $(ARGS)
+
+$(VENV)-peers/ready: benchmarks/peers.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
+	touch $@
 
 $(VENV)/has-%: setup.cfg
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "flowtrain needs Python 3.11 or newer: make $(MAKECMDGOALS) PYTHON=python3.12")'

@@ -1,9 +1,11 @@
 """Reading ahead: Grain runs a node's tasks on threads and returns the results in order."""
 
 import contextlib
+import itertools
 import logging
 import sys
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -11,7 +13,7 @@ from .chunk import Cursor
 from .node import Chunks, Context, Node, Work
 from .processes import Processes
 
-_END = object()
+_GROUP_SECONDS, _LARGEST_GROUP = 0.004, 32
 
 
 @contextlib.contextmanager
@@ -25,28 +27,36 @@ def root_logger_kept() -> Iterator[None]:
 
 
 class _Outcomes:
-    """A Grain source whose item i is `fn` of an iterator's item i, or the error that it raised."""
+    """A Grain source whose items are the results of `fn` for the next few items of an iterator.
+
+    Handing an item between threads costs about 0.1 ms, so cheap ones travel in groups.
+    """
 
     def __init__(self, fn: Callable[[Any], Any], items: Iterator[Any]) -> None:
         self._fn, self._items = fn, items
-        self._drawn: dict[int, tuple[Any, BaseException | None]] = {}
-        self._next = 0
+        self._drawn: dict[int, tuple[list[Any], BaseException | None]] = {}
+        self._next, self._group = 0, 1
         self._lock = threading.Lock()
         self._closed = False
 
     def __len__(self) -> int:
         return sys.maxsize - 1  # Grain reads sys.maxsize as "repeats for ever"
 
-    def __getitem__(self, index: int) -> tuple[Any, BaseException | None]:
+    def __getitem__(self, index: int) -> tuple[list[Any], BaseException | None]:
+        """Results, and the error that came after them. Neither means the end."""
+        began = time.perf_counter()
         with self._lock:
             while self._next <= index:
-                self._drawn[self._next] = _attempt(next, self._items, _END)
+                self._drawn[self._next] = _collect(itertools.islice(self._items, self._group))
                 self._next += 1
-            item, error = self._drawn.pop(index)
+            items, error = self._drawn.pop(index)
         if self._closed:
             self.close()
-            return _END, None
-        return (item, error) if error or item is _END else _attempt(self._fn, item)
+            return [], None
+        results, failure = _collect(self._fn(item) for item in items)
+        fitting = _GROUP_SECONDS * len(items) / (time.perf_counter() - began + 1e-9)
+        self._group = max(1, min(int(fitting), 2 * len(items), _LARGEST_GROUP))
+        return results, failure or error
 
     def close(self) -> None:
         """Ends the iterator now or, if a thread is inside it, when that thread comes out."""
@@ -58,17 +68,19 @@ class _Outcomes:
                 items.close()
 
 
-def _attempt(fn: Callable[..., Any], *args: Any) -> tuple[Any, BaseException | None]:
+def _collect(items: Iterator[Any]) -> tuple[list[Any], BaseException | None]:
+    found: list[Any] = []
     try:
-        return fn(*args), None
+        found.extend(items)
     except BaseException as error:
-        return None, error
+        return found, error
+    return found, None
 
 
 def map_ahead(
     fn: Callable[[Any], Any], items: Iterator[Any], threads: int
 ) -> Generator[Any, None, None]:
-    """`map(fn, items)` on background threads, at most two items a thread ahead."""
+    """`map(fn, items)` on background threads, each at most two groups of items ahead."""
     with root_logger_kept():
         import grain  # late, since it imports JAX, which worker processes do without
 
@@ -76,12 +88,12 @@ def map_ahead(
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
     iterator = iter(grain.MapDataset.source(outcomes).to_iter_dataset(options))
     try:
-        for result, error in iterator:
+        for results, error in iterator:
+            yield from results
             if error is not None:
                 raise error
-            if result is _END:
+            if not results:
                 return
-            yield result
     finally:
         iterator.close()
         outcomes.close()

@@ -106,12 +106,14 @@ def test_a_resume_does_not_count_or_replay_a_filter():
     calls = []
 
     def data():
-        return BatchData(MapData(DataFromArrays(arrays(4000)), lambda p: calls.append(1) or p), 16)
+        return BatchData(
+            MapData(DataFromArrays(arrays(40_000)), lambda p: calls.append(1) or p), 16
+        )
 
     crashed(dataflow=data(), step=4)
     calls.clear()
     crashed(dataflow=data(), step=5)
-    assert len(calls) < 200
+    assert len(calls) < 2000
 
 
 def test_any_callback_state_comes_back_as_it_was():

@@ -146,7 +146,9 @@ def test_a_stalled_consumer_stops_the_reading():
     batches = iter(ds)
     next(batches)
     time.sleep(0.5)
-    assert 10 < len(made) <= 10 * (1 + 2 * 3 + 2 + 2)
+    stalled = len(made)
+    time.sleep(0.2)
+    assert 10 < stalled == len(made) <= 10 * 32 * (2 * 3 + 2 + 2)
     batches.close()
 
 
