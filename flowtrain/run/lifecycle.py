@@ -73,7 +73,8 @@ def train(run: Run, restored: snapshot.Restored | None) -> None:
     try:
         _train(run, restored)
     except BaseException as error:
-        logger.error("The run ended at step %d:", run.clock.step, exc_info=error, extra=FILE_ONLY)
+        if isinstance(error, Exception):
+            logger.error("Failed at step %d:", run.clock.step, exc_info=error, extra=FILE_ONLY)
         run.hooks.fire_on_error(error)
         raise
     finally:

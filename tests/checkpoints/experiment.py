@@ -1,6 +1,6 @@
 """A run that uses every kind of state, for tests that break it and compare it with a whole one.
 
-As a script: python -m tests.checkpoints.experiment FOLDER KIND [SECONDS A STEP] [EPOCHS]
+As a script: python -m tests.checkpoints.experiment FOLDER KIND SECONDS_A_STEP
 It prints where it is, so that a test can aim its signal.
 """
 
@@ -126,5 +126,5 @@ def outcome(folder):
 
 
 if __name__ == "__main__":
-    folder, kind, *numbers = sys.argv[1:]
-    build(folder, kind, *map(json.loads, numbers)).train()
+    folder, kind, pause = sys.argv[1:]
+    build(folder, kind, 0 if "SLURM_RESTART_COUNT" in os.environ else float(pause)).train()

@@ -34,7 +34,7 @@ def cluster(request, monkeypatch):
 
 
 def submit(*options, pause=0.2, script=None):
-    """The run takes at least 84 pauses, and more for validation."""
+    """The first launch takes at least 84 pauses, and more for validation."""
     command = [script] if script else ["-m", experiment.__name__, "run", "nnx", str(pause)]
     sbatch = ["sbatch", "--parsable", "--exclusive", "--output=job.log", *options]
     return run(*sbatch, ROOT / "examples/train.sbatch", sys.executable, *command)
@@ -54,7 +54,7 @@ def wait_for_checkpoint():
 
 def assert_requeued_and_whole(job, signal_name):
     wait_for_end(job)
-    log = Path("job.log").read_text()
+    log = Path("run/log.log").read_text()  # Slurm drops the output of a job that it is ending
     assert field(job, "JobState") == "COMPLETED", log
     assert int(field(job, "Restarts")) >= 1
     assert f"Stopped by {signal_name}" in log
@@ -104,7 +104,7 @@ def test_a_cancelled_job_saves_and_stays_cancelled(cluster, options):
     wait_for_end(job)
     assert field(job, "JobState") in (["FAILED", "CANCELLED"] if options else ["CANCELLED"])
     assert field(job, "Restarts") == "0"
-    assert "Run the same command to resume" in Path("job.log").read_text()
+    assert "Run the same command to resume" in Path("run/log.log").read_text()
 
 
 def test_a_job_that_raises_is_not_requeued(cluster):
