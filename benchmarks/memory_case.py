@@ -13,7 +13,7 @@ def resident():
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e6
 
 
-paths = itertools.islice(itertools.cycle(Path(sys.argv[1]).iterdir()), int(sys.argv[2]))
+paths = itertools.islice(itertools.cycle(map(str, Path(sys.argv[1]).iterdir())), int(sys.argv[2]))
 ds = AugmentImageComponent(ImageFromFile(paths, True), [imgaug.GoogleNetRandomCropAndResize()])
 batches = iter(PrefetchData(BatchData(ds, 128), 2))
 for _ in itertools.islice(batches, 12):

@@ -46,7 +46,7 @@ def dataflow(args, scratch):
 
 def memory(args, scratch):
     if args.jpegs is not None:
-        sizes = {n: measure("memory_case.py", args.jpegs, n) for n in (10_000, 100_000)}
+        sizes = {n: measure("memory_case.py", args.jpegs, n) for n in (10_000, 100_000, 1_000_000)}
         rows = [[f"{n:,}", *(f"{size:.0f}" for size in pair)] for n, pair in sizes.items()]
         table("Dataflow: memory", ["Files", "MB after a 2 s stall", "MB after 6 s"], rows)
 

@@ -108,7 +108,7 @@ class SavePredictions(StockInferencer):
 
     def result(self) -> Mapping[str, float]:
         runner = self._runner
-        if not runner._trying:
+        if not runner._trying and runner._run.is_chief:
             file = io.BytesIO()
             arrays: dict[str, Any] = {name: _joined(parts) for name, parts in self._parts.items()}
             np.savez(file, **arrays)

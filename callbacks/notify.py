@@ -29,7 +29,7 @@ class SendStat(StatWatcher):
         self._courier = Courier(urlsplit(self._url).hostname or "")
 
     def trigger(self) -> None:
-        if stats := self._fresh():
+        if (stats := self._fresh()) and self._run.is_chief:
             body = self._webhook(stats) if self._topic is None else self._ntfy(stats)
             self._courier.send(Post(self._url, body, {"webhook-id": f"msg_{uuid.uuid4().hex}"}))
 

@@ -91,7 +91,7 @@ class ProgressBar(Builtin, Monitor):
         self._steps = 0
 
     def before_train(self) -> None:
-        self._display = _display()
+        self._display = _display() if self._run.is_chief else None
         self._epoch_began = self._shown = time.monotonic()
         self._first: tuple[int, float] | None = None  # after compiling, which would skew the rate
 

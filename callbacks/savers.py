@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 from ..dataflow.core.checks import whole_number
+from ..device import processes
 from ..run.callback import Builtin
 from ..run.log import logger
 from ..run.saving import Request
@@ -65,7 +66,9 @@ class MinSaver(Builtin):
 
     def before_train(self) -> None:
         self._store = Store(self._run.folder.path / f"{self._kind}-{file_name(self._stat)}")
-        self._best = self._sign * math.inf
+        self._best: float = processes.gather(self._saved_best() if self._run.is_chief else None)[0]
+
+    def _saved_best(self) -> float:
         found = []
         # There are two if a kill came between saving a new best and removing the old one.
         for checkpoint in self._store.checkpoints():
@@ -75,9 +78,11 @@ class MinSaver(Builtin):
                 logger.warning("%s It is kept, but no longer counts as the best.", error)
                 self._store.set_aside_damaged(checkpoint)
         self._store.remove_unfinished()
-        if found:
-            self._best, best = min(found, key=lambda pair: self._sign * pair[0])
-            self._store.retain(best.path, 1, None)
+        if not found:
+            return self._sign * math.inf
+        value, best = min(found, key=lambda pair: self._sign * pair[0])
+        self._store.retain(best.path, 1, None)
+        return float(value)
 
     def trigger_step(self, metrics: Mapping[str, float]) -> None:
         # A value logged in mid-epoch cannot wait: the next step consumes its weights.
@@ -85,7 +90,8 @@ class MinSaver(Builtin):
             self.trigger()
 
     def trigger(self) -> None:
-        step, value = self._run.stats.latest(self._stat) or (None, math.nan)
+        # The chief's value decides, since all processes must save together.
+        step, value = processes.gather(self._run.stats.latest(self._stat))[0] or (None, math.nan)
         if (
             step == self.global_step
             and math.isfinite(value)

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ..device.sharding import Sharded
 from ..device.state import named
 from ..run.callback import Builtin
 from ..run.log import logger
@@ -24,25 +25,33 @@ class ParamTable(Builtin):
         params = named(learner.state.params)
         table = Table("parameter", "shape", "dtype", box=box.MARKDOWN, show_edge=False)
         table.add_column("size", justify="right")
+        sharded = isinstance(learner.layout, Sharded)
+        if sharded:
+            table.add_column("split by")
         for name, members in _groups(list(params)).items():
             arrays = [params[member] for member in members]
             shape = str(list(arrays[0].shape)) if [name] == members else f"{len(arrays)} arrays"
             frozen = " (frozen)" * learner.frozen.issuperset(members)
             dtypes = ", ".join(sorted({str(array.dtype) for array in arrays}))
             size = f"{sum(array.size for array in arrays):,}"
-            table.add_row(*map(Text, (name + frozen, shape, dtypes, size)))
+            specs = sorted({str(list(array.sharding.spec) or "-") for array in arrays})
+            cells = [name + frozen, shape, dtypes, size] + [" ".join(specs)] * sharded
+            table.add_row(*map(Text, cells))
         text = io.StringIO()
         Console(file=text, width=200, color_system=None, force_jupyter=False).print(table)
+        state = named(learner.state).values()
         total = sum(array.size for array in params.values())
         trained = total - sum(params[name].size for name in learner.frozen)
         logger.info(
-            "%s%s parameters, %s of them trained, in %s. Batches of %d on %s.",
+            "%s%s parameters, %s of them trained. Batches of %d on %s.\n"
+            "Each device holds %s of the state's %s.",
             text.getvalue(),
             f"{total:,}",
             f"{trained:,}",
-            filesize.decimal(sum(array.nbytes for array in params.values())),
             learner.batch_size,
-            learner.replicas,
+            learner.layout,
+            filesize.decimal(sum(array.addressable_shards[0].data.nbytes for array in state)),
+            filesize.decimal(sum(array.nbytes for array in state)),
         )
 
 

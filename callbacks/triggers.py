@@ -1,6 +1,5 @@
 """Saying when a callback does its work."""
 
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,10 +40,10 @@ class PeriodicTrigger(Builtin):
         )
         self._seconds = every_seconds
         self._waited = 0.0  # in earlier launches
-        self._since = time.monotonic()
+        self._since = 0.0
 
     def _elapsed(self) -> float:
-        return self._waited + time.monotonic() - self._since
+        return self._waited + self._run.consensus.now() - self._since
 
     def _due(self) -> bool:
         if self._steps and self.global_step % self._steps == 0:
@@ -53,8 +52,9 @@ class PeriodicTrigger(Builtin):
 
     def trigger(self) -> None:
         callback = self._callback
+        self._run.consensus.settle_soon()
         (callback.trigger if overrides(callback, "trigger") else callback.trigger_epoch)()
-        self._waited, self._since = 0.0, time.monotonic()
+        self._waited, self._since = 0.0, self._run.consensus.now()
 
     def trigger_step(self, metrics: Mapping[str, float]) -> None:
         self._run.hooks.guarded(self._callback.trigger_step, metrics)
@@ -67,7 +67,7 @@ class PeriodicTrigger(Builtin):
             self.trigger()
 
     def before_train(self) -> None:
-        self._since = time.monotonic()
+        self._since = self._run.consensus.now()
         self._callback.before_train()
 
     def before_epoch(self) -> None:
@@ -86,4 +86,4 @@ class PeriodicTrigger(Builtin):
         return {"waited": self._elapsed()}
 
     def load_state_dict(self, state: Any) -> None:
-        self._waited, self._since = state["waited"], time.monotonic()
+        self._waited, self._since = state["waited"], self._run.consensus.now()

@@ -6,11 +6,14 @@ from typing import Any
 
 from ..dataflow.base import node_of
 from ..dataflow.core import checks
+from ..dataflow.core.node import WHOLE
 from ..dataflow.reader import Reader
 from ..model.desc import Forward
 from ..model.inputs import check_inputs
 from ..run.callback import Builtin
 from .inferencers import Inferencer, StockInferencer
+
+_BATCHES_BETWEEN_SETTLING = 8
 
 
 class _Values(Mapping[str, Any]):
@@ -74,7 +77,9 @@ class InferenceRunner(Builtin):
 
     def _prepare(self) -> None:
         learner = self._run.learner
-        self._reader = Reader(self._ds, learner.seed)
+        # An inferencer that may read the batch gets all of it; for means, a share is enough.
+        share = WHOLE if self._keep_outputs else learner.layout.share
+        self._reader = Reader(self._ds, learner.seed, share)
         batch = self._reader.first_batch(training=False)
         self._inference = learner.inference(self._fn, True, self._keep_outputs)
         self._failure: Exception | None = None
@@ -102,9 +107,11 @@ class InferenceRunner(Builtin):
                 inferencer._runner = self
             inferencer.reset()
         state = run.learner.averaged_state() if self._averaged else run.learner.state
-        for outputs, values, batch in self._inference.each(state, batches):
+        for number, (outputs, values, batch) in enumerate(self._inference.each(state, batches)):
             if run.hooks.can_repeat_current:
-                run.signals.check()
+                if number % _BATCHES_BETWEEN_SETTLING == 0:
+                    run.consensus.settle()
+                run.consensus.check_signals()
             for inferencer in self._inferencers:
                 inferencer.update(outputs, _Values(values, self._failure), batch)
         stats: dict[str, float] = {}

@@ -52,7 +52,8 @@ class JSONWriter(Builtin, Monitor):
         return self._file
 
     def before_train(self) -> None:
-        self._opened()
+        if self._run.is_chief:
+            self._opened()
 
     def _line(self) -> bytes:
         return json.dumps(self._row).encode() + b"\n" if self._row else b""
@@ -108,7 +109,7 @@ class TFEventWriter(Builtin, Monitor):
             self._write(self.global_step + 1, session_log={"status": "START"})
 
     def before_train(self) -> None:
-        if self._writer is None:
+        if self._writer is None and self._run.is_chief:
             self._open()
 
     def process_scalars(self, records: Sequence[Record]) -> None:

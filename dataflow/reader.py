@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from .base import node_of
 from .core import datapoints
 from .core.chunk import START, Cursor
-from .core.node import Context
+from .core.node import WHOLE, Context
 from .core.pool import Pools
 
 
@@ -24,12 +24,12 @@ BEGINNING = Position()
 class Reader:
     """Reads a flow of batches. Worker processes live from first use until `close`.
 
-    With `share=(host, hosts)`, each training batch is cut to that host's equal part. Where the
-    flow allows, the other parts are never loaded.
+    Where the flow allows, only this process's `share` of a batch is loaded, and comes as a `Part`.
     """
 
-    def __init__(self, ds: Any, seed: int, share: tuple[int, int] = (0, 1)) -> None:
-        self._node, self._seed, self._share = node_of(ds), seed, share
+    def __init__(self, ds: Any, seed: int, share: datapoints.Share = WHOLE) -> None:
+        self._node, self._seed = node_of(ds), seed
+        self._share = share if self._node.shareable else WHOLE
         self._pools = Pools()
         self._first: dict[bool, Any] = {}
 
@@ -43,7 +43,7 @@ class Reader:
         self._pools = Pools()
 
     def _context(self, pass_num: int, training: bool) -> Context:
-        return Context(self._seed, pass_num, training, pools=self._pools)
+        return Context(self._seed, pass_num, training, self._share, self._pools)
 
     def first_batch(self, training: bool) -> Any:
         """The first batch of pass 0, read on this thread alone."""
@@ -67,25 +67,23 @@ class Reader:
 
     def evaluation_batches(self) -> Generator[Any, None, None]:
         """Every batch of pass 0."""
-        for batch, _ in self.one_pass(self._context(0, training=False), START):
+        for batch, _ in self._one_pass(self._context(0, training=False), START):
             yield batch
 
     def training_batches(
         self, start: Position = BEGINNING
     ) -> Generator[tuple[Any, Position], None, None]:
         """Full batches without end, each with the position that follows it."""
-        share = self._share if self._node.shareable else (0, 1)
         for pass_num in itertools.count(start.pass_num):
             begin = start.cursor if pass_num == start.pass_num else START
-            batches = self.one_pass(self._context(pass_num, True)._replace(share=share), begin)
+            batches = self._one_pass(self._context(pass_num, True), begin)
             cursor = START
             for batch, cursor in batches if self._node.batched else self._without_tail(batches):
-                own = batch if share == self._share else self._own_part(batch)
-                yield own, Position(pass_num, cursor)
+                yield batch, Position(pass_num, cursor)
             if cursor is START and not begin.position:
                 raise _empty(training=True, pass_num=pass_num)
 
-    def one_pass(self, ctx: Context, cursor: Cursor) -> Iterator[tuple[Any, Cursor]]:
+    def _one_pass(self, ctx: Context, cursor: Cursor) -> Iterator[tuple[Any, Cursor]]:
         for chunk in self._node.read(ctx, cursor, 1):
             cursor = cursor.after(chunk)
             for batch in chunk.rows():
@@ -103,10 +101,6 @@ class Reader:
 
     def _is_short(self, batch: Any) -> bool:
         return datapoints.batch_size(batch) < datapoints.batch_size(self.first_batch(True))
-
-    def _own_part(self, batch: Any) -> Any:
-        (host, hosts), size = self._share, datapoints.batch_size(batch)
-        return datapoints.take(batch, slice(size * host // hosts, size * (host + 1) // hosts))
 
 
 def _empty(training: bool, pass_num: int = 0) -> ValueError:

@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     from .model.losses import Weighted
     from .predictor import Predictor
     from .run.callback import StopTraining
+    from .run.distributed import init_distributed
     from .storage.restore import ParamRestore, SaverRestore, SmartInit
     from .storage.weights import export_weights
-    from .trainers import SyncMultiDeviceTrainer
+    from .trainers import ShardedTrainer, SyncMultiDeviceTrainer
 
 __all__ = [
     "FunctionalModel",
@@ -22,12 +23,14 @@ __all__ = [
     "ParamRestore",
     "Predictor",
     "SaverRestore",
+    "ShardedTrainer",
     "SmartInit",
     "StopTraining",
     "SyncMultiDeviceTrainer",
     "TrainConfig",
     "Weighted",
     "export_weights",
+    "init_distributed",
 ]
 
 _MODULES = {
@@ -36,12 +39,14 @@ _MODULES = {
     "ParamRestore": ".storage.restore",
     "Predictor": ".predictor",
     "SaverRestore": ".storage.restore",
+    "ShardedTrainer": ".trainers",
     "SmartInit": ".storage.restore",
     "StopTraining": ".run.callback",
     "SyncMultiDeviceTrainer": ".trainers",
     "TrainConfig": ".config",
     "Weighted": ".model.losses",
     "export_weights": ".storage.weights",
+    "init_distributed": ".run.distributed",
 }
 
 

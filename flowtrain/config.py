@@ -2,13 +2,14 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from .callbacks import Callback, JSONWriter, NaNCheck, ParamTable, ProgressBar, TFEventWriter
-from .dataflow.core.checks import whole_number
+from .dataflow.core.checks import choices, whole_number
+from .device.learner import PRECISIONS
 from .model.desc import ModelDesc, check_model
 from .storage.restore import ParamRestore, SaverRestore, check_session_init
 
@@ -40,6 +41,10 @@ class TrainConfig:
         resume: Whether to go on from a checkpoint in `log_dir`. If not, the old run is moved aside.
         freeze: Regular expressions. Parameters in whose path one is found are not trained.
         ema_decay: If set, a moving average of the weights is kept, validated and exported.
+        accumulate: Splits each batch into this many micro-batches, inside one step.
+        precision: "fp32", "bf16", or "fp16" with dynamic loss scaling. Weights stay float32.
+        remat: Whether to recompute activations for the gradient, or a `jax.checkpoint` policy.
+        log_grad_norm: Whether to log the gradient's norm at each step.
     """
 
     model: ModelDesc
@@ -54,6 +59,10 @@ class TrainConfig:
     resume: bool = True
     freeze: str | Sequence[str] = ()
     ema_decay: float | None = None
+    accumulate: int = 1
+    precision: str = "fp32"
+    remat: bool | Callable[..., Any] = False
+    log_grad_norm: bool = False
 
     def __post_init__(self) -> None:
         check_config(self)
@@ -79,3 +88,10 @@ def check_config(config: TrainConfig) -> None:
         )
     if config.ema_decay is not None and not 0 < config.ema_decay < 1:
         raise ValueError(f"ema_decay must lie between 0 and 1, but it is {config.ema_decay}.")
+    whole_number("accumulate", config.accumulate)
+    if config.precision not in PRECISIONS:
+        raise ValueError(
+            f"There is no precision {config.precision!r}. {choices(config.precision, PRECISIONS)}"
+        )
+    if not (isinstance(config.remat, bool) or callable(config.remat)):
+        raise TypeError(f"remat must be True, False or a checkpoint policy, not {config.remat!r}.")

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from .dataflow.reader import Reader
+from .device import processes
+from .device.layout import Devices, Replicas
 from .device.learner import LiveModel
-from .device.replicas import Devices, Replicas
 from .model.desc import Forward, ModelDesc, check_model
 from .model.inputs import check_inputs
 from .run import log
@@ -38,7 +39,7 @@ class Predictor:
         self._model, self._fn, self._seed = check_model(model), fn, seed
         self._replicas = Replicas(devices)
         self._loaded: LiveModel | None = None
-        log.to_console()
+        log.to_console(processes.is_chief())
 
     def __call__(self, batch: Any) -> Any:
         """The NumPy outputs for one batch, of any size."""

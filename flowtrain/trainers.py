@@ -1,21 +1,26 @@
 """Trainers: they assemble a run from a config, and are what callbacks see of it."""
 
 import contextlib
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from .config import TrainConfig, check_config
 from .dataflow.reader import Reader
+from .device import processes
+from .device.layout import Devices, Layout, Replicas
 from .device.learner import Learner
-from .device.replicas import Devices, Replicas
+from .device.sharding import Rules, Sharded
 from .device.state import TrainState
 from .model.desc import Forward
 from .run import lifecycle, log
 from .run.callback import Builtin
 from .run.clock import Clock
+from .run.consensus import Consensus
+from .run.distributed import failing_together
 from .run.hooks import Hooks
 from .run.loop import Run
 from .run.monitors import Monitors
@@ -27,16 +32,16 @@ from .storage.folder import LOG, RunFolder
 class Trainer:
     """What all trainers offer. The config is read when the trainer is first used."""
 
-    def __init__(self, config: TrainConfig, devices: Devices = None) -> None:
+    def __init__(self, config: TrainConfig, layout: Layout) -> None:
         if not isinstance(config, TrainConfig):
             raise TypeError(f"A trainer takes a TrainConfig, but got {config!r:.80}.")
         self.config = config
-        self._replicas = Replicas(devices)
+        self._layout = layout
         self._signals = Signals()
         self._assembled: Run | None = None
         self._start: Start | None = None  # until the first `train` has arranged the folder
         self._training = self._broken = False
-        log.to_console()
+        log.to_console(processes.is_chief())
 
     def train(self) -> None:
         """Starts or resumes the run in `log_dir`. Call it again after raising `max_epoch`."""
@@ -47,12 +52,13 @@ class Trainer:
             )
         check_config(self.config)
         folder = self._assembled.folder if self._assembled else self._folder()
-        with self._signals.caught(), folder.locked(), log.to_file() as open_log:
+        lock = folder.locked() if processes.is_chief() else contextlib.nullcontext()
+        with self._signals.caught(), lock, log.to_file() as open_log, failing_together(folder.path):
             run, start = self._run, self._start
             if start is not None:
                 start.arrange_folder()
             self._start = None
-            open_log(folder.path / LOG)
+            open_log(folder.path / LOG if run.is_chief else Path(os.devnull))
             run.clock.set_max_epoch(self.config.max_epoch)
             if lifecycle.says_finished(run):
                 lifecycle.close(run)
@@ -106,7 +112,7 @@ class Trainer:
     @property
     def params(self) -> Any:
         """A NumPy copy of the parameters, safe to keep and change. Assign it to use it."""
-        return jax.tree.map(np.array, self.state.params)
+        return jax.tree.map(processes.to_host, self.state.params)
 
     @params.setter
     def params(self, params: Any) -> None:
@@ -133,13 +139,12 @@ class Trainer:
         """Builds and checks everything, and loads the state. It writes nothing."""
         config = self.config
         check_config(config)
-        hooks = Hooks([*config.callbacks, *config.default_callbacks], Clock(config.max_epoch))
-        reader = Reader(config.dataflow, int(config.seed))
-        batch = reader.first_batch(training=True)
-        learner = Learner(
-            config.model, self._replicas, int(config.seed), batch, config.freeze, config.ema_decay
-        )
-        run = self._assembled = Run(learner, reader, hooks, self._folder(), self._signals)
+        clock = Clock(config.max_epoch)
+        callbacks = [*config.callbacks, *config.default_callbacks]
+        hooks = Hooks(callbacks, clock, Consensus(clock, self._signals))
+        reader = Reader(config.dataflow, int(config.seed), self._layout.share)
+        learner = Learner(config, self._layout, reader.first_batch(training=True))
+        run = self._assembled = Run(learner, reader, hooks, self._folder())
         for callback in hooks.everyone.values():
             callback.trainer = self
             if isinstance(callback, Builtin):
@@ -159,3 +164,27 @@ class SyncMultiDeviceTrainer(Trainer):
     `devices` is a count or a list, by default all. BatchNorm and dropout are per device, and
     collectives over the axis "batch" work in `forward` and `loss`.
     """
+
+    def __init__(self, config: TrainConfig, devices: Devices = None) -> None:
+        super().__init__(config, Replicas(devices))
+
+
+class ShardedTrainer(Trainer):
+    """Runs the model as if on one device, split over a mesh with axes "data", "fsdp" and "tensor".
+
+    The devices that `fsdp` and `tensor` leave over are data parallel. A parameter is split by the
+    first of the `rules`, (pattern, PartitionSpec) pairs, that is found in its path; else by its
+    Flax annotation; else by its shape. `axis_names` maps other names to the mesh's, or to None.
+    """
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        devices: Devices = None,
+        *,
+        fsdp: int = 1,
+        tensor: int = 1,
+        rules: Rules = (),
+        axis_names: Mapping[str, str | None] | None = None,
+    ) -> None:
+        super().__init__(config, Sharded(devices, fsdp, tensor, rules, axis_names or {}))

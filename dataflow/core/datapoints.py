@@ -6,13 +6,33 @@ is one field (token ids, say) and becomes an array.
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .checks import choices
 
 Field = str | int
+
+
+class Share(NamedTuple):
+    """One process's part of each batch: the one with this `number`, of equal `parts`.
+
+    A batch whose size is no `multiple` cannot be split among the devices, and is read whole.
+    """
+
+    number: int = 0
+    parts: int = 1
+    multiple: int = 1
+
+
+@dataclass(frozen=True)
+class Part:
+    """A process's share of a batch of `size` examples."""
+
+    batch: Any
+    size: int
 
 
 def map_fields(fn: Callable[..., Any], *points: Any, path: tuple[Field, ...] = ()) -> Any:
@@ -127,6 +147,8 @@ def take(batch: Any, index: Any) -> Any:
 
 def batch_size(batch: Any) -> int:
     """The length of the leading axis, which all fields must share."""
+    if isinstance(batch, Part):
+        return batch.size
     sizes = {
         path: len(value) if isinstance(value, list) or np.ndim(value) else None
         for path, value in fields(batch).items()

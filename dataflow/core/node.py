@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .chunk import START, Chunk, Cursor
+from .datapoints import Share
 from .keys import Indices, fold
 
 if TYPE_CHECKING:
     from .pool import Pool, Pools
 
 logger = logging.getLogger("flowtrain.dataflow")
+WHOLE = Share()
 
 
 class Context(NamedTuple):
@@ -24,7 +26,7 @@ class Context(NamedTuple):
     seed: int = 0
     pass_num: int = 0
     full_batches: bool = False
-    share: tuple[int, int] = (0, 1)
+    share: Share = WHOLE
     pools: "Pools | None" = None
     pool: "Pool | None" = None
 
@@ -37,7 +39,7 @@ class Context(NamedTuple):
 
     def of_examples(self) -> "Context":
         """The context for what feeds a batching stage."""
-        return self._replace(full_batches=False, share=(0, 1))
+        return self._replace(full_batches=False, share=WHOLE)
 
 
 Work = Callable[[Context, Any], Chunk]
@@ -58,7 +60,7 @@ class Node:
     counted = False  # ... but only by reading one
     endless = False  # a pass is known never to end
     batched = False  # datapoints are batches, and the node obeys `Context.full_batches`
-    shareable = False  # the node obeys `Context.share`
+    shareable = False  # the node can give a `Part` of each batch, as `Context.share` asks
     salt = 0  # the number of random stages so far, which keeps their draws apart
 
     def __init__(self, *parents: "Node") -> None:

@@ -116,14 +116,17 @@ class Batch(Node):
         return chunk.data if chunk.stacked else datapoints.stack(chunk.data)
 
     def _work(self, ctx: Context, positions: Indices) -> Chunk:
-        inner, (host, hosts) = ctx.of_examples(), ctx.share
+        inner, share = ctx.of_examples(), ctx.share
         end = self.parent.count(inner) if self.finite else 1 << 62
         batches = []
         for position in positions.tolist():
             start = position * self.size
             size = min(self.size, end - start)
-            mine = np.arange(start + size * host // hosts, start + size * (host + 1) // hosts)
-            batches.append(self._collated(self.parent.fetch(inner, mine)))
+            indices = np.arange(start, start + size)
+            whole = share.parts == 1 or size % share.multiple
+            mine = indices if whole else indices.reshape(share.parts, -1)[share.number]
+            batch = self._collated(self.parent.fetch(inner, mine))
+            batches.append(batch if whole else datapoints.Part(batch, size))
         return Chunk(positions, batches)
 
     def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """Augmentors that move whole pixels, a batch at a time: flips, padding and crops."""
 
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -34,11 +35,13 @@ class Flip(Augmentor):
         def pixels(array: Array, _: bool) -> Array:
             if not chosen.any():
                 return array
-            # Seen as single items, pixels are copied whole: several times quicker than by channel.
             result = array.copy()
-            whole = result.view(f"V{array.shape[3] * array.itemsize}")
-            backwards = np.arange(array.shape[axis])[::-1]
-            whole[chosen] = whole[chosen].take(backwards, axis)
+            opencv = sys.modules.get("cv2")
+            if opencv and array.dtype == np.uint8 and array.shape[3] == 3 and array[0].size > 3000:
+                for index in np.flatnonzero(chosen):  # ten times quicker, if it is loaded anyway
+                    opencv.flip(array[index], axis - 1, dst=result[index])
+            else:
+                result[chosen] = array[chosen].take(np.arange(array.shape[axis])[::-1], axis)
             return result
 
         def points(index: int, xy: Array) -> Array:

@@ -1,7 +1,6 @@
 """The values that `optax.inject_hyperparams` keeps in the optimizer's state."""
 
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +8,8 @@ import numpy as np
 from jax.extend import core
 
 from ..dataflow.core.checks import choices
+from .gradients import equations
+from .optimizers import Optimizers
 from .state import named
 
 
@@ -73,18 +74,13 @@ def check_precision(opt_state: Any) -> None:
             )
 
 
-def constants(optimizer: Any, opt_state: Any, params: Any) -> list[float]:
+def constants(optimizers: Optimizers, opt_state: Any, params: Any) -> list[float]:
     """The numbers built into the optimizer, by which a resume notices changed settings."""
-    loss = np.float32(0)
-    traced = jax.make_jaxpr(optimizer.update)(params, opt_state, params, value=loss)
-    numbers = {abs(float(f"{float(number):.6g}")) for number in _literals(traced.jaxpr)}
+    traced = jax.make_jaxpr(optimizers.update)(params, opt_state, params, value=np.float32(0))
+    numbers = {
+        abs(float(f"{float(np.real(operand.val)):.6g}"))
+        for equation in equations(traced.jaxpr)
+        for operand in equation.invars
+        if isinstance(operand, core.Literal) and not np.ndim(operand.val)
+    }
     return sorted(filter(np.isfinite, numbers))
-
-
-def _literals(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        for operand in equation.invars:
-            if isinstance(operand, core.Literal) and not np.ndim(operand.val):
-                yield np.real(operand.val)
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from _literals(inner)

@@ -12,7 +12,7 @@ from ..dataflow.core import datapoints
 from ..model import losses
 from ..model.desc import AXIS, Context, Forward
 from ..model.networks import Network, as_one_device
-from .replicas import Replicas
+from .layout import Layout, Replicas
 from .state import TrainState
 from .step import EVALUATION, key_for
 
@@ -28,7 +28,7 @@ class Inference:
     def __init__(
         self,
         network: Network,
-        replicas: Replicas,
+        layout: Layout,
         seed: int,
         forward: Forward,
         loss: Callable[[Any, Any, Context], Any] | None = None,
@@ -37,25 +37,29 @@ class Inference:
         def on_device(shared: tuple[TrainState, Any], batch: Any) -> Any:
             state, index = shared
             key = key_for(seed, EVALUATION, index, jax.lax.axis_index(AXIS))
-            ctx = Context(False, state.step, state.params, key)
+            ctx = Context(False, state.step, state.params, key, network.dtype)
             outputs, _ = network.apply(forward, state.model_state, batch, ctx)
-            values = losses.checked(loss(outputs, batch, ctx), need_loss=False) if loss else {}
+            values = losses.checked(loss(outputs, batch, ctx), required=None) if loss else {}
             return outputs if keep_outputs else None, values
 
         def on_all_devices(shared: Any, batch: Any) -> Any:
             whole = as_one_device(on_device)
-            if replicas.count == 1 or datapoints.batch_size(batch) % replicas.count:
-                return whole(shared, batch)
-            outputs, values = replicas.per_device(_with_device_axis(on_device), True)(shared, batch)
+            divides = datapoints.batch_size(batch) % layout.slices == 0
+            if not (isinstance(layout, Replicas) and layout.slices > 1 and divides):
+                with layout.tracing():
+                    return whole(shared, batch)
+            outputs, values = layout.spread(_with_device_axis(on_device), stacked=True)(
+                shared, batch
+            )
             shapes, _ = jax.eval_shape(whole, shared, batch)
             return jax.tree.map(_joined_output, outputs, shapes), jax.tree.map(_joined, values)
 
-        self._replicas = replicas
-        self._compiled = jax.jit(on_all_devices, out_shardings=replicas.whole)
+        self._layout = layout
+        self._compiled = jax.jit(on_all_devices, out_shardings=layout.whole)
 
     def _start(self, state: TrainState, batch: Any, index: int) -> Any:
         weights = TrainState(state.step, state.params, state.model_state)
-        return self._compiled((weights, np.int32(index)), self._replicas.put_any_batch(batch))
+        return self._compiled((weights, np.int32(index)), self._layout.put_batch(batch))
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[Any, dict[str, Any]]:
         outputs, values = jax.device_get(self._start(state, batch, 0))

@@ -1,27 +1,33 @@
 """A model on its devices: the state, and the compiled programs that use it."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from ..dataflow.core import datapoints
 from ..model.desc import Forward, ModelDesc
 from ..model.inputs import check_inputs, numeric_part
 from ..model.networks import network_of
 from . import hyperparams
+from .gradients import Gradients
 from .inference import Inference
-from .replicas import Replicas
-from .state import TrainState, describe, matching, named, with_named
-from .step import INIT, Packed, Step, key_for
+from .layout import Layout
+from .optimizers import Optimizers
+from .state import TrainState, describe, matching, named, typed_like, with_named
+from .step import FIRST_LOSS_SCALE, INIT, Packed, Step, key_for
+
+if TYPE_CHECKING:
+    from ..config import TrainConfig
 
 IN_FLIGHT = 4
 """The most steps that the host runs ahead. With 64, JAX 0.10 deadlocks in CPU collectives."""
+
+PRECISIONS = {"fp32": None, "bf16": jnp.bfloat16, "fp16": jnp.float16}
 
 
 class LiveModel:
@@ -30,36 +36,83 @@ class LiveModel:
     def __init__(
         self,
         model: ModelDesc,
-        replicas: Replicas,
+        layout: Layout,
         seed: int,
         batch: Any,
         forward: Forward,
         training: bool,
+        dtype: Any = None,
     ) -> None:
-        self.model, self.replicas, self.seed = model, replicas, seed
-        self.network = network_of(model, key_for(seed, INIT))
-        params, model_state = self.network.init(forward, numeric_part(batch), training)
-        self.state: TrainState = replicas.replicate(TrainState(np.int32(0), params, model_state))
+        self.model, self.layout, self.seed = model, layout, seed
+        self.network = network = network_of(model, dtype)
+
+        def init(batch: Any) -> Any:
+            with layout.tracing():
+                params, rest = network.init(forward, batch, key_for(seed, INIT), training)
+            return jax.tree.map(_at_least_float32, params) if dtype else params, rest
+
+        def shardings(shapes: Any) -> Any:
+            return layout.for_params(shapes[0], network.annotations), layout.following(
+                shapes[1], {}
+            )
+
+        inputs = layout.put_batch(batch) if layout.share.parts > 1 else numeric_part(batch)
+        params, model_state = self._created(init, inputs, shardings)
+        self.state = TrainState(layout.place(np.int32(0), layout.whole), params, model_state)
         self.inference: Callable[..., Inference] = lru_cache(maxsize=16)(self._inference)
+
+    def _created(self, fn: Callable[[Any], Any], arg: Any, shardings: Callable[[Any], Any]) -> Any:
+        """`fn(arg)`, made straight in its shards, with `shardings` of its shapes.
+
+        Arrays that exist already, such as pretrained weights, are sent there and not compiled in.
+        """
+        found: dict[str, Any] = {}
+
+        def computed(arg: Any) -> list[Any]:
+            leaves, found["form"] = jax.tree.flatten(fn(arg))
+            found["given"] = [None if isinstance(x, jax.core.Tracer) else x for x in leaves]
+            return [typed_like(x, x) for x in leaves if isinstance(x, jax.core.Tracer)]
+
+        shapes = iter(jax.eval_shape(computed, arg))
+        form, given = found["form"], found["given"]
+        places = jax.tree.leaves(
+            shardings(form.unflatten([next(shapes) if x is None else x for x in given]))
+        )
+        pairs = list(zip(given, places, strict=True))
+        made = iter(
+            jax.jit(computed, out_shardings=[place for x, place in pairs if x is None])(arg)
+        )
+        return form.unflatten(
+            [next(made) if x is None else self.layout.place(x, p) for x, p in pairs]
+        )
 
     def _inference(
         self, fn: Forward | None, with_loss: bool = False, keep_outputs: bool = True
     ) -> Inference:
         forward, loss = fn or self.model.forward, self.model.loss if with_loss else None
-        return Inference(self.network, self.replicas, self.seed, forward, loss, keep_outputs)
+        return Inference(self.network, self.layout, self.seed, forward, loss, keep_outputs)
 
     def weights(self) -> dict[str, Any]:
         """The parameters and the model's state, by name."""
         return {**named(self.state.params), **named(self.state.model_state)}
 
-    def load(self, part: str, arrays: dict[str, Any]) -> None:
-        """Replaces the named arrays in one field of the state. Their types stay as they are."""
-        tree = getattr(self.state, part)
-        old = named(tree)
-        typed = {name: _typed(value, old[name]) for name, value in arrays.items() if name in old}
-        self.state = self.state._replace(**{part: with_named(tree, self.replicas.replicate(typed))})
+    def load(self, part: str, values: Mapping[str, Any]) -> None:
+        """Copies values into the named arrays of one field, whose types and shardings stay."""
+        old = named(getattr(self.state, part))
+        self.adopt(
+            part,
+            {
+                name: self.layout.place(_typed(values[name], like), like.sharding)
+                for name, like in old.items()
+                if name in values
+            },
+        )
 
-    def load_weights(self, arrays: dict[str, Any]) -> None:
+    def adopt(self, part: str, arrays: Mapping[str, Any]) -> None:
+        """As `load`, for arrays that are in place already and that nothing else holds."""
+        self.state = self.state._replace(**{part: with_named(getattr(self.state, part), arrays)})
+
+    def load_weights(self, arrays: Mapping[str, Any]) -> None:
         for part in ("params", "model_state", "average"):
             self.load(part, arrays)
 
@@ -69,37 +122,67 @@ def _typed(value: Any, like: Any) -> Any:
     return array if array.dtype == like.dtype else array.astype(like.dtype)
 
 
+def _at_least_float32(array: Any) -> Any:
+    """In 16 bits, a small update or a slow average would round to no change at all."""
+    return array.astype(np.float32) if array.dtype.itemsize < 4 else array
+
+
 class Learner(LiveModel):
     """A model that can also take training steps."""
 
-    def __init__(
-        self,
-        model: ModelDesc,
-        replicas: Replicas,
-        seed: int,
-        batch: Any,
-        freeze: str | Sequence[str],
-        ema_decay: float | None,
-    ) -> None:
-        self.batch_size = datapoints.batch_size(batch)
-        replicas.check_divides(self.batch_size)
+    def __init__(self, config: "TrainConfig", layout: Layout, batch: Any) -> None:
+        model, seed, self.accumulate = config.model, int(config.seed), config.accumulate
+        self.batch_size, self.precision = datapoints.batch_size(batch), config.precision
+        layout.check_divides(self.batch_size, self.accumulate)
         check_inputs(model, batch)
-        super().__init__(model, replicas, seed, batch, model.forward, training=True)
-        params = self.state.params
-        self.frozen = matching("freeze", freeze, list(named(params)))
-        self.optimizer = _optimizer(model, params, self.frozen)
-        opt_state = replicas.replicate(jax.jit(self.optimizer.init)(params))
-        hyperparams.check_precision(opt_state)
-        average = None if ema_decay is None else jax.tree.map(_float32_copy, params)
-        self.state = self.state._replace(opt_state=opt_state, average=average)
-        step = Step(model, self.network, self.optimizer, seed, self.frozen, ema_decay)
-        self._step = jax.jit(
-            replicas.per_device(step.train_step), donate_argnums=0, out_shardings=replicas.whole
+        super().__init__(
+            model, layout, seed, batch, model.forward, True, PRECISIONS[self.precision]
         )
-        _, metrics = self._step.eval_shape(self.state, replicas.put_training_batch(batch))
+        self.frozen = matching("freeze", config.freeze, list(named(self.state.params)))
+        self.optimizers = Optimizers(model.optimizer(), self.state.params, self.frozen)
+        self._complete_state(config.ema_decay is not None)
+        on_cpu = layout.devices[0].platform == "cpu"
+        gradients = Gradients(model, self.network, self.accumulate, config.remat, on_cpu)
+        step = Step(
+            model,
+            gradients,
+            self.optimizers,
+            seed,
+            self.frozen,
+            config.ema_decay,
+            config.log_grad_norm,
+        )
+
+        def train_step(state: TrainState, batch: Any) -> Any:
+            with layout.tracing():
+                return layout.spread(step.train_step)(state, batch)
+
+        shardings = jax.tree.map(lambda array: array.sharding, self.state), layout.whole
+        self._step = jax.jit(train_step, donate_argnums=0, out_shardings=shardings)
+        _, metrics = self._step.eval_shape(self.state, self.put_batch(batch))
         self.metric_names: tuple[str, ...] = metrics.names
-        self.value_names = set(metrics.names) - hyperparams.find(opt_state).keys()  # from `loss`
+        settings = {"loss_scale", *hyperparams.find(self.state.opt_state)}
+        self.value_names = set(metrics.names) - settings  # those of which an epoch's mean is useful
         self._in_flight: deque[jax.Array] = deque()
+
+    def _complete_state(self, averaged: bool) -> None:
+        def rest(params: Any) -> dict[str, Any]:
+            return {
+                "opt_state": self.optimizers.init(params),
+                "average": jax.tree.map(lambda x: jnp.copy(_at_least_float32(x)), params)
+                if averaged
+                else None,
+                "loss_scale": FIRST_LOSS_SCALE if self.precision == "fp16" else None,
+            }
+
+        params = self.state.params
+        made = self._created(rest, params, lambda shapes: self.layout.following(shapes, params))
+        hyperparams.check_precision(made["opt_state"])
+        self.state = self.state._replace(**made)
+
+    def put_batch(self, batch: Any) -> Any:
+        self.layout.check_divides(datapoints.batch_size(batch), self.accumulate)
+        return self.layout.put_batch(batch)
 
     def update(self, batch: Any) -> Packed:
         """Starts one step, and waits only for the one `IN_FLIGHT` steps before it."""
@@ -138,28 +221,3 @@ class Learner(LiveModel):
 
     def set_hyperparam(self, name: str, value: float) -> None:
         self.load("opt_state", {hyperparams.settable(self.state.opt_state, name).path: value})
-
-
-def _float32_copy(array: jax.Array) -> jax.Array:
-    """In 16 bits, a slow average would round to no change at all."""
-    return jnp.array(array, jnp.promote_types(array.dtype, jnp.float32))
-
-
-def _optimizer(model: ModelDesc, params: Any, frozen: set[str]) -> Any:
-    optimizer = model.optimizer()
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(
-            f"optimizer() must return an Optax optimizer such as optax.adam(1e-3), but it "
-            f"returned {optimizer!r:.80}."
-        )
-    if not named(params).keys() - frozen:
-        raise ValueError(
-            "There is nothing to train: every parameter is frozen, or forward() calls no layer "
-            "that has any."
-        )
-    if frozen:
-        mask = with_named(params, {name: name in frozen for name in named(params)})
-        labels = jax.tree.map(lambda is_frozen: "frozen" if is_frozen else "inner_trained", mask)
-        parts = {"frozen": optax.set_to_zero(), "inner_trained": optimizer}
-        optimizer = optax.partition(parts, lambda _: labels)
-    return optax.with_extra_args_support(optimizer)

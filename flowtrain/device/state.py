@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from ..dataflow.core.checks import choices
 
@@ -17,6 +18,7 @@ class TrainState(NamedTuple):
     model_state: Any
     opt_state: Any = None
     average: Any = None  # the moving average of `params`, if the config asks for one
+    loss_scale: Any = None  # with fp16: the scale, and the steps since it changed
 
 
 def named(tree: Any) -> dict[str, Any]:
@@ -32,6 +34,12 @@ def with_named(tree: Any, changes: Mapping[str, Any]) -> Any:
     """`tree` with the leaves that `changes` names replaced."""
     leaves = [changes.get(name, leaf) for name, leaf in named(tree).items()]
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def typed_like(old: Any, new: Any) -> Any:
+    """Keeps the state's types from step to step, so that the step compiles once."""
+    is_key = jnp.issubdtype(old.dtype, jax.dtypes.prng_key)
+    return new if is_key else jnp.asarray(new, old.dtype)
 
 
 def describe(array: Any) -> str:

@@ -1,9 +1,13 @@
 """How a user describes a model."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
+
+if TYPE_CHECKING:
+    from ..device.state import TrainState
+    from ..device.step import StepContext
 
 AXIS = "batch"
 
@@ -12,10 +16,12 @@ class Context:
     """What `forward` and `loss` know besides the batch.
 
     `training` is a Python bool, `step` the number of finished updates as a traced integer, and
-    `params` the parameters, through which gradients flow.
+    `params` the parameters, through which gradients flow. `dtype` is the type that the config's
+    `precision` computes in.
     """
 
-    def __init__(self, training: bool, step: Any, params: Any, key: jax.Array) -> None:
+    def __init__(self, training: bool, step: Any, params: Any, key: jax.Array, dtype: Any) -> None:
+        self.dtype = dtype or jax.numpy.float32
         self.training, self.step, self.params = training, step, params
         self._key, self._draws = key, 0
 
@@ -48,8 +54,15 @@ class ModelDesc:
         raise self._missing("loss(self, outputs, batch, ctx)")
 
     def optimizer(self) -> Any:
-        """Returns an Optax optimizer."""
+        """Returns an Optax optimizer, or a dict of them by patterns of parameter paths."""
         raise self._missing("optimizer(self)")
+
+    def train_step(
+        self, state: "TrainState", batch: Any, ctx: "StepContext"
+    ) -> tuple["TrainState", Mapping[str, Any]]:
+        """One update, and the values to log. Override it for a GAN, say, or for DP-SGD."""
+        grads, values, state = ctx.gradient(state, batch)
+        return ctx.apply(state, grads, value=values["loss"]), values
 
     def inputs(self) -> Any:
         """Optionally, a `jax.ShapeDtypeStruct` for each field of a batch; None is any size."""

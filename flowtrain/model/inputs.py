@@ -16,7 +16,9 @@ def numeric_part(batch: Any) -> Any:
         array = value if hasattr(value, "sharding") else np.asarray(value)
         return None if getattr(array.dtype, "kind", "") in ("O", "U", "S", "M", "m") else array
 
-    return datapoints.map_fields(convert, batch)
+    return datapoints.map_fields(
+        convert, batch.batch if isinstance(batch, datapoints.Part) else batch
+    )
 
 
 def check_inputs(model: ModelDesc, batch: Any, allow_missing: bool = False) -> None:

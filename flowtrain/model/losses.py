@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .desc import AXIS
-
 
 class Weighted(NamedTuple):
     """A value whose mean is `sum(values * weights) / sum(weights)` over the global batch.
@@ -25,13 +23,14 @@ def terms(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def checked(values: Any, need_loss: bool = True) -> dict[str, Any]:
+def checked(values: Any, required: str | None, source: str = "loss") -> dict[str, Any]:
     """The result of `loss`, with every term an array or a `Weighted` of like-shaped arrays."""
-    if not isinstance(values, Mapping) or (need_loss and "loss" not in values):
+    if not isinstance(values, Mapping) or (required and required not in values):
         got = f"the keys {list(values)}" if isinstance(values, Mapping) else "no dict"
+        key = required or "loss"
         raise ValueError(
-            f'loss() must return a dict with the key "loss", but it returned {got}. '
-            'Name the value to minimise: return {"loss": value}.'
+            f'{source}() must return a dict with the key "{key}", but it returned {got}. '
+            f'Name the value to minimise: return {{"{key}": value}}.'
         )
     return {name: _checked_value(name, value) for name, value in values.items()}
 
@@ -60,18 +59,28 @@ def _checked_value(name: str, value: Any) -> Any:
     return jnp.asarray(value)
 
 
-def mean_share(value: Any) -> jax.Array:
-    """This device's share of a value's global mean: the shares of all devices add up to it."""
-    return jnp.stack([_term_share(term) for term in terms(value)]).sum()
+def weights(values: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """The sum of each term's weights, or None for a term that is not `Weighted`."""
+    return {
+        name: [_widened(t.weights).sum() if isinstance(t, Weighted) else None for t in terms(value)]
+        for name, value in values.items()
+    }
 
 
-def _term_share(term: Any) -> jax.Array:
+def shares(values: Mapping[str, Any], totals: Mapping[str, Any], parts: int) -> dict[str, Any]:
+    """What one of a batch's equal `parts` adds to each mean, given the weights' `totals`."""
+    return {
+        name: sum(_share(*pair, parts) for pair in zip(terms(value), totals[name], strict=True))
+        for name, value in values.items()
+    }
+
+
+def _share(term: Any, total: Any, parts: int) -> Any:
     if not isinstance(term, Weighted):
-        share: jax.Array = _widened(term).mean() / jax.lax.axis_size(AXIS)
-        return share
-    values, weights = _widened(term.values), jax.lax.stop_gradient(_widened(term.weights))
-    total = jax.lax.psum(weights.sum(), AXIS)
-    return (jnp.where(weights != 0, values, 0) * weights).sum() / jnp.where(total != 0, total, 1)
+        return _widened(term).mean() / parts
+    weights, total = jax.lax.stop_gradient((_widened(term.weights), total))
+    products = jnp.where(weights != 0, _widened(term.values), 0) * weights
+    return products.sum() / jnp.where(total != 0, total, 1)
 
 
 def _widened(array: jax.Array) -> jax.Array:

@@ -6,13 +6,14 @@ from typing import Any
 
 from .callback import PHASES, Builtin, Callback, StopTraining, is_users, overrides
 from .clock import Clock
+from .consensus import Consensus
 from .log import logger
 from .spelling import check_callback
 
 
 class Hooks:
-    def __init__(self, callbacks: Sequence[Callback], clock: Clock) -> None:
-        self.clock = clock
+    def __init__(self, callbacks: Sequence[Callback], clock: Clock, consensus: Consensus) -> None:
+        self.clock, self.consensus = clock, consensus
         self.everyone: dict[str, Callback] = {}  # wrapped callbacks too, under lasting names
         self._counts: Counter[str] = Counter()
         listed = [(self._add(callback), callback) for callback in callbacks]
@@ -23,6 +24,10 @@ class Hooks:
         at_epoch = [(hook, name) for hook in ("after_epoch", "trigger_epoch") for name in names]
         self._at_epoch = self._at_step + at_epoch
         self._current: Callback | None = None
+        self._users_at_step = any(
+            is_users(callback) and overrides(callback, "trigger_step")
+            for callback in self.everyone.values()
+        )
 
     def _add(self, callback: Callback) -> str:
         check_callback(callback)
@@ -46,11 +51,12 @@ class Hooks:
             hook(*args)
         except StopTraining as stop:
             who = type(getattr(hook, "__self__", hook)).__name__
-            self.clock.stop(str(stop) or f"{who} raised StopTraining")
+            self.consensus.stop(str(stop) or f"{who} raised StopTraining")
 
     def fire(self, hook: str) -> None:
         for callback in self._listed.values():
             self.guarded(getattr(callback, hook))
+        self.consensus.settle()
 
     def boundary(self, metrics: Mapping[str, float]) -> None:
         """All that follows a step. `clock.owed` holds what is left, should it be cut short."""
@@ -66,6 +72,9 @@ class Hooks:
                 )
             del clock.owed[0]
         self._current = None
+        if self._users_at_step:
+            self.consensus.settle_soon()
+        self.consensus.settle_if_due()
 
     @property
     def can_repeat_current(self) -> bool:

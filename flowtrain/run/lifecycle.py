@@ -4,11 +4,12 @@ import contextlib
 import time
 
 from ..dataflow.core.checks import whole_number
+from ..device import processes
 from . import slurm, snapshot
 from .callback import Builtin
 from .log import FILE_ONLY, duration, logger
 from .loop import Run
-from .signals import Interrupted
+from .signals import Interrupted, exception_for
 
 
 def set_epoch_length(run: Run, given: int | None, resumed: bool) -> None:
@@ -55,7 +56,8 @@ def prepare_callbacks(run: Run) -> None:
 
 
 def says_finished(run: Run) -> bool:
-    if run.clock.end_reason is None or run.clock.owed or not run.folder.is_marked_finished():
+    marked = processes.gather(run.folder.is_marked_finished())[0]
+    if run.clock.end_reason is None or run.clock.owed or not marked:
         return False
     logger.info(
         "The run in %s is finished, at step %d: %s. Raise max_epoch to train it further. "
@@ -68,8 +70,9 @@ def says_finished(run: Run) -> bool:
 
 
 def train(run: Run, restored: snapshot.Restored | None) -> None:
-    run.folder.unmark_finished()
-    run.stats.is_open = True
+    if run.is_chief:
+        run.folder.unmark_finished()
+    run.stats.is_open = run.is_chief
     try:
         _train(run, restored)
     except BaseException as error:
@@ -92,6 +95,8 @@ def close(run: Run) -> None:
 def _train(run: Run, restored: snapshot.Restored | None) -> None:
     began, clock = time.monotonic(), run.clock
     with run.finishing_saves():
+        run.consensus.settle()
+        run.saving.reserve_memory(run.learner.state)
         run.hooks.fire("before_train")
         if restored is not None:
             # Once more, for callbacks that set their starting values in before_train.
@@ -111,18 +116,21 @@ def _train(run: Run, restored: snapshot.Restored | None) -> None:
         run.hooks.fire("after_train")
         run.saving.unsaved = run.learner.state is not saved
         run.save_and_wait()
-    run.folder.mark_finished(clock.step, clock.end_reason or "")
+    if run.is_chief:
+        run.folder.mark_finished(clock.step, clock.end_reason or "")
+    processes.barrier()
     elapsed = duration(time.monotonic() - began)
     logger.info("Finished at step %d after %s: %s.", clock.step, elapsed, clock.end_reason)
 
 
 def _end_by_signal(run: Run) -> None:
-    name, step = run.signals.received[0].name, run.clock.step
+    name, step = run.consensus.signals[0].name, run.clock.step
     if run.saving.regular is None:
         logger.warning(
             "Stopped by %s at step %d. With no ModelSaver, nothing is saved.", name, step
         )
     else:
         logger.warning("Stopped by %s at step %d. Run the same command to resume.", name, step)
-        slurm.requeue_if_due(run.signals.received)
-    raise run.signals.exception()
+        if run.is_chief:
+            slurm.requeue_if_due(run.consensus.signals)
+    raise exception_for(run.consensus.signals[0])

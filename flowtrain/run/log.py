@@ -23,10 +23,10 @@ class _Console(logging.Handler):
                 print(text, flush=True)
 
 
-def to_console() -> None:
-    """Gives the logger its handler, unless the user has given it one."""
+def to_console(is_chief: bool) -> None:
+    """Gives the logger its handler, unless the user has. Only the chief shows more than errors."""
     if not logger.handlers:
-        logger.addHandler(_Console())
+        logger.addHandler(_Console(logging.NOTSET if is_chief else logging.ERROR))
         logger.propagate = False
         logger.setLevel(logger.level or logging.INFO)
 

@@ -6,23 +6,25 @@ from typing import Any
 
 from ..dataflow.core.pool import map_ahead
 from ..dataflow.reader import Position, Reader
+from ..device import processes
 from ..device.learner import Learner
 from ..storage.folder import RunFolder
-from . import snapshot
+from . import distributed, snapshot
 from .hooks import Hooks
 from .log import logger
 from .monitors import Monitors
 from .saving import Saving
-from .signals import Signals
 from .stats import Stats
 
 
 class Run:
-    def __init__(
-        self, learner: Learner, reader: Reader, hooks: Hooks, folder: RunFolder, signals: Signals
-    ) -> None:
+    def __init__(self, learner: Learner, reader: Reader, hooks: Hooks, folder: RunFolder) -> None:
         self.learner, self.reader, self.hooks, self.folder = learner, reader, hooks, folder
-        self.signals, self.clock = signals, hooks.clock
+        self.consensus, self.clock, self.is_chief = (
+            hooks.consensus,
+            hooks.clock,
+            processes.is_chief(),
+        )
         self.stats = Stats(hooks, learner)
         self.monitors = Monitors(self.stats)
         self.saving = Saving()
@@ -37,7 +39,7 @@ class Run:
             )
         with contextlib.closing(self._feed()) as feed:
             while not clock.end_reason:
-                self.signals.check()
+                self.consensus.check_signals()
                 if clock.epoch_over:
                     clock.begin_epoch()
                     self.saving.unsaved = True
@@ -59,7 +61,7 @@ class Run:
         """Batches on their way to the devices, read and sent by another thread."""
 
         def send(item: tuple[Any, Position]) -> tuple[Any, Position]:
-            return self.learner.replicas.put_training_batch(item[0]), item[1]
+            return self.learner.put_batch(item[0]), item[1]
 
         return map_ahead(send, self.reader.training_batches(self.clock.position), threads=1)
 
@@ -73,13 +75,15 @@ class Run:
         self.saving.request_if_unsaved()
         self.save_requested()
         self.saving.wait()
+        processes.barrier()
 
     @contextlib.contextmanager
     def finishing_saves(self) -> Iterator[None]:
         """After a failure, lets the last stats and the save under way reach the disk."""
         try:
             yield
-        except Exception:
+        except Exception as failure:
+            distributed.report_failure(self.folder.path, failure)
             for finish in (self.stats.flush, self.saving.wait):
                 try:
                     finish()

@@ -1,11 +1,14 @@
 """Checkpoints: asked for by savers, taken when the boundary is over, written in the background."""
 
 import shutil
+import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..device import processes
+from ..device.spare import Spare
 from ..device.state import TrainState, named
 from ..storage import checkpoint, durable
 from ..storage.store import Store
@@ -29,8 +32,13 @@ class Saving:
         self.regular: Request | None = None  # the ModelSaver's, also used for signals and the end
         self.requests: dict[Path, Request] = {}
         self.unsaved = False  # whether the run has moved on since the last regular checkpoint
+        self._spare: Spare | None = None
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="flowtrain-checkpoint")
         self._writing: Future[None] | None = None
+
+    def reserve_memory(self, state: TrainState) -> None:
+        if self.regular is not None and self._spare is None:
+            self._spare = Spare(state)
 
     def request(self, request: Request) -> None:
         self.requests[request.store.path] = request
@@ -46,7 +54,11 @@ class Saving:
         requests = sorted(self.requests.values(), key=lambda request: request.best is None)
         self.unsaved &= requests[-1].best is not None
         self.requests = {}
-        jobs = [_Job(request, step, state, snapshot) for request in requests]
+        # Weights that are the current ones may come from the spare too.
+        requests = [r._replace(weights=None) if r.weights is state else r for r in requests]
+        state = self._spare.holding(state) if self._spare else state
+        tag = processes.gather(uuid.uuid4().hex)[0]
+        jobs = [_Job(r, f"{tag}-{i}", step, state, snapshot) for i, r in enumerate(requests)]
         self._writing = self._writer.submit(_finish_all, jobs)
 
     def wait(self) -> None:
@@ -62,13 +74,15 @@ class Saving:
 
 
 class _Job:
-    def __init__(self, request: Request, step: int, state: TrainState, snapshot: Snapshot) -> None:
+    def __init__(
+        self, request: Request, tag: str, step: int, state: TrainState, snapshot: Snapshot
+    ) -> None:
         self.request, self.step = request, step
-        self.partial = durable.partial_name(request.store.path)
+        self.partial = durable.partial_name(request.store.path, tag)
         if (weights := request.weights) is not None:
             state = weights._replace(opt_state=state.opt_state)
         if request.weights_only:
-            state, snapshot = state._replace(opt_state=None), ({}, {})
+            state, snapshot = state._replace(opt_state=None, loss_scale=None), ({}, {})
         contents = {"step": step, **snapshot[0], **({"best": request.best} if request.best else {})}
         arrays = {**named(state._replace(step=None)), **snapshot[1]}
         self._finish: Callable[[Path], None] = self._guarded(
@@ -79,6 +93,8 @@ class _Job:
         store = self.request.store
         target = store.name_for(self.step)
         self._guarded(self._finish, target)
+        if not processes.is_chief():
+            return
         durable.sync(store.path.parent)
         logger.info("Saved %s/%s.", store.path.name, target.name)
         store.retain(target, self.request.keep, self.request.hours)

@@ -48,11 +48,7 @@ class Signals:
             with contextlib.suppress(OSError):  # not `print`, which the signal may have interrupted
                 os.write(2, b"\nStopping after this step. Press Ctrl-C again to abort at once.\n")
 
-    def check(self) -> None:
-        if self.received:
-            raise Interrupted
 
-    def exception(self) -> BaseException:
-        """What `train` raises once the run is saved."""
-        first = self.received[0]
-        return KeyboardInterrupt() if first == signal.SIGINT else Terminated(first)
+def exception_for(number: signal.Signals) -> BaseException:
+    """What `train` raises once the run is saved."""
+    return KeyboardInterrupt() if number == signal.SIGINT else Terminated(number)

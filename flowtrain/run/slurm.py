@@ -1,4 +1,4 @@
-"""Requeueing under Slurm. This is the only module that knows Slurm."""
+"""Finding a job's tasks, and requeueing it. This is the only module that knows Slurm."""
 
 import os
 import re
@@ -18,6 +18,32 @@ def job_id() -> str | None:
 
 def is_restart_of(job: str | None) -> bool:
     return job is not None and job == job_id() and "SLURM_RESTART_COUNT" in os.environ
+
+
+def step_of_several_tasks() -> tuple[str, int, int, list[int] | None] | None:
+    """Under `srun`: the coordinator's address, the number of tasks, and this one's id and GPUs.
+
+    SLURM_NTASKS would not do: the batch script's shell has that too.
+    """
+    env = os.environ
+    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+        return None
+    host = _scontrol("show", "hostnames", env["SLURM_STEP_NODELIST"]).split()[0]
+    port = 61440 + (int(env["SLURM_JOB_ID"]) * 7 + int(env.get("SLURM_STEP_ID", 0))) % 4096
+    return f"{host}:{port}", int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_PROCID"]), _own_gpus()
+
+
+def _own_gpus() -> list[int] | None:
+    """This task's equal part of its node's GPUs; None for all that it can see."""
+    env = os.environ
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])  # "4(x2),3"
+    tasks = [int(count) for count, nodes in groups for _ in range(int(nodes or 1))]
+    visible = env.get("CUDA_VISIBLE_DEVICES") or env.get("ROCR_VISIBLE_DEVICES") or ""
+    seen, here = len(re.findall("[^,]+", visible)), tasks[int(env["SLURM_NODEID"])]
+    if here == 1 or seen < here or "SLURM_GPUS_PER_TASK" in env:
+        return None
+    first = int(env["SLURM_LOCALID"]) * (seen // here)
+    return list(range(first, first + seen // here))
 
 
 def requeue_if_due(received: Collection[signal.Signals]) -> None:

@@ -30,9 +30,11 @@ def experiment(learner: Learner) -> dict[str, Any]:
         "seed": learner.seed,
         "batch size": learner.batch_size,
         "list of frozen parameters": sorted(learner.frozen),
-        "devices": str(learner.replicas),
+        "devices": str(learner.layout),
+        "precision": learner.precision,
+        "accumulate": learner.accumulate,
         "hyperparams": {name: float(h.value) for name, h in found.items() if not h.scheduled},
-        "constants": hyperparams.constants(learner.optimizer, state.opt_state, state.params),
+        "constants": hyperparams.constants(learner.optimizers, state.opt_state, state.params),
     }
 
 
@@ -101,11 +103,17 @@ class Restored:
     def _load_device_state(self) -> None:
         learner, checkpoint = self._run.learner, self._checkpoint
         learner.load("step", {"": np.int32(self._run.clock.step)})
-        for part in ("params", "model_state", "opt_state"):
-            learner.load(part, checkpoint.read(part))
         had, has = bool(checkpoint.specs("average")), learner.state.average is not None
-        if has:
-            learner.load("average", checkpoint.read("average" if had else "params"))
+        parts = ["params", "model_state", "opt_state", "loss_scale", "average"]
+        for part in parts:
+            arrays = named(getattr(learner.state, part))
+            if arrays and checkpoint.specs(part):
+                shardings = {name: array.sharding for name, array in arrays.items()}
+                for array in arrays.values():
+                    array.delete()  # or the devices would need room for both
+                learner.adopt(part, checkpoint.read(part, shardings))
+        if has and not had:
+            learner.load("average", named(learner.state.params))
         if had != has:
             logger.warning("The moving average of the weights is %s.", "new" if has else "dropped")
 
@@ -126,10 +134,11 @@ class Restored:
                 sorted(old - new),
                 sorted(new - old),
             )
-        if before["devices"] != now["devices"]:
-            logger.warning(
-                "The run was on %s and goes on with %s.", before["devices"], now["devices"]
-            )
+        for name in ("devices", "precision", "accumulate"):
+            if before[name] != now[name]:
+                logger.warning(
+                    "The run goes on with %s: %s, not %s.", name, now[name], before[name]
+                )
         known, present = self._contents["callbacks"].keys(), self._run.hooks.everyone.keys()
         if added := sorted(present - known):
             logger.warning("New callbacks, which start afresh: %s.", ", ".join(added))

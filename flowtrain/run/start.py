@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from ..device import processes
 from ..storage.checkpoint import Checkpoint
 from ..storage.restore import ParamRestore, SaverRestore
 from ..storage.store import open_checkpoint
@@ -52,6 +53,14 @@ class Start:
 
     def arrange_folder(self) -> None:
         """Called with the folder locked. It deletes nothing but unfinished saves."""
+        processes.barrier()  # every process has read what it needs
+        if self._run.is_chief:
+            self._arrange()
+        # Saved at once, with the note that it was obeyed, so that no restart obeys it again.
+        self._run.saving.unsaved = self._obeys and self._source is not None
+        processes.barrier()
+
+    def _arrange(self) -> None:
         folder, source = self._run.folder, self._source
         if self._listing() != self._seen:
             raise RuntimeError(
@@ -77,9 +86,7 @@ class Start:
             if aside := folder.move_later_aside(order):
                 logger.warning("Moved the checkpoints after step %d to %s.", order[0], aside)
         if self._obeys and source is not None:
-            # Saved at once, with the note that it was obeyed, so that no restart obeys it again.
             folder.unmark_finished()
-            self._run.saving.unsaved = True
 
     def _belongs_to_run(self, source: Checkpoint) -> bool:
         return (

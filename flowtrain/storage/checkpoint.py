@@ -9,11 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ..device import processes
 from . import arrays, durable
 
 FORMAT = 1
 NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
-_CONTENTS, _SUMS, _ARRAYS = "checkpoint.json", "SHA256SUMS", "arrays"
+_CONTENTS, _SUMS = "checkpoint.json", "SHA256SUMS"
 
 
 class DamagedCheckpoint(ValueError):
@@ -74,24 +75,29 @@ class Checkpoint:
         index = self.contents["arrays"]
         return {n[len(part) + 1 :]: e for n, e in index.items() if f"{n}/".startswith(f"{part}/")}
 
-    def read(self, part: str) -> dict[str, Any]:
-        specs = self.specs(part)
-        return arrays.read(self.path / _ARRAYS, specs) if specs else {}
+    def read(self, part: str, shardings: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """The arrays under `part`: straight into their `shardings`, or else as NumPy arrays."""
+        return arrays.read(self.path, self.specs(part), shardings or {})
 
 
 def start_writing(
     partial: Path, contents: Mapping[str, Any], named_arrays: Mapping[str, Any]
 ) -> Callable[[Path], None]:
-    """Begins a checkpoint in `partial`. The function returned finishes it under its final name."""
-    partial.mkdir(parents=True)
-    index, wait = arrays.start_writing(partial / _ARRAYS, named_arrays)
+    """Begins a checkpoint in `partial`. The function returned finishes it under its final name.
+
+    Every process calls both, and the chief does all but the writing of shards.
+    """
+    partial.mkdir(parents=True, exist_ok=True)
+    index, wait = arrays.start_writing(partial, named_arrays)
     whole = {"format": FORMAT, "time": time.time(), **contents, "arrays": index}
 
     def finish(target: Path) -> None:
         wait()
-        (partial / _CONTENTS).write_text(json.dumps(whole, allow_nan=False, indent=1))
+        if not processes.is_chief():
+            return
         # The contents come last, which shows that the list itself is whole.
-        files = [*sorted(filter(Path.is_file, (partial / _ARRAYS).rglob("*"))), partial / _CONTENTS]
+        files = [*sorted(filter(Path.is_file, partial.rglob("*"))), partial / _CONTENTS]
+        (partial / _CONTENTS).write_text(json.dumps(whole, allow_nan=False, indent=1))
         lines = [f"{_digest(file)}  {file.relative_to(partial).as_posix()}\n" for file in files]
         (partial / _SUMS).write_text("".join(lines))
         durable.commit(partial, target)

@@ -18,9 +18,9 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def partial_name(folder: Path) -> Path:
+def partial_name(folder: Path, tag: str = "") -> Path:
     """A name for work in progress. Whatever has such a name after a crash is rubbish."""
-    return folder / f".partial-{uuid.uuid4().hex}"
+    return folder / f".partial-{tag or uuid.uuid4().hex}"
 
 
 def commit(partial: Path, target: Path) -> None:

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
 
+from ..device import processes
 from ..device.state import named
 from . import durable
 from .store import open_checkpoint
@@ -71,12 +71,14 @@ def export_weights(source: Any, path: StrPath, dtype: Any = None, *, averaged: b
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype must be a floating-point type such as 'float16', not {dtype!r}.")
     weights = {n: _converted(n, w, dtype) for n, w in read_weights(source, averaged).items()}
+    if not processes.is_chief():
+        return
     target.parent.mkdir(parents=True, exist_ok=True)
     durable.write(target, _npz(weights) if suffix == ".npz" else safetensors.numpy.save(weights))
 
 
 def _converted(name: str, weight: Any, dtype: Any) -> Any:
-    array = np.array(jax.device_get(weight), order="C")
+    array = np.asarray(processes.to_host(weight), order="C")
     if dtype is None or not jnp.issubdtype(array.dtype, jnp.floating):
         return array
     with np.errstate(over="ignore"):

@@ -4,7 +4,7 @@ As a script: python -m tests.checkpoints.experiment FOLDER KIND SECONDS_A_STEP
 It prints where it is, so that a test can aim its signal.
 """
 
-import json
+import os
 import sys
 import time
 from pathlib import Path

@@ -234,7 +234,7 @@ def test_other_changes_are_handled_and_reported():
     for text in (
         "afresh: InferenceRunner",
         "state: EarlyStopping(loss)",
-        "with 4 ",
+        "devices: 4 ",
         "had 4 steps",
         "is new",
     ):

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoints import experiment
-from tests.helpers import ROOT, environment, wait_until, write_script
+from tests.checkpoints import job as two_ranks
+from tests.helpers import ROOT, assert_close, environment, stats_rows, wait_until, write_script
 
 pytestmark = pytest.mark.slurm
 LOCAL_SLURM = Path(__file__).with_name("local-slurm")
@@ -113,3 +114,10 @@ def test_a_job_that_raises_is_not_requeued(cluster):
     )
     wait_for_end(job)
     assert (field(job, "JobState"), field(job, "Restarts")) == ("FAILED", "0")
+
+
+def test_srun_with_two_tasks_trains_as_one_job(cluster):
+    output = run("srun", "-n", "2", sys.executable, "-m", two_ranks.__name__, "{}")
+    assert output.count("4 cpu devices in 2 processes") == 1
+    two_ranks.build("whole", devices=2)[0].train()
+    assert_close(stats_rows(), stats_rows("whole"), 2e-4)

@@ -28,7 +28,9 @@ from flowtrain.dataflow import (
     RepeatedData,
     SelectComponent,
 )
+from flowtrain.dataflow.core.datapoints import Share
 from flowtrain.dataflow.reader import Reader
+from tests.helpers import assert_identical
 
 
 def numbers(size, shuffle=True):
@@ -43,9 +45,9 @@ def column(batches, name="id"):
     return np.concatenate([batch[name] for batch in batches]).tolist()
 
 
-def read(ds, count, seed=0, start=None, **options):
+def read(ds, count, seed=0, start=None):
     """Batches as the trainer reads them, each with the position after it."""
-    with contextlib.closing(Reader(ds, seed, **options)) as reader:
+    with contextlib.closing(Reader(ds, seed)) as reader:
         batches = reader.training_batches(*[start] if start else [])
         with contextlib.closing(batches):
             return [
@@ -255,18 +257,16 @@ def test_a_state_dict_that_cannot_resume_is_reported_at_once():
         read(BatchData(Late(9), 2), 1)
 
 
-@pytest.mark.parametrize("drops", [False, True])
-def test_hosts_share_each_batch_and_read_only_their_part_if_they_can(drops):
-    spy = Spy(50)
-    ds = PrefetchData(
-        BatchData(RandomMapData(DataFromList(spy, shuffle=True), draw, drops=drops), 12), 1
-    )
-    whole = [batch for batch, _ in read(ds, 4)]
+def test_each_host_reads_only_its_share():
+    def pipeline(spy):
+        points = RandomMapData(DataFromList(spy, shuffle=True), draw, drops=False)
+        return PrefetchData(BatchData(points, 12), 1)
+
+    *whole, tail = pipeline(Spy(50))
     for host in range(3):
         spy = Spy(50)
-        ds = BatchData(RandomMapData(DataFromList(spy, shuffle=True), draw, drops=drops), 12)
-        mine = [batch for batch, _ in read(ds, 4, share=(host, 3))]
-        assert mine == [
-            {k: v[4 * host : 4 * host + 4] for k, v in batch.items()} for batch in whole
-        ]
-        assert drops or spy.asked == column(mine)
+        *parts, last = Reader(pipeline(spy), 0, Share(host, 3, 6)).evaluation_batches()
+        for part, batch in zip(parts, whole, strict=True):
+            assert_identical(part.batch, {k: v[4 * host : 4 * host + 4] for k, v in batch.items()})
+        assert_identical(last, tail)  # which no six devices can split
+        assert spy.asked == column([*(part.batch for part in parts), tail])

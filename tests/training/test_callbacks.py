@@ -92,10 +92,10 @@ def test_every_order_of_saver_runner_callback_and_sendstat_gives_one_result(serv
 
 
 def test_periodic_triggers(monkeypatch):
-    from flowtrain.callbacks import triggers
+    from flowtrain.run import consensus
 
     now, fired = [0.0], {"steps": [], "epochs": [], "both": [], "seconds": []}
-    monkeypatch.setattr(triggers, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr(consensus, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
 
     def note(key):
         return hooks(trigger=lambda self: fired[key].append(self.global_step))

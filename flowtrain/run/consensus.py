@@ -1,0 +1,60 @@
+"""How the processes of a job come to the same decisions: to stop, to save, and what time it is."""
+
+import signal
+import time
+
+from ..device import processes
+from .clock import Clock
+from .signals import Interrupted, Signals
+
+_SECONDS, _MOST_STEPS = 1.0, 100
+
+
+class Consensus:
+    """A process that is alone decides at once. Several act only on what they have shared.
+
+    Sharing waits for the devices, so it happens about once a second, and wherever a callback ran
+    that might have decided something.
+    """
+
+    def __init__(self, clock: Clock, signals: Signals) -> None:
+        self._clock, self._signals, self._alone = clock, signals, processes.is_alone()
+        self._agreed: list[signal.Signals] = []
+        self._stop: str | None = None
+        self._now, self._step, self._next = 0.0, 0, 0
+        self._then = time.monotonic()
+
+    @property
+    def signals(self) -> list[signal.Signals]:
+        return self._signals.received if self._alone else self._agreed
+
+    def now(self) -> float:
+        return time.monotonic() if self._alone else self._now
+
+    def stop(self, reason: str) -> None:
+        self._stop = self._stop or reason
+        if self._alone:
+            self.settle()
+
+    def check_signals(self) -> None:
+        if self.signals:
+            raise Interrupted
+
+    def settle_soon(self) -> None:
+        """Has this step's boundary end with `settle`. Every process must call it alike."""
+        self._next = 0
+
+    def settle_if_due(self) -> None:
+        if not self._alone and (self._clock.step >= self._next or self._clock.epoch_over):
+            self.settle()
+
+    def settle(self) -> None:
+        step, now = self._clock.step, time.monotonic()
+        steps_a_second = int(_SECONDS * (step - self._step) / (now - self._then + 1e-9))
+        mine = [self._signals.received[:8], self._stop and self._stop[:300], now, steps_a_second]
+        received, stops, times, rates = zip(*processes.gather(mine), strict=True)
+        self._agreed = [signal.Signals(number) for numbers in received for number in numbers]
+        for reason in filter(None, stops):
+            self._clock.stop(reason)
+        self._stop, self._now, self._step, self._then = None, times[0], step, now
+        self._next = step + max(1, min(*rates, _MOST_STEPS))

@@ -1,0 +1,134 @@
+"""Two real processes on loopback, with two devices each."""
+
+import contextlib
+import json
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from flowtrain import ParamRestore, Predictor, init_distributed
+from tests.checkpoints import job
+from tests.helpers import Mlp, arrays, assert_close, environment, numpy_loss, stats_rows
+
+
+def launch(**options):
+    """Each rank's exit status and output."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    with contextlib.ExitStack() as stack:
+        ranks = []
+        for rank in range(2):
+            command = [
+                sys.executable,
+                "-m",
+                job.__name__,
+                json.dumps({"rank": rank, "port": port, **options}),
+            ]
+            output = stack.enter_context(open(f"out-{rank}", "w"))
+            ranks.append(subprocess.Popen(command, env=environment(), stdout=output, stderr=output))
+            stack.callback(ranks[-1].wait)
+            stack.callback(ranks[-1].kill)
+        statuses = [process.wait(150) for process in ranks]  # far below JAX's own five minutes
+    return statuses, [Path(f"out-{rank}").read_text() for rank in range(2)]
+
+
+def seen(rank):
+    return json.loads(Path(f"rank-{rank}.json").read_text())
+
+
+def alone(folder, sharded=True, devices=4, **options):
+    run = job.build(folder, sharded, devices, **options)[0]
+    run.train()
+    return run
+
+
+@pytest.mark.parametrize("sharded", [True, False])
+def test_two_processes_give_the_answer_of_one(sharded, server):
+    statuses, outputs = launch(sharded=sharded, url=server.url)
+    assert statuses == [0, 0], outputs
+    whole = alone("whole", sharded, devices=2 if sharded else 4)
+    assert_close(seen(0)["params"], jax.tree.map(np.ndarray.tolist, whole.params))
+    assert_close(stats_rows(), stats_rows("whole"), 2e-4)
+    assert seen(0)["params"] == seen(1)["params"]
+    assert seen(0)["fired"] == seen(1)["fired"] != []
+    for rank in range(2):  # each loads its half of each batch; 43 leaves a tail that both need
+        assert seen(rank)["loaded"] == [
+            [i for i in range(64) if i % 16 // 8 == rank],
+            [i for i in range(43) if i % 8 // 4 == rank or i >= 40],
+        ]
+    assert len(server.requests) == 3
+    assert len(list(Path("run").glob("events.*"))) == 1
+    assert "Finished" in outputs[0]
+    assert "epoch" not in outputs[1]
+
+    data, best = arrays(43, 9), Predictor(Mlp("nnx"), ParamRestore("run"))
+    exact = numpy_loss(best(data)["logits"], data["label"]).mean()
+    assert_close(stats_rows()[-1]["validation_loss"], exact, 1e-6)
+
+
+def test_sigterm_to_one_saves_both_at_one_step_and_they_resume_what_one_process_began():
+    alone("run", devices=2, epochs=1)
+    statuses, outputs = launch(fault="SIGTERM")
+    assert statuses == [143, 143], outputs
+    assert seen(0) == seen(1) == {"step": 7}
+    assert Path("run/checkpoints/step-7").exists()
+    assert launch()[0] == [0, 0]
+    alone("whole")
+    assert_close(stats_rows(), stats_rows("whole"), 2e-4)
+
+
+def test_after_sigkill_of_one_the_other_ends_and_one_process_resumes():
+    statuses, outputs = launch(fault="SIGKILL")
+    assert statuses[1] == -signal.SIGKILL
+    assert statuses[0] != 0
+    assert "probably died" in outputs[0]
+    resumed = alone("run", devices=8)
+    assert "Restored step 6" in Path("run/log.log").read_text()
+    assert_close(resumed.state, alone("whole").state)
+
+
+def test_an_exception_in_one_ends_both_with_the_cause():
+    statuses, outputs = launch(fault="raise")
+    assert statuses == [1, 1], outputs
+    assert "Process 1 failed: Crash: only here" in outputs[0]
+    assert "Process 1 failed: Crash: only here" in Path("run/log.log").read_text()
+
+
+def test_stop_training_in_one_stops_both_at_that_step():
+    statuses, outputs = launch(fault="stop")
+    assert statuses == [0, 0], outputs
+    assert seen(0)["step"] == seen(1)["step"] == 7
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus"),
+    [
+        ({"SLURM_STEP_TASKS_PER_NODE": "1(x2)", "SLURM_LOCALID": "0"}, None),
+        ({"SLURM_STEP_TASKS_PER_NODE": "2,4"}, [1]),
+        ({"SLURM_STEP_TASKS_PER_NODE": "2(x2)"}, [2, 3]),
+        ({"SLURM_STEP_TASKS_PER_NODE": "4(x2)", "CUDA_VISIBLE_DEVICES": "0"}, None),
+    ],
+)
+def test_a_slurm_task_takes_its_part_of_the_nodes_gpus(settings, gpus, monkeypatch):
+    from flowtrain.run import slurm
+
+    common = {"SLURM_NODEID": "1", "SLURM_LOCALID": "1", "CUDA_VISIBLE_DEVICES": "0,1,2,3"}
+    for name, value in {**common, **settings}.items():
+        monkeypatch.setenv(name, value)
+    assert slurm._own_gpus() == gpus
+
+
+def test_in_a_single_process_joining_does_nothing(monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "2")  # as in a batch script that does not use srun
+    init_distributed()
+    init_distributed("127.0.0.1:1", 1, 0)
+    assert not jax.distributed.is_initialized()
+    with pytest.raises(ValueError, match="Give all of"):
+        init_distributed(num_processes=2)
