@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV := .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 BIN := $(VENV)/bin
 
-.PHONY: quickstart test test-slurm lint benchmark
+.PHONY: quickstart test test-slurm test-ntfy lint benchmark
 
 quickstart: $(VENV)/has-examples
 	$(BIN)/python examples/quickstart.py
@@ -15,6 +15,11 @@ test: $(VENV)/has-test
 # Needs Debian's slurmctld, slurmd, slurm-client and munge.
 test-slurm: $(VENV)/has-test
 	$(BIN)/python -m pytest -m slurm $(ARGS)
+
+# Needs ntfy on the PATH, or else micromamba to install it from conda-forge.
+test-ntfy: $(VENV)/has-test
+	command -v ntfy || test -d .venv-ntfy || micromamba create -q -y -p ./.venv-ntfy -c conda-forge ntfy
+	PATH="$$PATH:$(CURDIR)/.venv-ntfy/bin" $(BIN)/python -m pytest -m ntfy $(ARGS)
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .

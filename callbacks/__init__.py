@@ -1,14 +1,21 @@
 """Callbacks: what happens around the training steps."""
 
 from ..run.callback import Callback, Monitor, StopTraining
-from .checks import NaNCheck
+from .checks import DivergenceGuard, NaNCheck
+from .diagnosis import Profiler, Verdict
 from .inferencers import ClassificationError, Inferencer, SavePredictions, ScalarStats
-from .notify import SendStat
+from .notify.sender import SendStat
 from .progress import ProgressBar
 from .savers import MaxSaver, MinSaver, ModelSaver
-from .setters import HyperParamSetterWithFunc, ScheduledHyperParamSetter, StatMonitorParamSetter
+from .setters import (
+    HumanHyperParamSetter,
+    HyperParamSetterWithFunc,
+    ScheduledHyperParamSetter,
+    StatMonitorParamSetter,
+)
 from .stopping import EarlyStopping
 from .table import ParamTable
+from .trackers import MLflowMonitor, WandbMonitor
 from .triggers import PeriodicTrigger
 from .validation import InferenceRunner
 from .writers import JSONWriter, TFEventWriter
@@ -16,11 +23,14 @@ from .writers import JSONWriter, TFEventWriter
 __all__ = [
     "Callback",
     "ClassificationError",
+    "DivergenceGuard",
     "EarlyStopping",
+    "HumanHyperParamSetter",
     "HyperParamSetterWithFunc",
     "InferenceRunner",
     "Inferencer",
     "JSONWriter",
+    "MLflowMonitor",
     "MaxSaver",
     "MinSaver",
     "ModelSaver",
@@ -28,6 +38,7 @@ __all__ = [
     "NaNCheck",
     "ParamTable",
     "PeriodicTrigger",
+    "Profiler",
     "ProgressBar",
     "SavePredictions",
     "ScalarStats",
@@ -36,4 +47,6 @@ __all__ = [
     "StatMonitorParamSetter",
     "StopTraining",
     "TFEventWriter",
+    "Verdict",
+    "WandbMonitor",
 ]

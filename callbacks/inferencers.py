@@ -10,7 +10,7 @@ import numpy as np
 from ..dataflow.core import datapoints
 from ..device.state import named
 from ..model.losses import RunningMean
-from ..storage import durable
+from ..remote import durable
 from ..storage.folder import PREDICTIONS, file_name
 from .watching import stat_names
 

@@ -9,8 +9,9 @@ from typing import Any, Protocol
 from rich import progress
 from rich.console import Console
 
+from ..remote.text import duration
 from ..run.callback import Builtin, Monitor, Record
-from ..run.log import duration, logger
+from ..run.log import logger
 
 
 class _Display(Protocol):
@@ -93,7 +94,6 @@ class ProgressBar(Builtin, Monitor):
     def before_train(self) -> None:
         self._display = _display() if self._run.is_chief else None
         self._epoch_began = self._shown = time.monotonic()
-        self._first: tuple[int, float] | None = None  # after compiling, which would skew the rate
 
     def process_scalars(self, records: Sequence[Record]) -> None:
         averaged, loss = self._run.learner.value_names, None
@@ -107,25 +107,19 @@ class ProgressBar(Builtin, Monitor):
                     self._others[name] = value
         clock, now = self._run.clock, time.monotonic()
         if loss is not None and self._display is not None and now > self._shown:
-            self._first, self._shown = self._first or (records[-1].step, now), now + 0.1
+            self._shown = now + 0.1
             done = max(0, clock.steps_per_epoch - (clock.epoch_end - clock.step))
-            details = (
-                f"{done}/{clock.steps_per_epoch}  loss {loss:.4g}{self._pace(records[-1].step)}"
-            )
+            details = f"{done}/{clock.steps_per_epoch}  loss {loss:.4g}{self._pace()}"
             self._display.show(self._title(clock.epoch), done / clock.steps_per_epoch, details)
 
     def _title(self, epoch: int) -> str:
         last = self._run.clock.max_epoch
         return f"epoch {epoch}/{last}" if last else f"epoch {epoch}"
 
-    def _pace(self, step: int) -> str:
-        if self._first is None or step <= self._first[0]:
-            return ""
-        rate = (step - self._first[0]) / (time.monotonic() - self._first[1])
-        left = (self._run.clock.last_step or step) - step
-        return f"  {rate:.{1 if rate >= 1 else 3}f} steps/s" + f"  ETA {duration(left / rate)}" * (
-            left > 0
-        )
+    def _pace(self) -> str:
+        rate, left = self._run.timer.steps_per_second(), self._run.timer.seconds_left()
+        speed = f"  {rate:.{1 if rate >= 1 else 3}f} steps/s" if rate else ""
+        return speed + (f"  ETA {duration(left)}" if left else "")
 
     def trigger_epoch(self) -> None:
         step, epoch = self.global_step, self.epoch_num
@@ -135,9 +129,7 @@ class ProgressBar(Builtin, Monitor):
         stats = {name: total / self._steps for name, total in self._sums.items()} | self._others
         values = "  ".join(f"{name} {value:.4g}" for name, value in stats.items())
         took = duration(time.monotonic() - self._epoch_began)
-        logger.info(
-            "%s  step %d  %s  (%s%s)", self._title(epoch), step, values, took, self._pace(step)
-        )
+        logger.info("%s  step %d  %s  (%s%s)", self._title(epoch), step, values, took, self._pace())
         self._sums, self._others, self._steps, self._epoch_began = {}, {}, 0, time.monotonic()
 
     def state_dict(self) -> Any:

@@ -64,6 +64,12 @@ class MinSaver(Builtin):
         self._stat = self._subject = stat
         self._weights_only = weights_only
 
+    def _prepare(self) -> None:
+        self._run.stats.directions[self._stat] = self._sign
+
+    def _rewound(self) -> None:
+        self.before_train()
+
     def before_train(self) -> None:
         self._store = Store(self._run.folder.path / f"{self._kind}-{file_name(self._stat)}")
         self._best: float = processes.gather(self._saved_best() if self._run.is_chief else None)[0]

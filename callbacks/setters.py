@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..dataflow.core import checks
+from ..device import hyperparams, processes
+from ..remote.text import parse_setting, read_text
 from ..run.callback import Builtin
 from ..run.log import logger
 from .watching import StatWatcher
@@ -140,3 +142,56 @@ class StatMonitorParamSetter(_Setter, StatWatcher):
     def load_state_dict(self, state: Any) -> None:
         super().load_state_dict(state)
         self._recent = state["recent"]
+
+
+class HumanHyperParamSetter(_Setter):
+    """After each epoch, applies the new `name: value` lines of a file in the run's folder.
+
+    With `param`, only that name is taken. A bad line is reported once, and the run goes on.
+    """
+
+    def __init__(self, param: str | None = None, file_name: str = "hyper.txt") -> None:
+        self._only, self._file_name, self._subject = param, file_name, param or ""
+        self._applied: dict[str, float] = {}
+        self._reported: set[str] = set()
+
+    def _prepare(self) -> None:
+        names = hyperparams.find(self._run.learner.state.opt_state)
+        if self._only is not None or not names:
+            self._run.learner.hyperparam(self._only or "learning_rate")
+
+    def trigger(self) -> None:
+        wanted = processes.gather(self._read() if self._run.is_chief else None)[0]
+        for name, value in wanted.items():
+            if self._applied.get(name) != value:
+                self._param = name
+                self._set(value)
+        self._applied = wanted
+
+    def _read(self) -> dict[str, float]:
+        path, wanted, problems = self._run.folder.path / self._file_name, {}, []
+        try:
+            lines = read_text(path).splitlines() if path.exists() else []
+        except OSError as error:
+            logger.warning("Cannot read %s: %s.", path, error.strerror)
+            return self._applied
+        for number, line in enumerate(lines, 1):
+            try:
+                if content := line.partition("#")[0].strip():
+                    name, value = parse_setting(content)
+                    self._run.learner.hyperparam(name)
+                    if self._only in (None, name):
+                        wanted[name] = value
+            except ValueError as error:
+                problems.append(f"Ignored line {number} of {path}: {error}")
+        for problem in problems:
+            if problem not in self._reported:
+                logger.warning("%s", problem)
+        self._reported = set(problems)
+        return wanted
+
+    def state_dict(self) -> Any:
+        return {"applied": self._applied}
+
+    def load_state_dict(self, state: Any) -> None:
+        self._applied = state["applied"]

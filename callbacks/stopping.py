@@ -26,6 +26,9 @@ class EarlyStopping(StatWatcher):
         self._sign = -1 if maximize else 1
         self._best, self._failures = self._sign * math.inf, 0
 
+    def _prepare(self) -> None:
+        self._run.stats.directions[self._needs[0]] = self._sign
+
     def trigger(self) -> None:
         for name, value in self._fresh().items():
             if self._sign * (self._best - value) > self._min_delta and math.isfinite(value):

@@ -108,10 +108,11 @@ class InferenceRunner(Builtin):
             inferencer.reset()
         state = run.learner.averaged_state() if self._averaged else run.learner.state
         for number, (outputs, values, batch) in enumerate(self._inference.each(state, batches)):
+            run.timer.beats += 1
             if run.hooks.can_repeat_current:
                 if number % _BATCHES_BETWEEN_SETTLING == 0:
                     run.consensus.settle()
-                run.consensus.check_signals()
+                run.check()
             for inferencer in self._inferencers:
                 inferencer.update(outputs, _Values(values, self._failure), batch)
         stats: dict[str, float] = {}

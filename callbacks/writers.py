@@ -1,22 +1,17 @@
 """Monitors that write stats to the run's folder."""
 
 import json
-import math
 import os
 import shutil
 import struct
 import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, BinaryIO
 
+from ..remote.text import json_safe
 from ..run.callback import Builtin, Monitor, Record
 from ..storage.folder import ABANDONED_STATS, STATS
-
-
-def json_safe(values: Mapping[str, float]) -> dict[str, float | str]:
-    """JSON has no NaN or infinity, so they become strings that `float` and `Number` both read."""
-    return {name: x if math.isfinite(x) else json.dumps(x) for name, x in values.items()}
 
 
 class JSONWriter(Builtin, Monitor):
@@ -74,6 +69,7 @@ class JSONWriter(Builtin, Monitor):
         return {"size": self._size, "row": self._row}
 
     def load_state_dict(self, state: Any) -> None:
+        self._close()  # in a rollback, it is open
         self._size, self._row = state["size"], state["row"]
 
     def _close(self) -> None:
@@ -105,8 +101,8 @@ class TFEventWriter(Builtin, Monitor):
         name = f"events.out.tfevents.{time.time():.6f}.flowtrain"
         self._writer = RecordWriter(str(self._run.folder.path / name))
         self._write(0, file_version="brain.Event:2")
-        if self.global_step:  # has TensorBoard forget the steps that are about to be done again
-            self._write(self.global_step + 1, session_log={"status": "START"})
+        # This has TensorBoard forget the steps that are about to be done again.
+        self._write(self.global_step + 1, session_log={"status": "START"})
 
     def before_train(self) -> None:
         if self._writer is None and self._run.is_chief:
@@ -117,6 +113,10 @@ class TFEventWriter(Builtin, Monitor):
             values = [{"tag": name, "simple_value": value} for name, value in scalars.items()]
             self._write(step, summary={"value": values})
         self._writer.flush()
+
+    def _rewound(self) -> None:
+        self._close()
+        self.before_train()
 
     def process_image(self, name: str, step: int, image: Any) -> None:
         height, width, channels = image.shape

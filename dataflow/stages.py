@@ -1,6 +1,5 @@
 """Stages that map, batch and prefetch one flow."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -125,9 +124,7 @@ class PrefetchData(Stage):
     """
 
     def __init__(self, ds: Any, workers: int | None = None, processes: bool = False) -> None:
-        if workers is None:
-            usable = getattr(os, "sched_getaffinity", None)
-            workers = min(16, len(usable(0)) if usable else os.cpu_count() or 1)
+        workers = min(16, checks.usable_cores()) if workers is None else workers
         node, count = node_of(ds), checks.whole_number("workers", workers)
         super().__init__(Prefetch(node, count, processes))
         if isinstance(ds, Stage) and node is ds._node and ds._encoded:

@@ -60,8 +60,9 @@ class Receiver(BaseHTTPRequestHandler):
 
     def do_POST(self):
         data = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["data"]
-        error = data["stats"]["val-error"]
-        print(f"[notification] epoch {data['epoch_num']}: val-error {error:.2%}\n", end="")
+        print(
+            f"[notification] {data['title']} | {data['text']}".replace("\n", " | ") + "\n", end=""
+        )
         self.send_response(204)
         self.end_headers()
 

@@ -7,7 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .callbacks import Callback, JSONWriter, NaNCheck, ParamTable, ProgressBar, TFEventWriter
+from .callbacks import (
+    Callback,
+    JSONWriter,
+    NaNCheck,
+    ParamTable,
+    ProgressBar,
+    TFEventWriter,
+    Verdict,
+)
 from .dataflow.core.checks import choices, whole_number
 from .device.learner import PRECISIONS
 from .model.desc import ModelDesc, check_model
@@ -15,12 +23,13 @@ from .storage.restore import ParamRestore, SaverRestore, check_session_init
 
 
 def _default_callbacks() -> list[Callback]:
-    return [ParamTable(), ProgressBar(), JSONWriter(), TFEventWriter(), NaNCheck()]
+    return [ParamTable(), ProgressBar(), Verdict(), JSONWriter(), TFEventWriter(), NaNCheck()]
 
 
 def _default_log_dir() -> Path:
-    script = getattr(sys.modules.get("__main__"), "__file__", None)
-    return Path("train_log", Path(script).stem if script else "interactive")
+    script = Path(sys.argv[0] if sys.argv else "")
+    is_script = script.is_file() and script.stem != "ipykernel_launcher"
+    return Path("train_log", script.stem if is_script else "interactive")
 
 
 @dataclass(kw_only=True, slots=True)
@@ -31,8 +40,8 @@ class TrainConfig:
         model: A `ModelDesc`.
         dataflow: The training batches.
         callbacks: Savers, validation, notifications and your own.
-        default_callbacks: The parameter table, progress, stats.jsonl, TensorBoard and the NaN
-            check, unless replaced.
+        default_callbacks: The parameter table, progress, the verdict, stats.jsonl, TensorBoard
+            and the NaN check, unless replaced.
         max_epoch: The last epoch. With None, the run goes on until it is stopped.
         steps_per_epoch: By default, the full batches in one pass of the dataflow.
         log_dir: The run's folder; by default `train_log/<script>`.

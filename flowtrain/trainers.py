@@ -54,9 +54,13 @@ class Trainer:
         folder = self._assembled.folder if self._assembled else self._folder()
         lock = folder.locked() if processes.is_chief() else contextlib.nullcontext()
         with self._signals.caught(), lock, log.to_file() as open_log, failing_together(folder.path):
-            run, start = self._run, self._start
-            if start is not None:
-                start.arrange_folder()
+            try:
+                run, start = self._run, self._start
+                if start is not None:
+                    start.arrange_folder()
+            except Exception as error:
+                lifecycle.report_failed_start(self.config.callbacks, folder.path, error)
+                raise
             self._start = None
             open_log(folder.path / LOG if run.is_chief else Path(os.devnull))
             run.clock.set_max_epoch(self.config.max_epoch)
@@ -75,23 +79,16 @@ class Trainer:
     def evaluate(self) -> dict[str, float]:
         """Runs the validation callbacks on the current weights. Returns their stats, unlogged."""
         run = self._run
-        leaves = [c for c in run.hooks.everyone.values() if not getattr(c, "_wrapped", None)]
-        if not (evaluators := [callback for callback in leaves if callback.phase == "evaluate"]):
-            raise ValueError("There is nothing to evaluate: add an InferenceRunner to callbacks.")
-        results: dict[str, float] = {}
-        run.stats.capture = results
         try:
-            for callback in evaluators:
-                callback.trigger_epoch()
+            return run.evaluate()
         finally:
-            run.stats.capture = None
             if not self._training:
                 lifecycle.close(run)
-        return results
 
     def predict(self, batch: Any, fn: Forward | None = None) -> Any:
         """NumPy outputs of `forward`, or of `fn(net, batch, ctx)`, with the live weights."""
         learner = self._run.learner
+        self._run.timer.wait_for(learner.state.step)
         return learner.inference(fn)(learner.state, batch)[0]
 
     @property
@@ -112,6 +109,7 @@ class Trainer:
     @property
     def params(self) -> Any:
         """A NumPy copy of the parameters, safe to keep and change. Assign it to use it."""
+        self._run.timer.wait_for(self.state.step)
         return jax.tree.map(processes.to_host, self.state.params)
 
     @params.setter

@@ -5,6 +5,7 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
+from urllib.parse import parse_qsl, urlsplit
 
 
 class Request(NamedTuple):
@@ -16,6 +17,11 @@ class Request(NamedTuple):
     @property
     def json(self):
         return json.loads(self.body, parse_constant=lambda name: 1 / 0)  # strict: no bare NaN
+
+    @property
+    def ntfy(self):
+        """A message's fields, which come in the query when the body is a picture."""
+        return self.json if self.method == "POST" else dict(parse_qsl(urlsplit(self.path).query))
 
 
 class Server:
@@ -45,6 +51,10 @@ class Server:
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self.host = f"127.0.0.1:{self._server.server_port}"
         self.url = f"http://{self.host}"
+
+    def posted(self, kind="stats"):
+        """The data of the webhook messages of one kind."""
+        return [r.json["data"] for r in self.requests if r.json["type"] == f"flowtrain.{kind}"]
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()

@@ -26,9 +26,9 @@ def test_the_readmes_script_trains_and_notifies(server):
     (code,) = blocks(PAGES[0])
     assert code.count("ntfy://") == 1
     exec(code.replace("ntfy://", f"ntfy://{server.host}/"), {"__name__": "example"})
-    messages = [request.json["message"] for request in server.requests]
+    messages = [request.ntfy["message"] for request in server.requests[:-1]]
     errors = [
-        float(error) for text in messages for error in re.findall(r"val-error: ([\d.]+)", text)
+        float(error) for text in messages for error in re.findall(r"val-error ([\d.]+)", text)
     ]
     assert len(errors) == 3
     assert errors[-1] < 0.17

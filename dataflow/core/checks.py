@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import numbers
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -30,6 +31,10 @@ def choices(name: object, valid: Iterable[object]) -> str:
     nearest = difflib.get_close_matches(str(name), names, n=1)
     guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
     return f"{guess}The valid names are: {', '.join(names) or '(none)'}."
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def optional_import(module: str, extra: str) -> Any:

@@ -127,6 +127,16 @@ def _at_least_float32(array: Any) -> Any:
     return array.astype(np.float32) if array.dtype.itemsize < 4 else array
 
 
+@jax.jit
+def _is_finite(state: TrainState) -> jax.Array:
+    def floats(tree: Any) -> list[jax.Array]:
+        return [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
+
+    bad = [(~jnp.isfinite(x)).any() for x in floats(state.params)]
+    bad += [jnp.isnan(x).any() for x in floats((state.model_state, state.opt_state))]
+    return ~jnp.stack(bad).any()
+
+
 class Learner(LiveModel):
     """A model that can also take training steps."""
 
@@ -192,6 +202,10 @@ class Learner(LiveModel):
         if len(self._in_flight) > IN_FLIGHT:
             self._in_flight.popleft().block_until_ready()
         return metrics
+
+    def is_finite(self) -> bool:
+        """Whether the state is fit to be saved. An optimizer may hold infinity on purpose."""
+        return bool(_is_finite(self.state))
 
     def averaged_state(self) -> TrainState:
         """The state with the moving average, if there is one, in the parameters' place."""

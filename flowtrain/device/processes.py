@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-_MESSAGE_BYTES = 4096
+_MESSAGE_BYTES = 256
 
 
 def is_alone() -> bool:
@@ -20,11 +20,19 @@ def is_chief() -> bool:
 
 
 def gather(value: Any = None) -> list[Any]:
-    """Every process's small JSON value, in order. All must call it at the same point."""
+    """Every process's JSON value, in order. All must call it at the same point."""
     if is_alone():
         return [value]
-    message = np.frombuffer(json.dumps(value).encode().ljust(_MESSAGE_BYTES), np.uint8)
-    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(message)]
+    text = json.dumps(value).encode()
+    rows = _exchange(b"%12d%b" % (len(text), text), _MESSAGE_BYTES)
+    if (longest := max(int(row[:12]) for row in rows)) > _MESSAGE_BYTES - 12:
+        return [json.loads(row) for row in _exchange(text, longest)]
+    return [json.loads(row[12:]) for row in rows]
+
+
+def _exchange(data: bytes, size: int) -> list[bytes]:
+    message = np.frombuffer(data[:size].ljust(size), np.uint8)
+    return [row.tobytes() for row in multihost_utils.process_allgather(message)]
 
 
 def barrier() -> None:

@@ -1,6 +1,7 @@
 """The callback protocol."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -100,6 +101,15 @@ class Builtin(Callback):
 
     def _prepare(self) -> None:
         """Finds mistakes before the first step. It may not write to the run's folder."""
+
+    def _failed_to_start(self, folder: Path, error: Exception) -> None:
+        """Instead of all hooks, if the run could not even be assembled."""
+
+    def _rewound(self) -> None:
+        """After a rollback has loaded an earlier checkpoint."""
+
+    def _alert(self, kind: str, text: str) -> None:
+        """Something that the user should hear of at once."""
 
     def _close(self) -> None:
         """Releases what it holds, however the run ends."""

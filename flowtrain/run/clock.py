@@ -17,6 +17,12 @@ class Clock:
     position: Position = BEGINNING
     owed: list[tuple[str, str]] = field(default_factory=list)  # hooks that this step has yet to run
     stop_reason: str | None = None
+    skips: list[list[int]] = field(default_factory=list)  # a step, and batches left out after it
+    paused: str | None = None  # why this launch ends, though the run is not over
+
+    @property
+    def batches_to_skip(self) -> int:
+        return sum(count for step, count in self.skips if step == self.step) if self.skips else 0
 
     @property
     def epoch_over(self) -> bool:
@@ -37,7 +43,7 @@ class Clock:
         """Why no further step is to be taken, or None."""
         if self.stop_reason is None and self.max_epoch and self.epochs_done >= self.max_epoch:
             return f"it reached max_epoch={self.max_epoch}"
-        return self.stop_reason
+        return self.stop_reason or self.paused
 
     def begin_epoch(self) -> None:
         self.epoch += 1
@@ -54,7 +60,8 @@ class Clock:
 
     def state_dict(self) -> dict[str, Any]:
         pass_num, cursor = self.position
-        return {**vars(self), "position": [pass_num, *cursor]}
+        state = {**vars(self), "position": [pass_num, *cursor]}
+        return {name: value for name, value in state.items() if name != "paused"}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass_num, *cursor = state["position"]

@@ -1,7 +1,10 @@
 """How the processes of a job come to the same decisions: to stop, to save, and what time it is."""
 
+import itertools
 import signal
 import time
+from collections import deque
+from typing import Any
 
 from ..device import processes
 from .clock import Clock
@@ -20,7 +23,8 @@ class Consensus:
     def __init__(self, clock: Clock, signals: Signals) -> None:
         self._clock, self._signals, self._alone = clock, signals, processes.is_alone()
         self._agreed: list[signal.Signals] = []
-        self._stop: str | None = None
+        self._posted: deque[tuple[str, Any]] = deque()
+        self._orders: dict[str, list[Any]] = {}
         self._now, self._step, self._next = 0.0, 0, 0
         self._then = time.monotonic()
 
@@ -31,8 +35,17 @@ class Consensus:
     def now(self) -> float:
         return time.monotonic() if self._alone else self._now
 
+    def post(self, kind: str, *content: Any) -> None:
+        """Has something reach every process's `take`. Any thread may call it."""
+        self._posted.append((kind, content))
+
+    def take(self, kind: str) -> list[Any]:
+        if self._alone and self._posted:
+            self.settle()
+        return self._orders.pop(kind, [])
+
     def stop(self, reason: str) -> None:
-        self._stop = self._stop or reason
+        self.post("stop", reason)
         if self._alone:
             self.settle()
 
@@ -51,10 +64,13 @@ class Consensus:
     def settle(self) -> None:
         step, now = self._clock.step, time.monotonic()
         steps_a_second = int(_SECONDS * (step - self._step) / (now - self._then + 1e-9))
-        mine = [self._signals.received[:8], self._stop and self._stop[:300], now, steps_a_second]
-        received, stops, times, rates = zip(*processes.gather(mine), strict=True)
+        posted = [self._posted.popleft() for _ in range(len(self._posted))]
+        mine = [self._signals.received, posted, now, steps_a_second]
+        received, orders, times, rates = zip(*processes.gather(mine), strict=True)
         self._agreed = [signal.Signals(number) for numbers in received for number in numbers]
-        for reason in filter(None, stops):
+        for kind, content in itertools.chain(*orders):
+            self._orders.setdefault(kind, []).append(content)
+        for (reason,) in self._orders.pop("stop", []):
             self._clock.stop(reason)
-        self._stop, self._now, self._step, self._then = None, times[0], step, now
+        self._now, self._step, self._then = times[0], step, now
         self._next = step + max(1, min(*rates, _MOST_STEPS))

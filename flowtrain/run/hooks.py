@@ -9,11 +9,12 @@ from .clock import Clock
 from .consensus import Consensus
 from .log import logger
 from .spelling import check_callback
+from .timer import DEVICE, Timer
 
 
 class Hooks:
     def __init__(self, callbacks: Sequence[Callback], clock: Clock, consensus: Consensus) -> None:
-        self.clock, self.consensus = clock, consensus
+        self.clock, self.consensus, self.timer = clock, consensus, Timer(clock)
         self.everyone: dict[str, Callback] = {}  # wrapped callbacks too, under lasting names
         self._counts: Counter[str] = Counter()
         listed = [(self._add(callback), callback) for callback in callbacks]
@@ -54,8 +55,11 @@ class Hooks:
             self.consensus.stop(str(stop) or f"{who} raised StopTraining")
 
     def fire(self, hook: str) -> None:
-        for callback in self._listed.values():
+        self._current = None
+        for name, callback in self._listed.items():
+            self.timer.switch(name)
             self.guarded(getattr(callback, hook))
+        self.timer.switch(DEVICE)
         self.consensus.settle()
 
     def boundary(self, metrics: Mapping[str, float]) -> None:
@@ -67,11 +71,13 @@ class Hooks:
             hook, name = clock.owed[0]
             if (callback := self._listed.get(name)) is not None:
                 self._current = callback
+                self.timer.switch(name)
                 self.guarded(
                     getattr(callback, hook), *([metrics] if hook == "trigger_step" else [])
                 )
             del clock.owed[0]
         self._current = None
+        self.timer.switch(DEVICE)
         if self._users_at_step:
             self.consensus.settle_soon()
         self.consensus.settle_if_due()

@@ -2,13 +2,18 @@
 
 import contextlib
 import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 from ..dataflow.core.checks import whole_number
 from ..device import processes
-from . import slurm, snapshot
+from ..remote.text import duration
+from . import distributed, slurm, snapshot
 from .callback import Builtin
-from .log import FILE_ONLY, duration, logger
+from .log import FILE_ONLY, logger
 from .loop import Run
+from .rollback import Diverged, roll_back
 from .signals import Interrupted, exception_for
 
 
@@ -72,17 +77,26 @@ def says_finished(run: Run) -> bool:
 def train(run: Run, restored: snapshot.Restored | None) -> None:
     if run.is_chief:
         run.folder.unmark_finished()
-    run.stats.is_open = run.is_chief
+    run.stats.is_open, run.clock.paused = run.is_chief, None
     try:
-        _train(run, restored)
+        with run.steering.serving():
+            _train(run, restored)
     except BaseException as error:
         if isinstance(error, Exception):
             logger.error("Failed at step %d:", run.clock.step, exc_info=error, extra=FILE_ONLY)
         run.hooks.fire_on_error(error)
         raise
     finally:
-        run.stats.is_open = False
+        run.stats.is_open, run.clock.paused = False, None
         close(run)
+
+
+def report_failed_start(callbacks: Sequence[Any], folder: Path, error: Exception) -> None:
+    """A job that waited for days in a queue must not fail unheard."""
+    for callback in callbacks if processes.is_chief() else ():
+        if isinstance(callback, Builtin):
+            report_failed_start([callback._wrapped], folder, error)
+            callback._failed_to_start(folder, error)
 
 
 def close(run: Run) -> None:
@@ -94,7 +108,7 @@ def close(run: Run) -> None:
 
 def _train(run: Run, restored: snapshot.Restored | None) -> None:
     began, clock = time.monotonic(), run.clock
-    with run.finishing_saves():
+    with _finishing_saves(run):
         run.consensus.settle()
         run.saving.reserve_memory(run.learner.state)
         run.hooks.fire("before_train")
@@ -102,25 +116,49 @@ def _train(run: Run, restored: snapshot.Restored | None) -> None:
             # Once more, for callbacks that set their starting values in before_train.
             restored.load_callbacks(only_users=True)
         if run.saving.regular is not None:
+            run.stats.flush()
             snapshot.take(run)  # a state_dict that cannot be saved fails now, not in an hour
         run.save_and_wait()
-        try:
-            run.loop()
-            interrupted = False
-        except Interrupted:
-            interrupted = True
-        run.save_and_wait()
-        if interrupted:
+        if _loop_until_saved(run):
             _end_by_signal(run)
         saved = run.learner.state
         run.hooks.fire("after_train")
         run.saving.unsaved = run.learner.state is not saved
         run.save_and_wait()
-    if run.is_chief:
+    if run.is_chief and clock.end_reason != clock.paused:
         run.folder.mark_finished(clock.step, clock.end_reason or "")
     processes.barrier()
     elapsed = duration(time.monotonic() - began)
     logger.info("Finished at step %d after %s: %s.", clock.step, elapsed, clock.end_reason)
+
+
+def _loop_until_saved(run: Run) -> bool:
+    """Returns whether a signal cut it short."""
+    while True:
+        try:
+            interrupted = True
+            with contextlib.suppress(Interrupted):
+                run.loop()
+                interrupted = False
+            run.save_and_wait()
+            return interrupted
+        except Diverged as diverged:
+            roll_back(run, diverged)
+
+
+@contextlib.contextmanager
+def _finishing_saves(run: Run) -> Iterator[None]:
+    """After a failure, lets the last stats and the save under way reach the disk."""
+    try:
+        yield
+    except Exception as failure:
+        distributed.report_failure(run.folder.path, failure)
+        for finish in (run.stats.flush, run.saving.wait):
+            try:
+                finish()
+            except Exception as error:
+                logger.error("While ending the run: %s", error)
+        raise
 
 
 def _end_by_signal(run: Run) -> None:

@@ -50,10 +50,3 @@ def to_file() -> Iterator[Callable[[Path], None]]:
         finally:
             logger.removeHandler(buffer)
             buffer.close()
-
-
-def duration(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.1f}s"
-    minutes, whole = divmod(int(seconds), 60)
-    return f"{minutes}m{whole:02d}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02d}m"

@@ -1,92 +1,133 @@
 """The training loop, and the parts of a run that it drives."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from typing import Any
+
+import jax
 
 from ..dataflow.core.pool import map_ahead
 from ..dataflow.reader import Position, Reader
 from ..device import processes
 from ..device.learner import Learner
 from ..storage.folder import RunFolder
-from . import distributed, snapshot
+from . import snapshot
 from .hooks import Hooks
-from .log import logger
 from .monitors import Monitors
+from .rollback import Diverged
 from .saving import Saving
 from .stats import Stats
+from .steering import Steering
+from .timer import COMPILING, DATA, DEVICE, SAVING
 
 
 class Run:
     def __init__(self, learner: Learner, reader: Reader, hooks: Hooks, folder: RunFolder) -> None:
         self.learner, self.reader, self.hooks, self.folder = learner, reader, hooks, folder
-        self.consensus, self.clock, self.is_chief = (
-            hooks.consensus,
-            hooks.clock,
-            processes.is_chief(),
-        )
+        self.clock, self.consensus, self.timer = hooks.clock, hooks.consensus, hooks.timer
+        self.is_chief = processes.is_chief()
         self.stats = Stats(hooks, learner)
         self.monitors = Monitors(self.stats)
         self.saving = Saving()
+        self.steering = Steering(self)
         self.experiment = snapshot.experiment(learner)
         self.origin: dict[str, Any] = {}
+        self.guard: tuple[int, int] | None = None  # batches to skip and tries, if it may roll back
 
     def loop(self) -> None:
-        clock, hooks = self.clock, self.hooks
+        clock, timer = self.clock, self.timer
+        shapes: set[Any] = set()
         if clock.owed:  # a signal came during this step's validation
-            self._boundary(
-                {name: self.monitors.get_latest(name) for name in self.learner.metric_names}
-            )
+            self._boundary({n: self.monitors.get_latest(n) for n in self.learner.metric_names})
+        self._obey_and_save()
         with contextlib.closing(self._feed()) as feed:
             while not clock.end_reason:
-                self.consensus.check_signals()
+                self.check()
                 if clock.epoch_over:
                     clock.begin_epoch()
                     self.saving.unsaved = True
-                    hooks.fire("before_epoch")
+                    self.hooks.fire("before_epoch")
                     continue
-                batch, position = next(feed)
+                timer.switch(DATA)
+                for _ in range(1 + clock.batches_to_skip):
+                    batch, position, shape = next(feed)
+                timer.switch(DEVICE if shape in shapes else COMPILING)
                 metrics = self.learner.update(batch)
                 clock.step, clock.position = clock.step + 1, position
+                if not shapes:
+                    timer.start()
+                shapes.add(shape)
                 self._boundary(self.stats.put_step(metrics))
 
     def _boundary(self, metrics: Mapping[str, float]) -> None:
         self.saving.unsaved = True
+        self.timer.switch(DEVICE)
         self.hooks.boundary(metrics)
         self.stats.deliver_finished()
-        self.saving.raise_if_failed()
-        self.save_requested()
+        self._obey_and_save()
 
-    def _feed(self) -> Any:
+    def _obey_and_save(self) -> None:
+        self.saving.raise_if_failed()
+        for order in self.consensus.take("command"):
+            self.steering.obey(*order)
+        self._save_requested()
+        self.steering.send_answers()
+
+    def _feed(self) -> Generator[tuple[Any, Position, Any], None, None]:
         """Batches on their way to the devices, read and sent by another thread."""
 
-        def send(item: tuple[Any, Position]) -> tuple[Any, Position]:
-            return self.learner.put_batch(item[0]), item[1]
+        def send(item: tuple[Any, Position]) -> tuple[Any, Position, Any]:
+            batch = self.learner.put_batch(item[0])
+            return batch, item[1], tuple((x.shape, x.dtype) for x in jax.tree.leaves(batch))
 
         return map_ahead(send, self.reader.training_batches(self.clock.position), threads=1)
 
-    def save_requested(self) -> None:
-        if self.saving.requests:
-            self.saving.start(self.clock.step, self.learner.state, snapshot.take(self))
+    def check(self) -> None:
+        """Leaves the loop if the processes have agreed on a divergence or a signal."""
+        self._check_health()
+        self.consensus.check_signals()
+
+    def diverged(self, problem: str, step: int) -> None:
+        if self.guard is None:
+            raise FloatingPointError(
+                f"{problem} Try a lower learning rate or gradient clipping, and look for NaN in "
+                "the data. JAX_DEBUG_NANS=1 finds the operation; DivergenceGuard rolls back."
+            )
+        self.consensus.post("diverged", problem, step)
+
+    def _check_health(self) -> None:
+        if self.guard is not None and (found := self.consensus.take("diverged")):
+            raise Diverged(*found[0])
+
+    def _save_requested(self) -> None:
+        if not self.saving.requests:
+            return
+        self.stats.flush()
+        self.timer.switch(SAVING)
+        if not self.learner.is_finite():
+            self.diverged(f"The state is not finite after step {self.clock.step}.", self.clock.step)
+        self.consensus.settle()
+        self._check_health()
+        self.saving.start(self.clock.step, self.learner.state, snapshot.take(self))
 
     def save_and_wait(self) -> None:
         """With a `ModelSaver`, makes sure that the run as it stands is on the disk."""
         self.stats.flush()
         self.saving.request_if_unsaved()
-        self.save_requested()
+        self._save_requested()
         self.saving.wait()
         processes.barrier()
 
-    @contextlib.contextmanager
-    def finishing_saves(self) -> Iterator[None]:
-        """After a failure, lets the last stats and the save under way reach the disk."""
+    def evaluate(self) -> dict[str, float]:
+        """Runs the validation callbacks, and returns their stats without logging them."""
+        leaves = [c for c in self.hooks.everyone.values() if not getattr(c, "_wrapped", None)]
+        if not (evaluators := [callback for callback in leaves if callback.phase == "evaluate"]):
+            raise ValueError("There is nothing to evaluate: add an InferenceRunner to callbacks.")
+        results: dict[str, float] = {}
+        self.stats.capture = results
         try:
-            yield
-        except Exception as failure:
-            distributed.report_failure(self.folder.path, failure)
-            for finish in (self.stats.flush, self.saving.wait):
-                try:
-                    finish()
-                except Exception as error:
-                    logger.error("While ending the run: %s", error)
-            raise
+            for callback in evaluators:
+                callback.trigger_epoch()
+        finally:
+            self.stats.capture = None
+        return results

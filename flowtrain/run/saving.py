@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from ..device import processes
 from ..device.spare import Spare
 from ..device.state import TrainState, named
-from ..storage import checkpoint, durable
+from ..remote import durable
+from ..storage import checkpoint
 from ..storage.store import Store
 from .log import logger
 
@@ -60,6 +61,17 @@ class Saving:
         tag = processes.gather(uuid.uuid4().hex)[0]
         jobs = [_Job(r, f"{tag}-{i}", step, state, snapshot) for i, r in enumerate(requests)]
         self._writing = self._writer.submit(_finish_all, jobs)
+
+    def then(self, fn: Callable[[], None]) -> None:
+        """Calls `fn` in the background once what is being written is on the disk."""
+        before = self._writing
+
+        def after() -> None:
+            if before is not None:
+                before.result()
+            fn()
+
+        self._writing = self._writer.submit(after)
 
     def wait(self) -> None:
         """Returns when all is on the disk, and raises if it could not be written."""

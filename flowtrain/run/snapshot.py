@@ -39,12 +39,13 @@ def experiment(learner: Learner) -> dict[str, Any]:
 
 
 def take(run: "Run") -> Snapshot:
-    run.stats.flush()
+    """The stats must have been flushed."""
     state = {
         "experiment": run.experiment,
         "origin": run.origin,
         "clock": run.clock.state_dict(),
         "stats": run.stats.state_dict(),
+        "commands": run.steering.obeyed,
     }
     arrays: dict[str, Any] = {}
     contents = {key: values.encode(value, arrays, f"run/{key}") for key, value in state.items()}
@@ -76,6 +77,7 @@ class Restored:
         self._arrays = {f"run/{name}": array for name, array in checkpoint.read("run").items()}
         run.clock.load_state_dict(values.decode(self._contents["clock"], self._arrays))
         run.stats.load_state_dict(values.decode(self._contents["stats"], self._arrays))
+        run.steering.obeyed = values.decode(self._contents["commands"], {})
         self._load_device_state()
         self._report_changes(before)
         self.load_callbacks()

@@ -1,9 +1,11 @@
 """Logged values: queued in order, fetched from the devices in bulk and handed to the monitors."""
 
+import math
+import re
 import time
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,19 +18,25 @@ from ..device.state import TrainState
 from ..device.step import Packed
 from .callback import Monitor, Record
 from .hooks import Hooks
+from .timer import Timer
 
 HISTORY = 100_000
 _SECONDS, _ENTRIES = 0.2, 512  # the longest and the most that finished values wait
+_LOWER = re.compile(r"loss|err|wrong|perplexity|(?<![a-z])(r?mse|mae|ppl|wer)(?![a-z])", re.I)
+_HIGHER = re.compile(
+    r"accura|precision|recall|reward|(?<![a-z])(acc|auc|f1|mcc|m?iou|bleu)(?![a-z])", re.I
+)
 
 
 class StepMetrics(Mapping[str, float]):
     """One step's metrics, fetched from the device when the first of them is read."""
 
-    def __init__(self, packed: Packed) -> None:
-        self._packed = packed
+    def __init__(self, packed: Packed, timer: Timer) -> None:
+        self._packed, self._timer = packed, timer
 
     @cached_property
     def _values(self) -> dict[str, float]:
+        self._timer.wait_for(self._packed.vector)
         return dict(
             zip(self._packed.names, jax.device_get(self._packed.vector).tolist(), strict=True)
         )
@@ -63,9 +71,12 @@ class Stats:
 
     def __init__(self, hooks: Hooks, learner: Learner) -> None:
         self._hooks, self._clock, self._learner = hooks, hooks.clock, learner
-        self._monitors: list[Monitor] = hooks.of_type(Monitor)
+        self._monitors = {n: c for n, c in hooks.everyone.items() if isinstance(c, Monitor)}
         self._queue: deque[_Entry] = deque()
         self._history: dict[str, tuple[array[int], array[float]]] = {}
+        self._newest: dict[str, float] = {}
+        self._extremes: dict[str, list[float]] = {}  # of the stats that callbacks put
+        self.directions: dict[str, int] = {}  # 1 where lower is better, -1 where higher is
         self.put_at: dict[str, int] = {}
         self.origins: dict[str, TrainState] = {}
         self.declared: set[str] = set(learner.metric_names)
@@ -99,6 +110,25 @@ class Stats:
             raise KeyError(self.unknown(name))
         return None
 
+    def newest_known(self) -> dict[str, float]:
+        """The latest values that have left the devices. Any thread may ask."""
+        return self._newest.copy()
+
+    def curve(self, name: str) -> tuple[Sequence[float], Sequence[float]]:
+        """A copy of up to a few thousand points of the known history, evenly spaced."""
+        steps, values = self._history[name]
+        every = slice((len(values) - 1) % (gap := 1 + len(values) // 2000), len(values), gap)
+        return steps[every], values[every]
+
+    def direction(self, name: str) -> int:
+        """As a saver or stopper declares it or else as the name suggests; 0 if neither does."""
+        guess = bool(_LOWER.search(name)) - bool(_HIGHER.search(name))
+        return self.directions.get(name, guess)
+
+    def best(self, name: str) -> float | None:
+        sign, extremes = self.direction(name), self._extremes.get(name)
+        return extremes[sign < 0] if sign and extremes else None
+
     def unknown(self, name: str) -> str:
         return (
             f"No stat is named {name!r}. {choices(name, {*self.declared, *self._history})} "
@@ -112,7 +142,7 @@ class Stats:
     def put_step(self, packed: Packed) -> StepMetrics:
         self.origins.clear()
         self._queue.append(_Entry(self._clock.step, self._clock.epoch, packed.names, packed.vector))
-        return StepMetrics(packed)
+        return StepMetrics(packed, self._hooks.timer)
 
     def deliver_finished(self) -> None:
         """Now and then, hands over what the devices are known to have finished."""
@@ -134,6 +164,7 @@ class Stats:
             entries = []
             while queue and queue[0].step <= last_step and queue[0].names:
                 entries.append(queue.popleft())
+            self._hooks.timer.wait_for([entry.values for entry in entries[-2:]])
             fetched = jax.device_get([entry.values for entry in entries])
             records = [self._record(*pair) for pair in zip(entries, fetched, strict=True)]
             self._tell("process_scalars", records)
@@ -141,6 +172,9 @@ class Stats:
     def _record(self, entry: _Entry, numbers: Any) -> Record:
         scalars = dict(zip(entry.names, map(float, numbers.ravel().tolist()), strict=True))
         for name, value in scalars.items():
+            if name in self.put_at and math.isfinite(value):
+                seen = [value, *self._extremes.get(name, ())]
+                self._extremes[name] = [min(seen), max(seen)]
             if name not in self._history:
                 self._history[name] = array("q"), array("d")
             steps, values = self._history[name]
@@ -148,16 +182,19 @@ class Stats:
             values.append(value)
             if len(steps) > 2 * HISTORY:
                 del steps[:-HISTORY], values[:-HISTORY]
+        self._newest.update(scalars)
         return Record(entry.step, entry.epoch, scalars)
 
     def _tell(self, hook: str, *args: Any) -> None:
         """Every monitor hears, even if one raises: the NaN that ends a run belongs in its stats."""
-        errors = []
-        for monitor in self._monitors if self.is_open else ():
+        errors, timer = [], self._hooks.timer
+        for name, monitor in self._monitors.items() if self.is_open else ():
+            outer = timer.switch(name)
             try:
                 self._hooks.guarded(getattr(monitor, hook), *args)
             except Exception as error:
                 errors.append(error)
+            timer.switch(outer)
         if errors:
             raise errors[0]
 
@@ -166,10 +203,12 @@ class Stats:
             name: [np.array(steps[-HISTORY:]), np.array(values[-HISTORY:])]
             for name, (steps, values) in self._history.items()
         }
-        return {"history": history, "put_at": self.put_at}
+        return {"history": history, "put_at": self.put_at, "extremes": self._extremes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.put_at = state["put_at"]
+        self.put_at, self._extremes = state["put_at"], state["extremes"]
+        self._newest = {name: float(values[-1]) for name, (_, values) in state["history"].items()}
+        self._settled = self._clock.step
         self._history = {
             name: (array("q", steps.tobytes()), array("d", values.tobytes()))
             for name, (steps, values) in state["history"].items()

@@ -46,8 +46,7 @@ def start_writing(folder: Path, arrays: Mapping[str, Any]) -> tuple[Index, Calla
     options = ocp.options.MultiprocessingOptions(barrier_sync_key_prefix=folder.name)
     handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=options)
     checkpointer = ocp.AsyncCheckpointer(handler, multiprocessing_options=options)
-    with root_logger_kept():
-        checkpointer.save((folder / _ORBAX).absolute(), args=ocp.args.PyTreeSave(trees[_ORBAX]))
+    checkpointer.save((folder / _ORBAX).absolute(), args=ocp.args.PyTreeSave(trees[_ORBAX]))
 
     def wait() -> None:
         checkpointer.close()
@@ -98,6 +97,6 @@ def _from_orbax(folder: Path, index: Index, shardings: Mapping[str, Any]) -> dic
     me = jax.process_index()  # reading waits for no other process, so one may do it alone
     options = ocp.options.MultiprocessingOptions(me, {me}, barrier_sync_key_prefix=f"read{me}")
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=options)
-    with root_logger_kept(), ocp.Checkpointer(handler, multiprocessing_options=options) as reader:
+    with ocp.Checkpointer(handler, multiprocessing_options=options) as reader:
         tree = reader.restore((folder / _ORBAX).absolute(), args=arguments)
     return {name: tree[entry["key"]] for name, entry in index.items()}

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ..device import processes
-from . import arrays, durable
+from ..remote import durable
+from . import arrays
 
 FORMAT = 1
 NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")

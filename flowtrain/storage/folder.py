@@ -11,7 +11,9 @@ from pathlib import Path
 
 import filelock
 
-from . import durable
+from ..remote import durable
+from ..remote.mailbox import CONTROL
+from ..remote.status import STATUS
 from .store import CHECKPOINTS, Store, unused
 
 LOG, STATS, ABANDONED_STATS = "log.log", "stats.jsonl", "stats.abandoned.jsonl"
@@ -69,8 +71,13 @@ class RunFolder:
         stores = [
             store.path for store in (self.checkpoints, *self.best_stores()) if store.checkpoints()
         ]
-        files = [self.path / name for name in (_FINISHED, LOG, STATS, ABANDONED_STATS)]
-        for pattern in ("events.out.tfevents.*.flowtrain", f"{PREDICTIONS}/*-step-*.npz"):
+        files = [self.path / name for name in (_FINISHED, LOG, STATS, ABANDONED_STATS, STATUS)]
+        for pattern in (
+            "events.out.tfevents.*.flowtrain",
+            f"{PREDICTIONS}/*-step-*.npz",
+            f"{CONTROL}/*.answer",
+            f"{CONTROL}/*.command",
+        ):
             files += self.path.glob(pattern)
         return self._move_aside([*stores, *files])
 

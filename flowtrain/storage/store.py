@@ -1,12 +1,13 @@
 """A folder of checkpoints: finding the newest good one, and keeping only some."""
 
 import contextlib
+import math
 import os
 import shutil
 from pathlib import Path
 
 from ..dataflow.core.node import logger
-from . import durable
+from ..remote import durable
 from .checkpoint import NAME, Checkpoint, DamagedCheckpoint
 
 CHECKPOINTS = "checkpoints"
@@ -21,10 +22,10 @@ class Store:
         found = [Checkpoint(p) for p in self.path.glob("step-*") if NAME.fullmatch(p.name)]
         return sorted(found, key=lambda checkpoint: checkpoint.order)
 
-    def newest_good(self) -> Checkpoint | None:
+    def newest_good(self, up_to: float = math.inf) -> Checkpoint | None:
         """None if there are no checkpoints. Damaged ones are reported; only those is an error."""
         problems = []
-        for checkpoint in reversed(self.checkpoints()):
+        for checkpoint in [c for c in reversed(self.checkpoints()) if c.order[0] <= up_to]:
             try:
                 checkpoint.verify()
             except DamagedCheckpoint as error:

@@ -13,7 +13,7 @@ import safetensors.numpy
 
 from ..device import processes
 from ..device.state import named
-from . import durable
+from ..remote import durable
 from .store import open_checkpoint
 
 StrPath = str | os.PathLike[str]

@@ -63,7 +63,7 @@ def test_two_processes_give_the_answer_of_one(sharded, server):
             [i for i in range(64) if i % 16 // 8 == rank],
             [i for i in range(43) if i % 8 // 4 == rank or i >= 40],
         ]
-    assert len(server.requests) == 3
+    assert (len(server.posted()), len(server.posted("finished"))) == (3, 1)
     assert len(list(Path("run").glob("events.*"))) == 1
     assert "Finished" in outputs[0]
     assert "epoch" not in outputs[1]

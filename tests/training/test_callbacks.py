@@ -84,9 +84,7 @@ def test_every_order_of_saver_runner_callback_and_sendstat_gives_one_result(serv
             arrays(1)
         )
         assert_identical(saved, run.params["w"])
-        results.append(
-            (saved.tolist(), stats_rows(folder), [r.json["data"] for r in server.requests])
-        )
+        results.append((saved.tolist(), stats_rows(folder), [m["stats"] for m in server.posted()]))
     assert len(results[0][2]) == 2
     assert results == [results[0]] * 24
 
@@ -136,7 +134,7 @@ def test_stop_training_ends_normally_after_reports_and_saves(hook, last_step, se
     )
     assert run.global_step == last_step
     assert calls[-1][0] == "after_train"
-    assert len(server.requests) == (last_step == 4)
+    assert len(server.posted()) == (last_step == 4)
     assert "enough" in Path("run/log.log").read_text()
     if last_step:
         assert os.listdir("run/checkpoints") == [f"step-{last_step}"]

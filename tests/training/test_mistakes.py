@@ -93,7 +93,7 @@ MISTAKES = {
         validation(), MinSaver("validation-eror")
     ),
     "SendStat: No stat is named 'los'": lambda: trainer(
-        PeriodicTrigger(SendStat("http://127.0.0.1:9", "los"), 5)
+        PeriodicTrigger(SendStat("exit 0", "los"), 5)
     ),
     "returns no 'wrong-top1'.*loss, wrong": lambda: trainer(
         runner(ClassificationError("wrong-top1"))

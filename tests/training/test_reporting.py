@@ -63,6 +63,7 @@ def test_default_callbacks_can_be_replaced():
     assert [name for name in sorted(os.listdir("run")) if name[0] != "."] == [
         "finished.json",
         "log.log",
+        "status.json",
     ]
 
 

@@ -31,10 +31,11 @@ def commit(partial: Path, target: Path) -> None:
     sync(target.parent)
 
 
-def write(target: Path, data: bytes) -> None:
+def write(target: Path, data: bytes, sync: bool = True) -> None:
+    """Replaces a file in one stroke. Without `sync`, a power cut may still lose it."""
     partial = partial_name(target.parent)
     try:
         partial.write_bytes(data)
-        commit(partial, target)
+        (commit if sync else Path.replace)(partial, target)
     finally:
         partial.unlink(missing_ok=True)

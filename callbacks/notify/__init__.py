@@ -1,0 +1,1 @@
+"""Notifications: what is said, in each service's form, and how it gets there."""

@@ -1,0 +1,204 @@
+"""`SendStat`: stats and alerts on their way to a phone or a server."""
+
+import math
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...remote.text import duration, json_safe
+from ...run.log import logger
+from ..watching import StatWatcher
+from .delivery import THREAD, Courier
+from .message import Message
+from .ntfy import Ntfy
+from .targets import target_for
+
+_FLUSH_SECONDS = 10.0
+
+
+class SendStat(StatWatcher):
+    """After each epoch, sends the named stats that have new values. It never holds training up.
+
+    Args:
+        target: A URL (ntfy, a JSON webhook, Slack, Discord, Pushbullet or any of Apprise's), a
+            shell command with `{stat}` placeholders, or "$NAME" to read one from the environment.
+        names: The stats.
+        only_improved: Send only when one of them reaches a new best.
+        min_seconds: Send stats at most this often.
+        alerts: Also report the end, a crash, divergence, a signal and a stall.
+        stall_seconds: How long with no progress is a stall.
+        buttons: Put "Save" and "Stop" on ntfy messages.
+        secret: Signs a webhook's messages, as Standard Webhooks describes. It may be "$NAME".
+    """
+
+    phase = "report"
+
+    def __init__(
+        self,
+        target: str,
+        names: str | Sequence[str],
+        *,
+        only_improved: bool = False,
+        min_seconds: float = 0,
+        alerts: bool = True,
+        stall_seconds: float = 1800,
+        buttons: bool = False,
+        secret: str | None = None,
+    ) -> None:
+        super().__init__(names)
+        self._target = target_for(target, self._needs, secret)
+        if buttons and not isinstance(self._target, Ntfy):
+            raise ValueError("Only ntfy messages can have buttons. Remove buttons=True.")
+        if not (min_seconds >= 0 and stall_seconds > 0):
+            raise ValueError("min_seconds must be at least 0, and stall_seconds above 0.")
+        self._only_improved, self._min_seconds = only_improved, min_seconds
+        self._alerts, self._stall_seconds, self._buttons = alerts, stall_seconds, buttons
+        self._courier, self._over = Courier(self._target), threading.Event()
+        self._held: list[str] = []  # the stats with news that has not been sent
+        self._bests: dict[str, float] = {}  # among the values that it has seen
+        self._sent_at = -math.inf
+
+    def before_train(self) -> None:
+        self._over = over = threading.Event()
+        if self._only_improved and not any(map(self._run.stats.direction, self._needs)):
+            raise ValueError(
+                f"only_improved cannot tell whether higher or lower is better for {self._subject}. "
+                "Add a MinSaver, MaxSaver or EarlyStopping for it."
+            )
+        if self._run.is_chief and self._alerts:
+            arguments = threading.get_ident(), over
+            threading.Thread(target=self._watch, args=arguments, name=THREAD, daemon=True).start()
+        if self._run.is_chief and self._buttons and isinstance(self._target, Ntfy):
+            self._target.listen(self._run.steering.mailbox.post, over)
+
+    def trigger(self) -> None:
+        fresh = self._fresh()
+        improved = [name for name, value in fresh.items() if self._improves(name, value)]
+        self._bests |= {name: fresh[name] for name in improved}
+        if improved or not self._only_improved:
+            self._held = [name for name in self._needs if name in fresh or name in self._held]
+        if self._held and time.time() >= self._sent_at + self._min_seconds:
+            left = self._run.timer.seconds_left()
+            self._send("stats", self._held, after=f"ETA {duration(left)}" if left else "")
+            self._held, self._sent_at = [], time.time()
+
+    def _improves(self, name: str, value: float) -> bool:
+        sign = self._run.stats.direction(name)
+        return (
+            bool(sign)
+            and math.isfinite(value)
+            and sign * value < sign * self._bests.get(name, sign * math.inf)
+        )
+
+    def _send(self, kind: str, names: Sequence[str], before: str = "", after: str = "") -> None:
+        run, clock = self._run, self._run.clock
+        if not run.is_chief:
+            return
+        known = run.stats.newest_known()
+        stats = {name: known[name] for name in names if name in known}
+        bests = {name: best for name in stats if (best := run.stats.best(name)) is not None}
+        lines = {name: _line(name, value, bests.get(name)) for name, value in stats.items()}
+        lines = {key: line for key, line in {"<": before, **lines, ">": after}.items() if line}
+        data = {
+            "run": run.folder.path.name,
+            "epoch_num": clock.epoch,
+            "global_step": clock.step,
+            "stats": json_safe(stats),
+            "latest": json_safe({name: known.get(name, math.nan) for name in self._needs}),
+            "best": bests,
+        }
+        epoch = f"epoch {clock.epoch}" + (f"/{clock.max_epoch}" if clock.max_epoch else "")
+        title = f"{data['run']}: {epoch if kind == 'stats' else f'{kind} in {epoch}'}"
+        history = {name: run.stats.curve(name) for name in stats}
+        self._courier.send(Message(kind, title, lines, data, history))
+
+    def _alert(self, kind: str, text: str) -> None:
+        if self._alerts:
+            self._send(kind, self._needs, before=text)
+
+    def after_train(self) -> None:
+        clock = self._run.clock
+        self._alert(
+            "stopped" if clock.paused else "finished", f"At step {clock.step}: {clock.end_reason}."
+        )
+
+    def on_error(self, error: BaseException) -> None:
+        if isinstance(error, Exception):
+            self._alert(
+                "diverged" if isinstance(error, FloatingPointError) else "crashed",
+                _described(error),
+            )
+            return
+        signals = self._run.consensus.signals
+        saved = (
+            "It is saved."
+            if self._run.saving.regular and not self._run.saving.unsaved
+            else "It is not saved."
+        )
+        cause = signals[0].name if signals else type(error).__name__
+        self._alert("stopped", f"Got {cause} at step {self.global_step}. {saved}")
+
+    def _failed_to_start(self, folder: Path, error: Exception) -> None:
+        if self._alerts:
+            title = f"{folder.name}: crashed at the start"
+            self._courier.send(
+                Message("crashed", title, {"<": _described(error)}, {"run": folder.name})
+            )
+            self._courier.flush(_FLUSH_SECONDS)
+
+    def _watch(self, training_thread: int, over: threading.Event) -> None:
+        """One alert for each stall, from a thread that a hanging main thread does not stop."""
+        beats, since = -1, math.inf
+        while not over.wait(min(self._stall_seconds / 4, 10)):
+            if self._run.timer.beats != beats:
+                beats, since = self._run.timer.beats, time.monotonic()
+            elif time.monotonic() - since >= self._stall_seconds:
+                where = _place(traceback.extract_stack(sys._current_frames().get(training_thread)))
+                waited = duration(time.monotonic() - since)
+                text = f"No progress for {waited} at step {self.global_step}, {where}."
+                logger.warning("%s", text)
+                self._alert("stalled", text)
+                since = math.inf
+
+    def state_dict(self) -> Any:
+        own = {"held": self._held, "bests": self._bests, "sent_at": self._sent_at}
+        return {**super().state_dict(), **own}
+
+    def load_state_dict(self, state: Any) -> None:
+        super().load_state_dict(state)
+        self._held, self._bests, self._sent_at = state["held"], state["bests"], state["sent_at"]
+
+    def _close(self) -> None:
+        self._over.set()
+        self._courier.flush(_FLUSH_SECONDS)
+
+
+def _line(name: str, value: float, best: float | None) -> str:
+    note = "" if best is None else " (best so far)" if value == best else f" (best {best:.4g})"
+    return f"{name} {value:.4g}{note}"
+
+
+def _place(frames: traceback.StackSummary) -> str:
+    """The innermost frame, without its source line, which might hold a secret."""
+    return (
+        f"in {frames[-1].name} ({Path(frames[-1].filename).name}:{frames[-1].lineno})"
+        if frames
+        else ""
+    )
+
+
+def _described(error: BaseException) -> str:
+    where = _place(traceback.extract_tb(error.__traceback__))
+    return f"{type(error).__name__}: {error!s:.1500}\n{where}"
+
+
+def send_test(target: str, secret: str | None) -> None:
+    courier = Courier(target_for(target, [], secret))
+    courier.send(Message("test", "flowtrain: test", {"<": "Notifications reach you here."}))
+    courier.flush(60)
+    if courier.last_problem:
+        raise OSError(courier.last_problem)

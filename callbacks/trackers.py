@@ -1,0 +1,112 @@
+"""Monitors for experiment trackers. A resumed run goes on in the tracker's same run."""
+
+import contextlib
+import re
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..dataflow.core.checks import optional_import
+from ..run.callback import Builtin, Monitor, Record
+from ..run.log import logger
+
+
+class _Tracker(Builtin, Monitor):
+    phase = "report"
+    _id: str | None = None
+    _failed = _warned = False
+
+    @contextlib.contextmanager
+    def _tolerant(self) -> Iterator[None]:
+        """Once training has begun, a tracker's failure is one warning."""
+        try:
+            yield
+        except Exception as error:
+            if not self._warned:
+                logger.warning(
+                    "%s is losing values: %s.", type(self).__name__, type(error).__name__
+                )
+            self._warned = True
+
+    def on_error(self, error: BaseException) -> None:
+        self._failed = isinstance(error, Exception)
+
+    def state_dict(self) -> Any:
+        return {"id": self._id}
+
+    def load_state_dict(self, state: Any) -> None:
+        self._id = state["id"]
+
+
+class WandbMonitor(_Tracker):
+    """Logs scalars and images to Weights & Biases. `options` go to `wandb.init`."""
+
+    def __init__(self, **options: Any) -> None:
+        self._wandb, self._options = optional_import("wandb", "wandb"), options
+        self._session: Any = None
+
+    def before_train(self) -> None:
+        if self._run.is_chief:
+            folder = self._run.folder.path
+            resume = {"id": self._id, "resume": "allow"} if self._id else {}
+            self._session = self._wandb.init(
+                **{"name": folder.name, "dir": folder, **self._options, **resume}
+            )
+            self._id = self._session.id
+            # W&B's own step cannot go back, as a resume may.
+            self._session.define_metric("*", step_metric="global_step")
+
+    def process_scalars(self, records: Sequence[Record]) -> None:
+        with self._tolerant():
+            for step, _, scalars in records:
+                self._session.log({**scalars, "global_step": step})
+
+    def process_image(self, name: str, step: int, image: Any) -> None:
+        with self._tolerant():
+            self._session.log({name: self._wandb.Image(image), "global_step": step})
+
+    def _close(self) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            with self._tolerant():
+                session.finish(exit_code=int(self._failed))
+
+
+class MLflowMonitor(_Tracker):
+    """Logs scalars to an MLflow experiment, at `tracking_uri` or where MLflow's settings say."""
+
+    def __init__(self, experiment: str = "Default", tracking_uri: str | None = None) -> None:
+        self._mlflow = optional_import("mlflow", "mlflow")
+        self._experiment, self._uri = experiment, tracking_uri
+        self._client: Any = None
+
+    def before_train(self) -> None:
+        if not self._run.is_chief:
+            return
+        self._client = client = self._mlflow.MlflowClient(self._uri)
+        if self._id is None:
+            found = client.get_experiment_by_name(self._experiment)
+            experiment = (
+                found.experiment_id if found else client.create_experiment(self._experiment)
+            )
+            self._id = client.create_run(
+                experiment, run_name=self._run.folder.path.name
+            ).info.run_id
+        else:
+            client.update_run(self._id, status="RUNNING")
+
+    def process_scalars(self, records: Sequence[Record]) -> None:
+        now, metric = int(time.time() * 1000), self._mlflow.entities.Metric
+        metrics = [
+            metric(re.sub(r"[^\w./ -]", "_", name), value, now, step)
+            for step, _, scalars in records
+            for name, value in scalars.items()
+        ]
+        with self._tolerant():
+            self._client.log_batch(self._id, metrics, synchronous=False)
+
+    def _close(self) -> None:
+        client, self._client = self._client, None
+        if client is not None:
+            with self._tolerant():
+                client.set_terminated(self._id, "FAILED" if self._failed else "FINISHED")

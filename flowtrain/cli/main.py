@@ -1,0 +1,83 @@
+"""Parses the command line. Each command imports what it needs itself, JAX least of all."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..remote.mailbox import VERBS
+from ..remote.text import printable
+from . import watch
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("flowtrain", description="Start, watch and steer runs.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text)
+
+    status = command("status", "show whether runs are alive, how far they are, and their stats")
+    status.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+
+    ctl = command("ctl", "tell a live run to stop, save, validate or change a hyperparameter")
+    ctl.add_argument("run", type=Path, metavar="RUN")
+    ctl.add_argument("verb", choices=VERBS)
+    ctl.add_argument("settings", nargs="*", metavar="NAME=VALUE", help="for set")
+    ctl.add_argument("--wait", action="store_true", help="wait for the run's answer")
+
+    plot = command("plot", "draw the curves of runs, as a picture or one HTML page")
+    plot.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    plot.add_argument("-o", "--output", type=Path, default="curves.png", help=".png, .svg or .html")
+    plot.add_argument("--stats", nargs="+", metavar="NAME", help="by default, all")
+
+    export = command("export", "write a checkpoint's weights as .safetensors or .npz")
+    export.add_argument("source", type=Path, help="a run, one checkpoint or RUN/min-STAT")
+    export.add_argument("output", type=Path)
+    export.add_argument("--dtype", choices=["float32", "float16", "bfloat16"])
+    export.add_argument("--raw", action="store_true", help="the weights, not their moving average")
+
+    test = command("notify-test", "send a test message, and say whether it was accepted")
+    test.add_argument("target", metavar="URL", help="as for SendStat")
+    test.add_argument("--secret", help="to sign a webhook with")
+
+    run = command("run", "train with the config that a script's get_config returns")
+    run.add_argument("script", type=Path)
+    run.add_argument(
+        "settings", nargs=argparse.REMAINDER, help="--config FILE.yaml, --NAME VALUE or --help"
+    )
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(arguments)
+    if args.command == "run":  # an error in the user's script keeps its traceback
+        from .launch import run
+
+        return run(args.script, args.settings)
+    try:
+        return _tool(args)
+    except (OSError, ValueError, ImportError) as error:
+        print(f"flowtrain {args.command}: {printable(str(error))}", file=sys.stderr)
+        return 1
+
+
+def _tool(args: argparse.Namespace) -> int:
+    if args.command == "status":
+        return watch.show_status(args.runs)
+    if args.command == "ctl":
+        return watch.control(args.run, args.verb, args.settings, args.wait)
+    if args.command == "plot":
+        from .plot import plot
+
+        plot(args.runs, args.output, args.stats)
+    elif args.command == "export":
+        from ..storage.weights import export_weights
+
+        export_weights(args.source, args.output, args.dtype, averaged=not args.raw)
+    else:
+        from ..callbacks.notify.sender import send_test
+
+        send_test(args.target, args.secret)
+    print(f"Wrote {args.output}." if "output" in args else "The message was accepted.")
+    return 0

@@ -1,0 +1,235 @@
+"""The `flowtrain` command, and hyper.txt."""
+
+import contextlib
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from PIL import Image
+
+from flowtrain.callbacks import (
+    HumanHyperParamSetter,
+    HyperParamSetterWithFunc,
+    ModelSaver,
+    ScheduledHyperParamSetter,
+)
+from flowtrain.cli.main import main
+from flowtrain.run import steering
+from tests.helpers import (
+    Crash,
+    assert_close,
+    assert_identical,
+    crash_at,
+    environment,
+    history,
+    hooks,
+    injected,
+    linear,
+    python,
+    scripted,
+    stats_rows,
+    trained,
+    trainer,
+    validation,
+    wait_until,
+    write_script,
+)
+
+
+@pytest.fixture(autouse=True)
+def _quick_polls(monkeypatch):
+    monkeypatch.setattr(steering, "_POLL_SECONDS", 0.01)
+
+
+def cli(*arguments):
+    out = io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(out):
+        return main(list(map(str, arguments))), out.getvalue()
+
+
+def test_a_live_process_is_watched_steered_and_found_dead():
+    script = write_script("""
+        from flowtrain.callbacks import ModelSaver
+        slow = hooks(trigger_step=lambda self, metrics: time.sleep(0.02))
+        model = linear(optimizer=injected())
+        trained(ModelSaver(), validation(), slow, model=model, max_epoch=200, steps_per_epoch=20)
+    """)
+    with subprocess.Popen(
+        [sys.executable, script], env=environment(), stdout=subprocess.DEVNULL
+    ) as process:
+        try:
+            shown = wait_until(
+                lambda: re.search(
+                    r"(?s)run: alive.*ETA.*validation_error.*", cli("status", "run")[1]
+                )
+            )[0]
+            assert re.search(r"epoch \d+/200, step \d+/4,000", shown)
+            assert re.search(r"validation_loss +[\d.]+ +best [\d.]+", shown)
+            assert (
+                "learning_rate went from 0.1 to 0.0001"
+                in cli("ctl", "run", "set", "learning_rate=1e-4", "--wait")[1]
+            )
+            assert "validation_loss 0." in cli("ctl", "run", "eval", "--wait")[1]
+            status, answer = cli("ctl", "run", "set", "learning_rat=1", "--wait")
+            assert status == 1
+            assert "Did you mean 'learning_rate'" in answer
+        finally:
+            process.kill()
+    assert re.search(
+        r"(?s)run: dead.*> set learning_rate=0.0001: learning_rate went", cli("status", "run")[1]
+    )
+    assert cli("ctl", "run", "save") == (
+        1,
+        "flowtrain ctl: The run in run is dead, so it cannot save.\n",
+    )
+    resumed = trainer(model=linear(optimizer=injected()))
+    assert resumed.state.opt_state.hyperparams["learning_rate"] == np.float32(1e-4)
+
+    code = "import sys; from flowtrain.cli.main import main; main(['status', 'run'])"
+    code += "; main(['ctl', 'run', 'stop'])"
+    assert python("-c", f"{code}; print({{'jax', 'numpy'}} & sys.modules.keys())").stdout.endswith(
+        "set()\n"
+    )
+
+
+def told(step, *command):
+    def tell(self, metrics):
+        if self.global_step == step:
+            assert cli("ctl", "run", *command)[0] == 0
+            time.sleep(0.5)
+
+    return hooks(provides=(), trigger_step=tell)
+
+
+def test_stop_saves_and_ends_normally_and_the_same_command_resumes():
+    assert trained(ModelSaver(), told(2, "save"), told(5, "stop")).global_step == 5
+    assert sorted(os.listdir("run/checkpoints")) == ["step-2", "step-4", "step-5"]
+    assert "run: stopped" in cli("status", "run")[1]
+    assert_identical(trained(ModelSaver()).params, trained(log_dir="whole").params)
+    assert re.search(r"(?s)run: finished.*whole: finished", cli("status", "run", "whole")[1])
+
+
+def test_a_setting_is_applied_once_whenever_the_kill_comes():
+    model = linear(optimizer=injected())
+    halve = HyperParamSetterWithFunc("learning_rate", lambda epoch, rate: rate / 2)
+    trained(ModelSaver(), halve, model=model, max_epoch=1)
+    assert "next launched" in cli("ctl", "run", "set", "learning_rate=0.8")[1]
+    (command,) = Path("run/control").iterdir()
+    text = command.read_text()
+    trained(ModelSaver(), halve, model=model, max_epoch=2)
+    command.with_suffix(".answer").unlink()  # as if it had died between saving and answering
+    command.write_text(text)
+    run = trained(ModelSaver(), halve, model=model, max_epoch=3)
+    assert_close(history(run, "learning_rate")[::4], [0.1, 0.8, 0.4])
+
+
+def test_a_failure_and_a_silent_host_show_in_the_status():
+    with pytest.raises(Crash):
+        trained(crash_at(3))
+    assert re.search(r"run: failed, epoch 1/2, step 3/8.*\n  Crash", cli("status", "run")[1])
+    report = json.loads(Path("run/status.json").read_text())
+    for age, state in ((10, "alive"), (200, "dead")):
+        report.update(state="alive", host="elsewhere", time=time.time() - age)
+        Path("run/status.json").write_text(json.dumps(report))
+        assert f"run: {state}" in cli("status", "run")[1]
+    assert cli("status", "absent")[0] == 1
+
+
+def test_plots_export_and_the_notification_test(server):
+    name = r"<script>$\bad{$"
+    run = trained(ModelSaver(), scripted(name, [1, np.nan]), log_dir="_a<b>")
+    trained(validation(), steps_per_epoch=300)
+    with open("run/stats.jsonl", "a") as file:
+        file.write('{"global_st')
+    assert (
+        cli("plot", "_a<b>", "run")[0] == cli("plot", "_a<b>", "run", "-o", "report.html")[0] == 0
+    )
+    with Image.open("curves.png") as image:
+        assert {(31, 119, 180, 255), (255, 127, 14, 255)} <= {
+            colour for _, colour in image.getcolors(10**6)
+        }
+    page = Path("report.html").read_text()
+    assert "&lt;script&gt;" in page
+    assert not re.search(r"<script|<b>|https?:", page)
+    assert "Did you mean 'loss'" in cli("plot", "run", "--stats", "los")[1]
+
+    assert cli("export", "_a<b>", "w.safetensors", "--dtype", "float16")[0] == 0
+    assert_identical(
+        safetensors.numpy.load_file("w.safetensors"), {"w": np.float16(run.params["w"])}
+    )
+    assert cli("notify-test", server.url) == (0, "The message was accepted.\n")
+    assert len(server.posted("test")) == 1
+    server.respond = lambda request: (403, {}, b"")
+    assert cli("notify-test", server.url)[0] == 1
+
+
+SCRIPT = """
+    def get_config(
+        lr: float = 0.1, epochs: int = 1, name="a", layers: tuple[int, ...] = (), fast: bool = False
+    ):
+        Path("got.json").write_text(json.dumps([lr, epochs, name, layers, fast]))
+        return TrainConfig(model=linear(), dataflow=flow(), max_epoch=epochs)
+"""
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return write_script(SCRIPT, "mine.py")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_run_feeds_typed_settings_from_files_and_flags(encoding, script):
+    Path("x.yaml").write_bytes(
+        "# mine\r\nlr: 1e-4\r\nepochs: 5\r\nname: été\r\nlayers: [2, 3]\r\n".encode(encoding)
+    )
+    assert cli("run", script, "--epochs", 2, "--config", "x.yaml", "--fast", "true")[0] == 0
+    assert json.loads(Path("got.json").read_text()) == [1e-4, 2, "été", [2, 3], True]
+    assert len(stats_rows("train_log/mine")) == 8
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("lr: 0,1", "float"),
+        ("lrr: 1", "lrr"),
+        ("epochs: 1.5", "int"),
+        ("lr: 1\nlr: 2", "twice"),
+        ("lr:1", "space after"),
+    ],
+)
+def test_run_refuses_bad_settings(text, message, script, capsys):
+    Path("x.yaml").write_text(text)
+    with pytest.raises(SystemExit) as caught:
+        main(["run", script, "--config", "x.yaml"])
+    assert message in f"{caught.value}{capsys.readouterr().err.splitlines()[-3:]}"
+    assert not Path("got.json").exists()
+
+
+def test_hyper_txt_is_forgiving_and_a_bad_line_stops_nothing(capsys):
+    contents = [
+        "\ufeff# slower\r\n\r\n  learning_rate :\t0.5  # why\r\n".encode(),
+        b"learning_rate: 0,25\nnonsense\nmomentun: 1\nlearning_rate: nan",
+        b"learning_rate: 0,25\nnonsense\nmomentun: 1\nlearning_rate: nan",
+        "learning_rate=1e-2".encode("utf-16"),
+        b"learning_rate: 0.01",
+        b"",
+    ]
+    write = hooks(
+        trigger=lambda self: Path("run/hyper.txt").write_bytes(contents[self.epoch_num - 1])
+    )
+    later = ScheduledHyperParamSetter("learning_rate", [(5, 0.3)])
+    run = trained(
+        later, HumanHyperParamSetter(), write, model=linear(optimizer=injected()), max_epoch=6
+    )
+    assert_close(history(run, "learning_rate")[::4], [0.1, 0.5, 0.5, 0.5, 0.01, 0.3])
+    assert re.findall(r"Ignored line (\d)", capsys.readouterr().out) == list("1234")
