@@ -42,8 +42,11 @@ def table(title, header, rows):
 
 
 def describe_machine():
+    # In a process of its own: this one must not hold a GPU's memory.
+    code = "import jax; print(jax.device_count(), 'x', jax.devices()[0].device_kind)"
+    device = subprocess.check_output([sys.executable, "-c", code], text=True).strip()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     print(
         f"{cores} cores, {platform.machine()}, Python {platform.python_version()}, "
-        f"jax {version('jax')}"
+        f"jax {version('jax')} on {device}"
     )

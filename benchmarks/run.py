@@ -2,13 +2,17 @@
 
 import argparse
 import statistics
+import subprocess
 import sys
 import tempfile
+import time
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from harness import describe_machine, interleave, measure, summary, table
+from step_common import MODELS
 
 from flowtrain.dataflow import BatchData, dataset
 
@@ -66,7 +70,108 @@ def checkpoint(args, scratch):
     table("Resuming", ["Step reached", "Seconds to the next step"], rows)
 
 
-SUITES = {suite.__name__: suite for suite in (dataflow, memory, checkpoint)}
+def ratios(times):
+    """flowtrain's time over the bare loop's, block by block."""
+    return [ours / bare for ours, bare in zip(times["flowtrain"], times["bare"], strict=True)]
+
+
+def peer_times(peer, where, python):
+    try:
+        return measure("peer_case.py", peer, *where, python=python)
+    except RuntimeError as error:
+        print(f"{peer} does not run here: {str(error).splitlines()[-1]}", flush=True)
+        return {}
+
+
+def steps(args, scratch):
+    where = fashion_mnist(scratch), scratch / "run"
+    own = partial(measure, "step_case.py", "models", *where)
+    contestants = {"": own, ", 2 CPU devices": partial(own, JAX_NUM_CPU_DEVICES="2")}
+    for peer in ("keras", "lightning", "redco"):
+        contestants[peer] = partial(peer_times, peer, where, args.peers)
+    times, paired = defaultdict(lambda: defaultdict(list)), defaultdict(lambda: defaultdict(list))
+    for who, runs in interleave(contestants, args.rounds).items():
+        for key, found in (item for run in runs for item in run.items()):
+            if who.isalpha():
+                for model, value in found.items():
+                    times[f"{who}, {key}"][model].append(value)
+            else:
+                paired[f"**flowtrain over bare{who}**"][key] += ratios(found)
+                for loop, values in found.items():
+                    times[loop + who][key] += values
+    rows = [
+        [name, *(summary(row[model], digits) if model in row else "" for model in MODELS)]
+        for part, digits in ((times, 0), (paired, 2))
+        for name, row in part.items()
+    ]
+    table("Microseconds a step", ["", *MODELS], rows)
+
+
+def overheads(args, scratch):
+    where = fashion_mnist(scratch), scratch / "run"
+    hooks = measure("step_case.py", "hooks", *where)
+    rows = [
+        [name, summary(times["flowtrain"]), summary(ratios(times), 2)]
+        for name, times in hooks.items()
+    ]
+    table("A trigger_step on the tiny model", ["It", "Microseconds a step", "Over bare"], rows)
+    rows = [
+        [name, summary(times)] for name, times in measure("step_case.py", "deep", *where).items()
+    ]
+    table("100 layers", ["Module", "Microseconds a step"], rows)
+
+    def launch(folder):
+        began = time.time()
+        return measure("step_case.py", "launch", where[0], folder) - began
+
+    pairs = [[launch(scratch / str(number)) for _ in range(2)] for number in range(args.rounds)]
+    table(
+        "Seconds from launch to the CNN's first step",
+        ["Cold", "Warm"],
+        [[summary(t, 1) for t in zip(*pairs, strict=True)]],
+    )
+
+
+def million(args, scratch):
+    tenths = measure("step_case.py", "million", fashion_mnist(scratch), scratch / "run")
+    rows = [
+        [name, *(f"{tenth[i]:.0f}" for tenth in tenths)]
+        for i, name in enumerate(["Microseconds a step", "Peak MB"])
+    ]
+    table("1,000,000 steps", ["Tenth", *range(1, 11)], rows)
+
+
+def remote(args, scratch):
+    spent = measure("notify_case.py", scratch)
+    rows = [
+        [name, *(f"{x:.0f}" for x in (np.median(t), np.mean(t), max(t)))]
+        for name, t in spent.items()
+    ]
+    table(
+        "Microseconds a message on the training thread",
+        ["Endpoint", "Median", "Mean", "Most"],
+        rows,
+    )
+
+    def command(*words):
+        began = time.perf_counter()
+        subprocess.run(
+            [sys.executable, "-m", "flowtrain", words[0], scratch, *words[1:]],
+            check=True,
+            capture_output=True,
+        )
+        return time.perf_counter() - began
+
+    results = interleave(
+        {"status": partial(command, "status"), "ctl": partial(command, "ctl", "set", "a=1")}, 5
+    )
+    table("Seconds for a command", list(results), [[summary(t, 2) for t in results.values()]])
+
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (steps, overheads, million, dataflow, memory, checkpoint, remote)
+}
 
 
 def main():

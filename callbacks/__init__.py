@@ -3,6 +3,7 @@
 from ..run.callback import Callback, Monitor, StopTraining
 from .checks import DivergenceGuard, NaNCheck
 from .diagnosis import Profiler, Verdict
+from .events import TFEventWriter
 from .inferencers import ClassificationError, Inferencer, SavePredictions, ScalarStats
 from .notify.sender import SendStat
 from .progress import ProgressBar
@@ -18,7 +19,7 @@ from .table import ParamTable
 from .trackers import MLflowMonitor, WandbMonitor
 from .triggers import PeriodicTrigger
 from .validation import InferenceRunner
-from .writers import JSONWriter, TFEventWriter
+from .writers import JSONWriter
 
 __all__ = [
     "Callback",

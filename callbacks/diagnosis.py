@@ -1,5 +1,6 @@
 """Where the time goes."""
 
+import math
 import resource
 import sys
 from collections.abc import Mapping
@@ -39,17 +40,12 @@ class Verdict(Builtin):
 
     def before_train(self) -> None:
         self._culprit: str | None = None
-        self._step = self.global_step + 1  # the timer starts after the first step
-
-    def _rewound(self) -> None:
-        self._step = self.global_step + 1
 
     def trigger(self) -> None:
-        spent, steps = dict(self._run.timer.seconds), self.global_step - self._step
+        spent, steps = dict(self._run.timer.seconds), self.global_step - self._run.timer.from_step
         if steps <= 0 or not (total := sum(spent.values())):
             return
-        self._run.timer.seconds.clear()
-        self._step = self.global_step
+        self._run.timer.restart()
         shares = {kind: seconds / total for kind, seconds in spent.items()}
         rate = steps * self._run.learner.batch_size / total
         ranked = sorted(shares, key=lambda kind: -shares[kind])
@@ -83,7 +79,7 @@ class Verdict(Builtin):
         if learner.layout.devices[0].platform != "cpu":
             advice += ' Try precision="bf16".' * (learner.precision == "fp32")
         elif len(learner.layout.devices) == 1 < usable_cores() and step_seconds > 0.02:
-            advice += " On a CPU, JAX_NUM_CPU_DEVICES=2 often makes such a step quicker."
+            advice += " On a CPU, devices=2 for the trainer often makes such a step quicker."
         return "the step itself", advice
 
     def _memory(self) -> str:
@@ -106,6 +102,9 @@ class Profiler(Builtin):
         self._start = whole_number("start", start)
         self._end = start + whole_number("steps", steps)
         self._tracing = False
+
+    def _next_step(self) -> float:
+        return next((s for s in (self._start, self._end) if s > self.global_step), math.inf)
 
     def trigger_step(self, metrics: Mapping[str, float]) -> None:
         if self.global_step == self._start and not self._tracing:

@@ -65,7 +65,7 @@ class MinSaver(Builtin):
         self._weights_only = weights_only
 
     def _prepare(self) -> None:
-        self._run.stats.directions[self._stat] = self._sign
+        self._run.stats.history.directions[self._stat] = self._sign
 
     def _rewound(self) -> None:
         self.before_train()

@@ -71,6 +71,12 @@ class ScheduledHyperParamSetter(_Setter):
     def before_train(self) -> None:
         self.trigger()
 
+    def _next_step(self) -> float:
+        passed = bisect.bisect_right(self._times, self.global_step)
+        if not self._step_based or passed == len(self._times):
+            return math.inf
+        return self.global_step + 1 if self._linear and passed else self._times[passed]
+
     def trigger_step(self, metrics: Mapping[str, float]) -> None:
         if self._step_based:
             self.trigger()

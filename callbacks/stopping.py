@@ -27,7 +27,7 @@ class EarlyStopping(StatWatcher):
         self._best, self._failures = self._sign * math.inf, 0
 
     def _prepare(self) -> None:
-        self._run.stats.directions[self._needs[0]] = self._sign
+        self._run.stats.history.directions[self._needs[0]] = self._sign
 
     def trigger(self) -> None:
         for name, value in self._fresh().items():

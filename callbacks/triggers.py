@@ -1,5 +1,6 @@
 """Saying when a callback does its work."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -49,6 +50,9 @@ class PeriodicTrigger(Builtin):
         if self._steps and self.global_step % self._steps == 0:
             return True
         return self._seconds is not None and self._elapsed() >= self._seconds
+
+    def _next_step(self) -> float:
+        return (self.global_step // self._steps + 1) * self._steps if self._steps else math.inf
 
     def trigger(self) -> None:
         callback = self._callback

@@ -1,6 +1,5 @@
 """Running a validation set through the model."""
 
-import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -95,8 +94,7 @@ class InferenceRunner(Builtin):
 
     def trigger(self) -> None:
         self._run.stats.flush()
-        with contextlib.closing(self._reader.evaluation_batches()) as batches:
-            stats = self._stats(batches)
+        stats = self._stats(self._reader.evaluation_batches())
         for name, value in stats.items():
             self.trainer.monitors.put_scalar(name, value)
 

@@ -1,11 +1,8 @@
-"""Monitors that write stats to the run's folder."""
+"""stats.jsonl."""
 
 import json
 import os
 import shutil
-import struct
-import time
-import zlib
 from collections.abc import Sequence
 from typing import Any, BinaryIO
 
@@ -77,65 +74,3 @@ class JSONWriter(Builtin, Monitor):
         if file is not None:
             with file:
                 file.write(self._line())
-
-
-class TFEventWriter(Builtin, Monitor):
-    """Writes scalars and images for TensorBoard, to a new event file at each launch."""
-
-    phase = "report"
-
-    def __init__(self) -> None:
-        self._writer: Any = None
-
-    def _write(self, step: int, **content: Any) -> None:
-        from tensorboardX.proto.event_pb2 import Event
-
-        if self._writer is None:
-            self._open()
-        self._writer.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
-
-    def _open(self) -> None:
-        from tensorboardX.record_writer import RecordWriter
-
-        # TensorBoard reads files in the order of their names.
-        name = f"events.out.tfevents.{time.time():.6f}.flowtrain"
-        self._writer = RecordWriter(str(self._run.folder.path / name))
-        self._write(0, file_version="brain.Event:2")
-        # This has TensorBoard forget the steps that are about to be done again.
-        self._write(self.global_step + 1, session_log={"status": "START"})
-
-    def before_train(self) -> None:
-        if self._writer is None and self._run.is_chief:
-            self._open()
-
-    def process_scalars(self, records: Sequence[Record]) -> None:
-        for step, _, scalars in records:
-            values = [{"tag": name, "simple_value": value} for name, value in scalars.items()]
-            self._write(step, summary={"value": values})
-        self._writer.flush()
-
-    def _rewound(self) -> None:
-        self._close()
-        self.before_train()
-
-    def process_image(self, name: str, step: int, image: Any) -> None:
-        height, width, channels = image.shape
-        picture = {"height": height, "width": width, "colorspace": channels}
-        value = {"tag": name, "image": {**picture, "encoded_image_string": _png(image)}}
-        self._write(step, summary={"value": [value]})
-        self._writer.flush()
-
-    def _close(self) -> None:
-        writer, self._writer = self._writer, None
-        if writer is not None:
-            writer.close()
-
-
-def _png(image: Any) -> bytes:
-    """A plain PNG, so that logging a picture needs no image library."""
-    height, width, channels = image.shape
-    header = struct.pack(">IIBBBBB", width, height, 8, {1: 0, 3: 2, 4: 6}[channels], 0, 0, 0)
-    rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in image))
-    chunks = [b"IHDR" + header, b"IDAT" + rows, b"IEND"]
-    framed = [struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks]
-    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)

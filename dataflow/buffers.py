@@ -110,7 +110,7 @@ class _Cache(Node):
         super().__init__(parent)
         if parent.endless:
             raise ValueError("Cannot cache an endless flow. Put RepeatedData after CacheData.")
-        self.finite, self.counted = True, False
+        self.finite, self.counted, self.vectorised = True, False, False
         self.work = self._work
         self._parent = parent
         self._lock = threading.Lock()

@@ -67,27 +67,31 @@ class Reader:
 
     def evaluation_batches(self) -> Generator[Any, None, None]:
         """Every batch of pass 0."""
-        for batch, _ in self._one_pass(self._context(0, training=False), START):
+        for batch, _ in self._one_pass(self._context(0, training=False), START, 1):
             yield batch
 
     def training_batches(
-        self, start: Position = BEGINNING
+        self, start: Position = BEGINNING, width: int = 1
     ) -> Generator[tuple[Any, Position], None, None]:
-        """Full batches without end, each with the position that follows it."""
+        """Full batches without end, each with the position that follows it.
+
+        Where that is cheap, `width` of them are made at a time.
+        """
+        width = width if self._node.vectorised else 1
         for pass_num in itertools.count(start.pass_num):
             begin = start.cursor if pass_num == start.pass_num else START
-            batches = self._one_pass(self._context(pass_num, True), begin)
+            batches = self._one_pass(self._context(pass_num, True), begin, width)
             cursor = START
             for batch, cursor in batches if self._node.batched else self._without_tail(batches):
                 yield batch, Position(pass_num, cursor)
             if cursor is START and not begin.position:
                 raise _empty(training=True, pass_num=pass_num)
 
-    def _one_pass(self, ctx: Context, cursor: Cursor) -> Iterator[tuple[Any, Cursor]]:
-        for chunk in self._node.read(ctx, cursor, 1):
+    def _one_pass(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[tuple[Any, Cursor]]:
+        for chunk in self._node.read(ctx, cursor, width):
+            inside = [Cursor(at + 1, cursor.anchor) for at in chunk.positions[:-1].tolist()]
             cursor = cursor.after(chunk)
-            for batch in chunk.rows():
-                yield batch, cursor
+            yield from zip(chunk.rows(), [*inside, cursor], strict=False)
 
     def _without_tail(self, batches: Iterator[tuple[Any, Cursor]]) -> Iterator[tuple[Any, Cursor]]:
         """For batches that a user made: drops the last one of the pass if it is short."""

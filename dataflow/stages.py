@@ -89,7 +89,7 @@ class SelectComponent(Stage):
             data = select(chunk.data) if chunk.stacked else [select(row) for row in chunk.data]
             return chunk.holding(data, chunk.stacked)
 
-        super().__init__(Transform(node_of(ds), apply))
+        super().__init__(Transform(node_of(ds), apply, vectorised=True))
 
 
 class BatchData(Stage):

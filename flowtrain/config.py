@@ -54,6 +54,7 @@ class TrainConfig:
         precision: "fp32", "bf16", or "fp16" with dynamic loss scaling. Weights stay float32.
         remat: Whether to recompute activations for the gradient, or a `jax.checkpoint` policy.
         log_grad_norm: Whether to log the gradient's norm at each step.
+        steps_per_call: The most steps in one call to the devices. By default it suits the model.
     """
 
     model: ModelDesc
@@ -72,6 +73,7 @@ class TrainConfig:
     precision: str = "fp32"
     remat: bool | Callable[..., Any] = False
     log_grad_norm: bool = False
+    steps_per_call: int | None = None
 
     def __post_init__(self) -> None:
         check_config(self)
@@ -80,7 +82,7 @@ class TrainConfig:
 def check_config(config: TrainConfig) -> None:
     check_model(config.model)
     check_session_init(config.session_init)
-    for name in ("max_epoch", "steps_per_epoch"):
+    for name in ("max_epoch", "steps_per_epoch", "steps_per_call"):
         if getattr(config, name) is not None:
             whole_number(name, getattr(config, name))
     if whole_number("seed", config.seed, minimum=0) >= 2**32:

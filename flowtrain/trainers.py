@@ -16,7 +16,7 @@ from .device.learner import Learner
 from .device.sharding import Rules, Sharded
 from .device.state import TrainState
 from .model.desc import Forward
-from .run import lifecycle, log
+from .run import compile_cache, lifecycle, log
 from .run.callback import Builtin
 from .run.clock import Clock
 from .run.consensus import Consensus
@@ -53,7 +53,13 @@ class Trainer:
         check_config(self.config)
         folder = self._assembled.folder if self._assembled else self._folder()
         lock = folder.locked() if processes.is_chief() else contextlib.nullcontext()
-        with self._signals.caught(), lock, log.to_file() as open_log, failing_together(folder.path):
+        with (
+            self._signals.caught(),
+            lock,
+            log.to_file() as open_log,
+            failing_together(folder.path),
+            compile_cache.kept_in(folder.path),
+        ):
             try:
                 run, start = self._run, self._start
                 if start is not None:

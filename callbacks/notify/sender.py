@@ -64,7 +64,7 @@ class SendStat(StatWatcher):
 
     def before_train(self) -> None:
         self._over = over = threading.Event()
-        if self._only_improved and not any(map(self._run.stats.direction, self._needs)):
+        if self._only_improved and not any(map(self._run.stats.history.direction, self._needs)):
             raise ValueError(
                 f"only_improved cannot tell whether higher or lower is better for {self._subject}. "
                 "Add a MinSaver, MaxSaver or EarlyStopping for it."
@@ -87,7 +87,7 @@ class SendStat(StatWatcher):
             self._held, self._sent_at = [], time.time()
 
     def _improves(self, name: str, value: float) -> bool:
-        sign = self._run.stats.direction(name)
+        sign = self._run.stats.history.direction(name)
         return (
             bool(sign)
             and math.isfinite(value)
@@ -98,9 +98,9 @@ class SendStat(StatWatcher):
         run, clock = self._run, self._run.clock
         if not run.is_chief:
             return
-        known = run.stats.newest_known()
+        known = run.stats.history.newest()
         stats = {name: known[name] for name in names if name in known}
-        bests = {name: best for name in stats if (best := run.stats.best(name)) is not None}
+        bests = {name: best for name in stats if (best := run.stats.history.best(name)) is not None}
         lines = {name: _line(name, value, bests.get(name)) for name, value in stats.items()}
         lines = {key: line for key, line in {"<": before, **lines, ">": after}.items() if line}
         data = {
@@ -113,7 +113,7 @@ class SendStat(StatWatcher):
         }
         epoch = f"epoch {clock.epoch}" + (f"/{clock.max_epoch}" if clock.max_epoch else "")
         title = f"{data['run']}: {epoch if kind == 'stats' else f'{kind} in {epoch}'}"
-        history = {name: run.stats.curve(name) for name in stats}
+        history = {name: run.stats.history.curve(name) for name in stats}
         self._courier.send(Message(kind, title, lines, data, history))
 
     def _alert(self, kind: str, text: str) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,19 +27,35 @@ class EncodedImage:
 
     def __init__(self, data: bytes, name: str, max_pixels: int = MAX_PIXELS) -> None:
         self._data, self._name, self._max_pixels = data, name, max_pixels
-        pillow = optional_import("PIL.Image", "images")
         self._jpeg = optional_import("simplejpeg", "images")
         with self._errors_named():
-            self._image = image = pillow.open(io.BytesIO(data), formats=_FORMATS)
-            if image.width * image.height > max_pixels:
+            self._plain_jpeg, self._size, orientation = self._jpeg_header() or self._any_header()
+            if self._size[0] * self._size[1] > max_pixels:
                 raise ValueError(
-                    f"it has {image.width} x {image.height} pixels, over the limit of "
+                    f"it has {self._size[1]} x {self._size[0]} pixels, over the limit of "
                     f"{max_pixels:,}; shrink it or raise max_pixels"
                 )
-            orientation = image.getexif().get(_ORIENTATION, 1)
         self._orientation = orientation if orientation in range(1, 9) else 1
-        self.shape: tuple[int, int] = image.size if self._orientation > 4 else image.size[::-1]
-        self._plain_jpeg = image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L")
+        self.shape: tuple[int, int] = self._size[::-1] if self._orientation > 4 else self._size
+
+    @cached_property
+    def _image(self) -> Any:
+        return optional_import("PIL.Image", "images").open(io.BytesIO(self._data), formats=_FORMATS)
+
+    def _jpeg_header(self) -> tuple[bool, Any, int] | None:
+        """For a JPEG with no metadata that could turn it, this is quicker than Pillow."""
+        if self._data.startswith(b"\xff\xd8") and not _may_have_metadata(self._data):
+            with contextlib.suppress(ValueError):
+                height, width, colours, _ = self._jpeg.decode_jpeg_header(self._data)
+                return colours in ("YCbCr", "Gray", "RGB"), (height, width), 1
+        return None
+
+    def _any_header(self) -> tuple[bool, Any, int]:
+        image = self._image
+        plain = image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L")
+        # A PNG's tags may lie behind its pixels, which must not be decoded if they are too many.
+        fits = image.width * image.height <= self._max_pixels
+        return plain, image.size[::-1], image.getexif().get(_ORIENTATION, 1) if fits else 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._data, self._name, self._max_pixels)
@@ -47,7 +64,7 @@ class EncodedImage:
     def _errors_named(self) -> Iterator[None]:
         try:
             yield
-        except MemoryError:
+        except (MemoryError, ImportError):
             raise
         except Exception as error:  # Pillow's decoders raise many kinds
             unknown = type(error).__name__ == "UnidentifiedImageError"
@@ -61,7 +78,7 @@ class EncodedImage:
             return _upright(self._with_pillow() if pixels is None else pixels, self._orientation)
 
     def _with_libjpeg(self, shrink: int) -> Any:
-        width, height = (-(-side // shrink) for side in self._image.size)
+        height, width = (-(-side // shrink) for side in self._size)
         smaller = {"min_width": width, "min_height": height} if shrink > 1 else {}
         try:
             return self._jpeg.decode_jpeg(self._data, **smaller)
@@ -76,6 +93,16 @@ class EncodedImage:
             grey = (np.asarray(image) >> 8).astype(np.uint8)
             return np.repeat(grey[..., None], 3, axis=2)
         return np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
+
+
+def _may_have_metadata(jpeg: bytes) -> bool:
+    """False only if the segments lead to the pixels without an APP1, where EXIF would be."""
+    at = 2
+    while jpeg[at : at + 1] == b"\xff" and jpeg[at + 1 : at + 2] not in (b"\xe1", b"\xff", b""):
+        if jpeg[at + 1] == 0xDA:
+            return False
+        at += 2 + int.from_bytes(jpeg[at + 2 : at + 4], "big")
+    return True
 
 
 def _upright(pixels: Any, orientation: int) -> NDArray[np.uint8]:

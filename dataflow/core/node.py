@@ -61,6 +61,7 @@ class Node:
     endless = False  # a pass is known never to end
     batched = False  # datapoints are batches, and the node obeys `Context.full_batches`
     shareable = False  # the node can give a `Part` of each batch, as `Context.share` asks
+    vectorised = False  # it runs no Python for each example, so wide chunks are cheap
     salt = 0  # the number of random stages so far, which keeps their draws apart
 
     def __init__(self, *parents: "Node") -> None:
@@ -70,6 +71,7 @@ class Node:
             self.endless = all(parent.endless for parent in parents)
             self.counted = any(parent.counted for parent in parents)
             self.batched = all(parent.batched for parent in parents)
+            self.vectorised = all(parent.vectorised for parent in parents)
             self.salt = max(parent.salt for parent in parents)
 
     def count(self, ctx: Context) -> int:

@@ -18,7 +18,7 @@ class Table(Node):
 
     def __init__(self, size: int, load: Callable[[Indices], Any], stacked: bool = False) -> None:
         super().__init__()
-        self.size = size
+        self.size, self.vectorised = size, stacked
         self.work = lambda ctx, indices: Chunk(indices, load(indices), stacked)
 
     def count(self, ctx: Context) -> int:
@@ -61,12 +61,14 @@ class Transform(Node):
         *,
         random: bool = False,
         drops: bool = False,
+        vectorised: bool = False,
     ) -> None:
         super().__init__(parent)
         self.parent, self.drops = parent, drops
         self.indexed = parent.indexed and not drops
         self.dense = parent.dense and not drops
         self.counted |= drops
+        self.vectorised &= vectorised
         self.salt += random
         upstream, salt = parent.work, self.salt
 
@@ -101,6 +103,7 @@ class Batch(Node):
         self.parent, self.size, self.remainder, self.collate = parent, size, remainder, collate
         self.batched, self.indexed, self.dense = True, parent.indexed, parent.dense
         self.shareable = parent.indexed and collate is None
+        self.vectorised &= collate is None
         self.work = self._work if self.indexed else None
 
     def _keeps_tail(self, ctx: Context) -> bool:
@@ -118,6 +121,13 @@ class Batch(Node):
     def _work(self, ctx: Context, positions: Indices) -> Chunk:
         inner, share = ctx.of_examples(), ctx.share
         end = self.parent.count(inner) if self.finite else 1 << 62
+        if len(positions) > 1 and self.vectorised and share.parts == 1:
+            grid = positions[:, None] * self.size + np.arange(self.size)
+            if grid.max() < end and (rows := self.parent.fetch(inner, grid.ravel())).stacked:
+                data = datapoints.map_fields(
+                    lambda _, x: x.reshape(grid.shape + x.shape[1:]), rows.data
+                )
+                return Chunk(positions, data, stacked=True)
         batches = []
         for position in positions.tolist():
             start = position * self.size
@@ -169,6 +179,7 @@ class Rearrange(Stream):
         super().__init__(parent)
         self.parent, self.fn, self.batches = parent, fn, batches
         self.batched |= batches
+        self.vectorised = False
         self.counted |= batches
         self.salt += 1
 

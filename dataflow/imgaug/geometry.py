@@ -35,7 +35,7 @@ class Flip(Augmentor):
         def pixels(array: Array, _: bool) -> Array:
             if not chosen.any():
                 return array
-            result = array.copy()
+            result = array if sample.owned else array.copy()
             opencv = sys.modules.get("cv2")
             if opencv and array.dtype == np.uint8 and array.shape[3] == 3 and array[0].size > 3000:
                 for index in np.flatnonzero(chosen):  # ten times quicker, if it is loaded anyway

@@ -140,7 +140,7 @@ class GoogleNetRandomCropAndResize(_Resampler):
                 round(left * scale) : round((left + width) * scale),
             ]
             resize(part, self._shape[::-1], dst=out, interpolation=self._method)
-        return Sample(result)
+        return Sample(result, owned=True)
 
 
 class Rotation(Augmentor):

@@ -23,6 +23,7 @@ class Sample:
     images: Array
     masks: Sequence[Array] = field(default_factory=list)
     points: Sequence[Sequence[Array]] = field(default_factory=list)
+    owned: bool = False  # nothing else holds these arrays, so they may be changed in place
 
     def __len__(self) -> int:
         return len(self.images)

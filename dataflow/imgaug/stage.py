@@ -12,7 +12,7 @@ from ..core.datapoints import Field
 from ..core.decoding import EncodedImage
 from ..core.keys import Keys, spread
 from ..core.primitives import Transform
-from .base import Augmentor, as_list, run_all, subkeys
+from .base import Augmentor, ImageAugmentor, as_list, run_all, subkeys
 from .resampling import GoogleNetRandomCropAndResize
 from .sample import Array, Ragged, Sample
 
@@ -42,7 +42,8 @@ class AugmentImageComponent(Stage):
             node = ds._encoded or node
         recipe = _Recipe(as_list(augmentors), index, _listed(masks), _listed(points))
         apply = recipe.on_batches if node.batched else recipe.on_examples
-        super().__init__(Transform(node, apply, random=True))
+        stock = not any(isinstance(each, ImageAugmentor) for each in recipe.augmentors)
+        super().__init__(Transform(node, apply, random=True, vectorised=stock))
 
 
 def _listed(keys: Field | Sequence[Field]) -> list[Field]:

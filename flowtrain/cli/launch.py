@@ -67,7 +67,7 @@ def _settings(get_config: Any, script: Path, arguments: Sequence[str]) -> dict[s
 
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
-        text = read_text(path)
+        text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")
         root, settings = yaml.compose(text, yaml.SafeLoader), jsonargparse.get_loader("yaml")(text)
     except (OSError, yaml.YAMLError) as error:
         _fail(f"Cannot read {path}: {error}")
@@ -78,4 +78,6 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     names = [key.value for key, _ in root.value]
     if repeated := [name for name in names if names.count(name) > 1]:
         _fail(f"{path} sets {repeated[0]!r} twice. Remove one of the lines.")
+    if empty := [key.value for key, value in root.value if value.value == "" and not value.style]:
+        _fail(f"{path} gives {empty[0]!r} no value. Give it one, write null, or remove the line.")
     return {str(name): value for name, value in settings.items()}

@@ -1,5 +1,6 @@
 """Running the model without updating it, on a batch of any size."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..dataflow.core import datapoints
+from ..dataflow.core.pool import map_ahead
 from ..model import losses
 from ..model.desc import AXIS, Context, Forward
 from ..model.networks import Network, as_one_device
@@ -59,19 +61,23 @@ class Inference:
 
     def _start(self, state: TrainState, batch: Any, index: int) -> Any:
         weights = TrainState(state.step, state.params, state.model_state)
-        return self._compiled((weights, np.int32(index)), self._layout.put_batch(batch))
+        return self._compiled((weights, np.int32(index)), batch)
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[Any, dict[str, Any]]:
-        outputs, values = jax.device_get(self._start(state, batch, 0))
+        outputs, values = jax.device_get(self._start(state, self._layout.put_batch(batch), 0))
         return outputs, values
 
     def each(self, state: TrainState, batches: Iterable[Any]) -> Iterator[tuple[Any, Any, Any]]:
-        """Outputs, values and batch for each batch, in order, with the devices working ahead."""
+        """Outputs, values and batch for each batch, in order. Loading and the devices run ahead."""
         started: deque[tuple[Any, Any]] = deque()
-        for index, batch in enumerate(batches):
-            started.append((self._start(state, batch, index), batch))
-            if len(started) > _IN_FLIGHT:
-                yield _fetched(*started.popleft())
+        sent = map_ahead(
+            lambda batch: (self._layout.put_batch(batch), batch), iter(batches), threads=1
+        )
+        with contextlib.closing(sent):
+            for index, (inputs, batch) in enumerate(sent):
+                started.append((self._start(state, inputs, index), batch))
+                if len(started) > _IN_FLIGHT:
+                    yield _fetched(*started.popleft())
         while started:
             yield _fetched(*started.popleft())
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,12 @@ Devices = int | Sequence[Any] | None
 
 
 def choose_devices(devices: Devices) -> list[Any]:
+    unset = jax.config.jax_num_cpu_devices < 0 and "device_count" not in os.environ.get(
+        "XLA_FLAGS", ""
+    )
+    if isinstance(devices, int) and devices > 1 and unset:
+        with contextlib.suppress(RuntimeError):  # JAX has started already
+            jax.config.update("jax_num_cpu_devices", devices)
     available = list(jax.devices())
     if isinstance(devices, Sequence):
         if not devices or not all(isinstance(device, jax.Device) for device in devices):
@@ -50,6 +57,7 @@ class Layout:
         self.mesh = Mesh(np.array(devices).reshape(list(axes.values())), tuple(axes))
         self.whole = NamedSharding(self.mesh, PartitionSpec())
         self.split = NamedSharding(self.mesh, PartitionSpec(tuple(batch_axes)))
+        self._split_stack = NamedSharding(self.mesh, PartitionSpec(None, tuple(batch_axes)))
         self.slices = math.prod(axes[axis] for axis in batch_axes)
         self._alone = processes.is_alone()
         self.share = self._share()
@@ -106,13 +114,33 @@ class Layout:
     def put_batch(self, batch: Any) -> Any:
         """Splits a batch that divides among the devices, and gives each all of any other."""
         size = datapoints.batch_size(batch)
-        sharding = self.whole if size % self.slices else self.split
+        return self._put(
+            numeric_part(batch), self.whole if size % self.slices else self.split, (size,)
+        )
+
+    def put_stack(self, batches: Sequence[Any], length: int) -> Any:
+        """Batches along a new first axis, which zeros pad to `length`."""
+
+        def stacked(*arrays: Any) -> Any:
+            stack = np.zeros(
+                (length, *arrays[0].shape), arrays[0].dtype
+            )  # new: the CPU may alias it
+            np.concatenate(arrays, out=stack[: len(arrays)].reshape(-1, *stack.shape[2:]))
+            return stack
+
+        stack = jax.tree.map(stacked, *map(numeric_part, batches))
+        return self._put(stack, self._split_stack, (length, datapoints.batch_size(batches[0])))
+
+    def _put(self, tree: Any, sharding: NamedSharding, sizes: tuple[int, ...]) -> Any:
+        """`sizes` are the global ones of the first axes, of which this process may have a share."""
         if self._alone:
-            return jax.device_put(numeric_part(batch), sharding)
+            return jax.device_put(tree, sharding)
         # Not device_put, which would run a collective to compare the processes' values.
         return jax.tree.map(
-            lambda x: jax.make_array_from_process_local_data(sharding, x, (size, *x.shape[1:])),
-            numeric_part(batch),
+            lambda x: jax.make_array_from_process_local_data(
+                sharding, x, sizes + x.shape[len(sizes) :]
+            ),
+            tree,
         )
 
 

@@ -1,7 +1,7 @@
 """A model on its devices: the state, and the compiled programs that use it."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from ..model.desc import Forward, ModelDesc
 from ..model.inputs import check_inputs, numeric_part
 from ..model.networks import network_of
 from . import hyperparams
+from .calls import automatic_steps, looped
 from .gradients import Gradients
 from .inference import Inference
 from .layout import Layout
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from ..config import TrainConfig
 
 IN_FLIGHT = 4
-"""The most steps that the host runs ahead. With 64, JAX 0.10 deadlocks in CPU collectives."""
+"""The most calls that the host runs ahead. With 64, JAX 0.10 deadlocks in CPU collectives."""
 
 PRECISIONS = {"fp32": None, "bf16": jnp.bfloat16, "fp16": jnp.float16}
 
@@ -167,13 +168,28 @@ class Learner(LiveModel):
             with layout.tracing():
                 return layout.spread(step.train_step)(state, batch)
 
-        shardings = jax.tree.map(lambda array: array.sharding, self.state), layout.whole
-        self._step = jax.jit(train_step, donate_argnums=0, out_shardings=shardings)
-        _, metrics = self._step.eval_shape(self.state, self.put_batch(batch))
-        self.metric_names: tuple[str, ...] = metrics.names
+        self._compile(train_step, layout.put_batch(batch), config.steps_per_call)
         settings = {"loss_scale", *hyperparams.find(self.state.opt_state)}
-        self.value_names = set(metrics.names) - settings  # those of which an epoch's mean is useful
+        self.value_names = (
+            set(self.metric_names) - settings
+        )  # those of which an epoch's mean is useful
         self._in_flight: deque[jax.Array] = deque()
+
+    def _compile(
+        self, train_step: Callable[..., Any], batch: Any, steps_per_call: int | None
+    ) -> None:
+        shardings = jax.tree.map(lambda array: array.sharding, self.state), self.layout.whole
+        self._call = jax.jit(train_step, donate_argnums=0, out_shardings=shardings)
+        traced = self._call.trace(self.state, batch)
+        self.metric_names: tuple[str, ...] = traced.out_info[1].names
+        platform = self.layout.devices[0].platform
+        self.steps_per_call = steps_per_call or automatic_steps(traced.jaxpr.jaxpr, batch, platform)
+        if self.steps_per_call > 1:
+            loop = looped(train_step, self.metric_names)
+            self._call = jax.jit(loop, donate_argnums=0, out_shardings=shardings)
+        self._span = lru_cache(maxsize=1024)(
+            lambda *span: self.layout.place(np.array(span, np.int32), self.layout.whole)
+        )
 
     def _complete_state(self, averaged: bool) -> None:
         def rest(params: Any) -> dict[str, Any]:
@@ -190,14 +206,18 @@ class Learner(LiveModel):
         hyperparams.check_precision(made["opt_state"])
         self.state = self.state._replace(**made)
 
-    def put_batch(self, batch: Any) -> Any:
-        self.layout.check_divides(datapoints.batch_size(batch), self.accumulate)
-        return self.layout.put_batch(batch)
+    def put_batches(self, batches: Sequence[Any]) -> Any:
+        """Up to `steps_per_call` batches of one shape, in the form that `update` takes."""
+        self.layout.check_divides(datapoints.batch_size(batches[0]), self.accumulate)
+        if self.steps_per_call == 1:
+            return self.layout.put_batch(batches[0])
+        return self.layout.put_stack(batches, self.steps_per_call)
 
-    def update(self, batch: Any) -> Packed:
-        """Starts one step, and waits only for the one `IN_FLIGHT` steps before it."""
+    def update(self, batches: Any, start: int, stop: int) -> Packed:
+        """Starts the steps on some of the batches. It waits only for the call `IN_FLIGHT` back."""
         metrics: Packed
-        self.state, metrics = self._step(self.state, batch)
+        span = [self._span(start, stop)] if self.steps_per_call > 1 else []
+        self.state, metrics = self._call(self.state, batches, *span)
         self._in_flight.append(metrics.vector)
         if len(self._in_flight) > IN_FLIGHT:
             self._in_flight.popleft().block_until_ready()

@@ -65,7 +65,7 @@ class ModelDesc:
         return ctx.apply(state, grads, value=values["loss"]), values
 
     def inputs(self) -> Any:
-        """Optionally, a `jax.ShapeDtypeStruct` for each field of a batch; None is any size."""
+        """Optionally, a `jax.ShapeDtypeStruct` for each field of a batch; -1 is any size."""
         return None
 
     def _missing(self, method: str) -> NotImplementedError:

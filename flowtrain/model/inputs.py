@@ -11,6 +11,10 @@ from .desc import ModelDesc
 
 def numeric_part(batch: Any) -> Any:
     """The batch as arrays, with None for the fields that no device can hold, such as text."""
+    if type(batch) is dict and all(
+        type(x) is np.ndarray and x.dtype.kind in "biuf" for x in batch.values()
+    ):
+        return batch
 
     def convert(_: Any, value: Any) -> Any:
         array = value if hasattr(value, "sharding") else np.asarray(value)
@@ -43,6 +47,6 @@ def _matches(spec: Any, array: Any) -> bool:
     sizes = zip(spec.shape[1:], array.shape[1:], strict=False)
     return (
         len(spec.shape) == array.ndim
-        and all(wanted in (None, actual) for wanted, actual in sizes)
+        and all(wanted in (-1, actual) for wanted, actual in sizes)
         and canonicalize_dtype(spec.dtype) == canonicalize_dtype(array.dtype)
     )

@@ -1,5 +1,6 @@
 """The callback protocol."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -101,6 +102,10 @@ class Builtin(Callback):
 
     def _prepare(self) -> None:
         """Finds mistakes before the first step. It may not write to the run's folder."""
+
+    def _next_step(self) -> float:
+        """The next step that its `trigger_step` must see. It also sees the last of each call."""
+        return math.inf
 
     def _failed_to_start(self, folder: Path, error: Exception) -> None:
         """Instead of all hooks, if the run could not even be assembled."""

@@ -24,6 +24,10 @@ class Clock:
     def batches_to_skip(self) -> int:
         return sum(count for step, count in self.skips if step == self.step) if self.skips else 0
 
+    def steps_until(self, step: int) -> int:
+        """The number of steps up to `step`, or up to the next that is followed by a skip."""
+        return min([step, *(at for at, _ in self.skips if at > self.step)]) - self.step
+
     @property
     def epoch_over(self) -> bool:
         return self.step == self.epoch_end

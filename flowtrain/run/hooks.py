@@ -25,6 +25,7 @@ class Hooks:
         at_epoch = [(hook, name) for hook in ("after_epoch", "trigger_epoch") for name in names]
         self._at_epoch = self._at_step + at_epoch
         self._current: Callback | None = None
+        self._stock_at_step = [c for c in self.of_type(Builtin) if overrides(c, "trigger_step")]
         self._users_at_step = any(
             is_users(callback) and overrides(callback, "trigger_step")
             for callback in self.everyone.values()
@@ -61,6 +62,12 @@ class Hooks:
             self.guarded(getattr(callback, hook))
         self.timer.switch(DEVICE)
         self.consensus.settle()
+
+    def next_step(self) -> int:
+        """The next step after which some hook must run."""
+        if self._users_at_step:
+            return self.clock.step + 1
+        return int(min([self.clock.epoch_end, *(c._next_step() for c in self._stock_at_step)]))
 
     def boundary(self, metrics: Mapping[str, float]) -> None:
         """All that follows a step. `clock.owed` holds what is left, should it be cut short."""

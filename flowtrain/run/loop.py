@@ -1,17 +1,15 @@
 """The training loop, and the parts of a run that it drives."""
 
 import contextlib
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import jax
-
-from ..dataflow.core.pool import map_ahead
-from ..dataflow.reader import Position, Reader
+from ..dataflow.reader import Reader
 from ..device import processes
 from ..device.learner import Learner
 from ..storage.folder import RunFolder
 from . import snapshot
+from .feed import Feed
 from .hooks import Hooks
 from .monitors import Monitors
 from .rollback import Diverged
@@ -40,7 +38,7 @@ class Run:
         if clock.owed:  # a signal came during this step's validation
             self._boundary({n: self.monitors.get_latest(n) for n in self.learner.metric_names})
         self._obey_and_save()
-        with contextlib.closing(self._feed()) as feed:
+        with contextlib.closing(Feed(self.reader, self.learner, clock.position)) as feed:
             while not clock.end_reason:
                 self.check()
                 if clock.epoch_over:
@@ -49,15 +47,16 @@ class Run:
                     self.hooks.fire("before_epoch")
                     continue
                 timer.switch(DATA)
-                for _ in range(1 + clock.batches_to_skip):
-                    batch, position, shape = next(feed)
-                timer.switch(DEVICE if shape in shapes else COMPILING)
-                metrics = self.learner.update(batch)
-                clock.step, clock.position = clock.step + 1, position
+                for _ in range(clock.batches_to_skip):
+                    feed.take(1)
+                stack, start, stop = feed.take(clock.steps_until(self.hooks.next_step()))
+                timer.switch(DEVICE if stack.shape in shapes else COMPILING)
+                metrics = self.learner.update(stack.batches, start, stop)
+                clock.step, clock.position = clock.step + stop - start, stack.positions[stop - 1]
                 if not shapes:
                     timer.start()
-                shapes.add(shape)
-                self._boundary(self.stats.put_step(metrics))
+                shapes.add(stack.shape)
+                self._boundary(self.stats.put_steps(metrics, start, stop))
 
     def _boundary(self, metrics: Mapping[str, float]) -> None:
         self.saving.unsaved = True
@@ -72,15 +71,6 @@ class Run:
             self.steering.obey(*order)
         self._save_requested()
         self.steering.send_answers()
-
-    def _feed(self) -> Generator[tuple[Any, Position, Any], None, None]:
-        """Batches on their way to the devices, read and sent by another thread."""
-
-        def send(item: tuple[Any, Position]) -> tuple[Any, Position, Any]:
-            batch = self.learner.put_batch(item[0])
-            return batch, item[1], tuple((x.shape, x.dtype) for x in jax.tree.leaves(batch))
-
-        return map_ahead(send, self.reader.training_batches(self.clock.position), threads=1)
 
     def check(self) -> None:
         """Leaves the loop if the processes have agreed on a divergence or a signal."""

@@ -39,4 +39,4 @@ class Monitors:
 
     def get_history(self, name: str) -> list[tuple[int, float]]:
         """A stat's last 100,000 `(global_step, value)` pairs. This waits for the device."""
-        return self._stats.history(name)
+        return self._stats.history.pairs(name) if self._stats.latest(name) else []

@@ -82,8 +82,10 @@ class Steering:
 
     def _publish(self, state: str, detail: str = "") -> None:
         run, clock = self._run, self._run.clock
-        latest = run.stats.newest_known()
-        best = {name: value for name in latest if (value := run.stats.best(name)) is not None}
+        latest = run.stats.history.newest()
+        best = {
+            name: value for name in latest if (value := run.stats.history.best(name)) is not None
+        }
         report: dict[str, Any] = {
             "state": state,
             "detail": detail or self.verdict,

@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 import jax
+import numpy as np
 
 from .clock import Clock
 
@@ -16,7 +17,7 @@ class Timer:
 
     def __init__(self, clock: Clock) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
-        self.beats = 0
+        self.from_step = self.beats = 0
         self._clock, self._kind, self._since = clock, DEVICE, time.perf_counter()
         self._first: tuple[int, float] | None = None
 
@@ -34,11 +35,21 @@ class Timer:
         jax.block_until_ready(arrays)
         self.switch(outer)
 
+    def fetch(self, array: Any) -> Any:
+        outer = self.switch(DEVICE)
+        fetched = np.asarray(array)
+        self.switch(outer)
+        return fetched
+
     def start(self) -> None:
-        """Called after the first step, whose compiling would skew all figures."""
+        """Called after the first call, whose compiling would skew all figures."""
         self.switch(DEVICE)
-        self.seconds.clear()
+        self.restart()
         self._first = self._clock.step, self._since
+
+    def restart(self) -> None:
+        self.seconds.clear()
+        self.from_step = self._clock.step
 
     def steps_per_second(self) -> float | None:
         """Since this launch's first step, validation and saving included."""

@@ -32,10 +32,17 @@ def launch(**options):
                 json.dumps({"rank": rank, "port": port, **options}),
             ]
             output = stack.enter_context(open(f"out-{rank}", "w"))
-            ranks.append(subprocess.Popen(command, env=environment(), stdout=output, stderr=output))
+            ranks.append(
+                subprocess.Popen(
+                    command,
+                    env=environment(JAX_COMPILATION_CACHE_DIR=""),
+                    stdout=output,
+                    stderr=output,
+                )
+            )
             stack.callback(ranks[-1].wait)
             stack.callback(ranks[-1].kill)
-        statuses = [process.wait(150) for process in ranks]  # far below JAX's own five minutes
+        statuses = [process.wait(90) for process in ranks]  # far below JAX's own five minutes
     return statuses, [Path(f"out-{rank}").read_text() for rank in range(2)]
 
 

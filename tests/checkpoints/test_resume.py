@@ -110,9 +110,9 @@ def test_a_resume_does_not_count_or_replay_a_filter():
             MapData(DataFromArrays(arrays(40_000)), lambda p: calls.append(1) or p), 16
         )
 
-    crashed(dataflow=data(), step=4)
+    crashed(dataflow=data(), step=4, steps_per_call=1)
     calls.clear()
-    crashed(dataflow=data(), step=5)
+    crashed(dataflow=data(), step=5, steps_per_call=1)
     assert len(calls) < 2000
 
 

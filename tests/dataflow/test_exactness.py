@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from flowtrain.dataflow import (
+    AugmentImageComponent,
     BatchData,
     CacheData,
     ConcatData,
@@ -27,9 +28,10 @@ from flowtrain.dataflow import (
     RandomMapData,
     RepeatedData,
     SelectComponent,
+    imgaug,
 )
 from flowtrain.dataflow.core.datapoints import Share
-from flowtrain.dataflow.reader import Reader
+from flowtrain.dataflow.reader import BEGINNING, Reader
 from tests.helpers import assert_identical
 
 
@@ -45,10 +47,10 @@ def column(batches, name="id"):
     return np.concatenate([batch[name] for batch in batches]).tolist()
 
 
-def read(ds, count, seed=0, start=None):
+def read(ds, count, seed=0, start=BEGINNING, width=1):
     """Batches as the trainer reads them, each with the position after it."""
     with contextlib.closing(Reader(ds, seed)) as reader:
-        batches = reader.training_batches(*[start] if start else [])
+        batches = reader.training_batches(start, width)
         with contextlib.closing(batches):
             return [
                 ({k: v.tolist() for k, v in b.items()}, at)
@@ -193,10 +195,27 @@ def test_random_pipelines_ignore_workers_and_seek_exactly(seed):
     parallel = build(sometimes)
     if seed % 15 == 0:
         parallel = PrefetchData(build(lambda ds: ds), 2, processes=True)
-    assert [batch for batch, _ in read(parallel, 40, seed)] == [batch for batch, _ in expected]
+    assert [batch for batch, _ in read(parallel, 40, seed, width=7)] == [
+        batch for batch, _ in expected
+    ]
     for cut in other.sample(range(39), 2):
         resumed = read(parallel, 39 - cut, seed, expected[cut][1])
         assert [batch for batch, _ in resumed] == [batch for batch, _ in expected[cut + 1 :]]
+
+
+@pytest.mark.parametrize("size", [3, 50, 64])
+def test_making_many_batches_at_a_time_changes_nothing(size):
+    images = np.random.default_rng(0).integers(0, 9, (size, 2, 2, 1), np.uint8)
+    source = AugmentImageComponent(
+        DataFromArrays({"image": images}, True), [imgaug.Flip(horiz=True)]
+    )
+    for ds in (BatchData(source, 3), RepeatedData(PrefetchData(BatchData(source, 2), 2), 2)):
+        narrow, wide = read(ds, 70), read(ds, 70, width=8)
+        assert [batch for batch, _ in wide] == [batch for batch, _ in narrow]
+        for cut in (0, 7, 11, 26):
+            assert [b for b, _ in read(ds, 20, start=wide[cut][1])] == [
+                b for b, _ in narrow[cut + 1 :][:20]
+            ]
 
 
 class Spy:

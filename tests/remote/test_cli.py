@@ -190,7 +190,7 @@ def script(monkeypatch):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_run_feeds_typed_settings_from_files_and_flags(encoding, script):
     Path("x.yaml").write_bytes(
-        "# mine\r\nlr: 1e-4\r\nepochs: 5\r\nname: été\r\nlayers: [2, 3]\r\n".encode(encoding)
+        "# mine\r\nlr:\xa01e-4\r\nepochs: 5\r\nname: été\r\nlayers: [2, 3]\r\n".encode(encoding)
     )
     assert cli("run", script, "--epochs", 2, "--config", "x.yaml", "--fast", "true")[0] == 0
     assert json.loads(Path("got.json").read_text()) == [1e-4, 2, "été", [2, 3], True]
@@ -202,6 +202,7 @@ def test_run_feeds_typed_settings_from_files_and_flags(encoding, script):
     [
         ("lr: 0,1", "float"),
         ("lrr: 1", "lrr"),
+        ("name:", "no value"),
         ("epochs: 1.5", "int"),
         ("lr: 1\nlr: 2", "twice"),
         ("lr:1", "space after"),

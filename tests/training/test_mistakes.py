@@ -122,10 +122,10 @@ MISTAKES = {
     "no regular expression": lambda: trainer(freeze="*/bias"),
     "nothing to train": lambda: trainer(freeze="."),
     "SmartInit": lambda: trainer(session_init="run"),
-    r"'x' as float32\[None, 5\], but the batch has float32\[16, 4\]": lambda: trainer(
-        model=declaring(x=((None, 5), "float32"))
+    r"'x' as float32\[-1, 5\], but the batch has float32\[16, 4\]": lambda: trainer(
+        model=declaring(x=((-1, 5), "float32"))
     ),
-    "declares field 'image'": lambda: trainer(model=declaring(image=((None,), "uint8"))),
+    "declares field 'image'": lambda: trainer(model=declaring(image=((-1,), "uint8"))),
 }
 
 
@@ -153,7 +153,7 @@ def test_right_declarations_and_helper_methods_pass():
         def training_report(self):
             pass
 
-    model = declaring(x=((None, 4), "float32"), id=((None,), "int32"))
+    model = declaring(x=((-1, 4), "float32"), id=((-1,), "int32"))
     assert history(trained(Helped(), MaxSaver("mine"), model=model), "mine") == [1, 1]
 
 

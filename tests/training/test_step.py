@@ -300,13 +300,14 @@ def test_the_step_compiles_once_and_donates_its_state(kind, caplog):
 def test_with_default_callbacks_the_loop_never_waits_for_the_newest_step(monkeypatch):
     """Every way to wait for or read an array is watched, and each read is matched to its step."""
     from flowtrain.run import stats
+    from flowtrain.run.timer import Timer
 
     monkeypatch.setattr(stats, "_SECONDS", 0)  # deliver as eagerly as possible
 
     def loss(outputs, batch, ctx):
         return {**classify(outputs, batch, ctx), "number": ctx.step + 1}
 
-    run = trainer(model=linear(loss), max_epoch=10, devices=2)
+    run = trainer(model=linear(loss), max_epoch=10, devices=2, steps_per_call=1)
     assert run.global_step == 0
     kind, lags = type(jnp.zeros(1)), []
     plain_value = kind._value
@@ -319,6 +320,8 @@ def test_with_default_callbacks_the_loop_never_waits_for_the_newest_step(monkeyp
     def watched(method):
         return lambda self, *args, **kwargs: (note(self), method(self, *args, **kwargs))[1]
 
+    fetch = Timer.fetch  # NumPy reads a CPU array through the buffer protocol, unseen by the rest
+    monkeypatch.setattr(Timer, "fetch", lambda self, array: (note(array), fetch(self, array))[1])
     for name in ("block_until_ready", "copy_to_host_async", "__array__"):
         monkeypatch.setattr(kind, name, watched(getattr(kind, name)))
     monkeypatch.setattr(kind, "_value", property(watched(plain_value.fget)))
