@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -28,7 +27,7 @@ def trainer(params, folder, callbacks, **options):
 
 
 class Stopwatch(Callback):
-    """From the end of an epoch to the end of the next step, which must wait for the save's copy."""
+    """The time between the ends of steps. The last gap holds a save, and the step after it."""
 
     def __init__(self):
         self.gaps, self.last = [], None
@@ -45,10 +44,10 @@ def stall(folder):
     rng = np.random.default_rng(0)
     params = {f"layer{i}": rng.standard_normal((4096, 4096), np.float32) for i in range(16)}
     watch = Stopwatch()
-    saver = PeriodicTrigger(ModelSaver(1), every_k_steps=6)
-    run = trainer(params, folder / "run", [watch, saver], steps_per_epoch=7, max_epoch=1)
+    saver = PeriodicTrigger(ModelSaver(1), every_k_steps=10)
+    run = trainer(params, folder / "run", [watch, saver], steps_per_epoch=11, max_epoch=1)
     run.train()
-    held_up = watch.gaps[-1] - statistics.median(watch.gaps[:-1])
+    held_up = watch.gaps[-1] - min(watch.gaps[:-1])  # the first steps are slow for other reasons
     with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
         began = time.perf_counter()
         checkpointer.save(folder / "orbax", run.state.params)

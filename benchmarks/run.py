@@ -86,7 +86,10 @@ def peer_times(peer, where, python):
 def steps(args, scratch):
     where = fashion_mnist(scratch), scratch / "run"
     own = partial(measure, "step_case.py", "models", *where)
-    contestants = {"": own, ", 2 CPU devices": partial(own, JAX_NUM_CPU_DEVICES="2")}
+    contestants = {
+        "": own,
+        ", 2 CPU devices": partial(own, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu"),
+    }
     for peer in ("keras", "lightning", "redco"):
         contestants[peer] = partial(peer_times, peer, where, args.peers)
     times, paired = defaultdict(lambda: defaultdict(list)), defaultdict(lambda: defaultdict(list))

@@ -45,9 +45,9 @@ class Trainer:
 
     def train(self) -> None:
         """Starts or resumes the run in `log_dir`. Call it again after raising `max_epoch`."""
-        if self._training or self._broken:
+        if self._training or self._broken or self._signals.aborted:
             raise RuntimeError(
-                "This trainer is training, or failed while it did. "
+                "This trainer is training, or failed or was aborted while it did. "
                 "Make a new one, which resumes from the last checkpoint."
             )
         check_config(self.config)

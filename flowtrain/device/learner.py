@@ -130,12 +130,12 @@ def _at_least_float32(array: Any) -> Any:
 
 @jax.jit
 def _is_finite(state: TrainState) -> jax.Array:
-    def floats(tree: Any) -> list[jax.Array]:
-        return [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
+    def size(tree: Any) -> jax.Array:
+        """A sum carries NaN and infinity, and is several times quicker than testing each entry."""
+        floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
+        return jnp.asarray(sum(jnp.abs(x).sum(dtype=jnp.float32) for x in floats))
 
-    bad = [(~jnp.isfinite(x)).any() for x in floats(state.params)]
-    bad += [jnp.isnan(x).any() for x in floats((state.model_state, state.opt_state))]
-    return ~jnp.stack(bad).any()
+    return jnp.isfinite(size(state.params)) & ~jnp.isnan(size((state.model_state, state.opt_state)))
 
 
 class Learner(LiveModel):

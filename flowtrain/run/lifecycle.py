@@ -117,6 +117,7 @@ def _train(run: Run, restored: snapshot.Restored | None) -> None:
             restored.load_callbacks(only_users=True)
         if run.saving.regular is not None:
             run.stats.flush()
+            run.learner.is_finite()  # compiles now what each save will need
             snapshot.take(run)  # a state_dict that cannot be saved fails now, not in an hour
         run.save_and_wait()
         if _loop_until_saved(run):

@@ -17,6 +17,8 @@ class Monitors:
         number = value.copy() if isinstance(value, jax.Array) else np.array(value)
         if not isinstance(name, str) or number.size != 1 or number.dtype.kind not in "biufV":
             raise TypeError(f"put_scalar takes a name and one number, not {name!r}, {value!r:.80}.")
+        if name in ("global_step", "epoch_num"):
+            raise ValueError(f"{name!r} is logged with every stat already. Choose another name.")
         self._stats.put_scalar(name, number)
 
     def put_image(self, name: str, image: Any) -> None:

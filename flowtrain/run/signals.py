@@ -28,6 +28,7 @@ class Terminated(SystemExit):
 class Signals:
     def __init__(self) -> None:
         self.received: list[signal.Signals] = []
+        self.aborted = False  # by a second Ctrl-C, which may have come in the middle of a step
 
     @contextlib.contextmanager
     def caught(self) -> Iterator[None]:
@@ -42,6 +43,7 @@ class Signals:
 
     def _handle(self, number: int, frame: Any) -> None:
         if number == signal.SIGINT and number in self.received:
+            self.aborted = True
             raise KeyboardInterrupt
         self.received.append(signal.Signals(number))
         if number == signal.SIGINT:

@@ -15,6 +15,7 @@ import optax
 from flowtrain import ShardedTrainer, StopTraining, SyncMultiDeviceTrainer, init_distributed
 from flowtrain.callbacks import (
     ClassificationError,
+    DivergenceGuard,
     Inferencer,
     InferenceRunner,
     MinSaver,
@@ -75,14 +76,17 @@ def build(folder="run", sharded=True, devices=None, more=(), epochs=3):
 
 def main(rank=None, port=None, fault=None, url=None, **options):
     init_distributed(*[] if rank is None else [f"127.0.0.1:{port}", 2, rank], heartbeat_seconds=10)
-    me, fired = jax.process_index(), []
+    me, fired, wrecked = jax.process_index(), [], []
 
     def misbehave(self):
+        if fault == "diverge" and not wrecked:
+            wrecked.append(self.global_step)
+            self.trainer.params = jax.tree.map(lambda x: x * np.nan, self.trainer.params)
         if me == 1 and fault == "stop":
             raise StopTraining("one rank has had enough")
         if me == 1 and fault == "raise":
             raise Crash("only here")
-        if me == 1 and fault:
+        if me == 1 and fault in ("SIGTERM", "SIGKILL"):
             wait_until(lambda: Path("run/checkpoints/step-6").exists())
             signal.raise_signal(getattr(signal, fault))
 
@@ -91,6 +95,7 @@ def main(rank=None, port=None, fault=None, url=None, **options):
         PeriodicTrigger(
             hooks(trigger=lambda self: fired.append(self.global_step)), every_seconds=0.05
         ),
+        *[DivergenceGuard()] * (fault == "diverge"),
         *([SendStat(url, "validation_loss")] if url else []),
     ]
     run, train, test = build(more=more, **options)

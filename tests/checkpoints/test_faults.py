@@ -14,7 +14,7 @@ import pytest
 
 from flowtrain.callbacks import Inferencer, InferenceRunner, ModelSaver
 from tests.checkpoints import experiment
-from tests.helpers import environment, flow, hooks, trained, wait_until
+from tests.helpers import environment, flow, hooks, trained, trainer, wait_until
 
 KILLS = int(os.environ.get("FLOWTRAIN_KILLS", 4))
 SIGNALS = [signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT]
@@ -107,9 +107,12 @@ def test_a_signal_saves_at_the_next_step_boundary(number):
 
 
 def test_only_a_second_ctrl_c_aborts():
+    run = trainer(ModelSaver(), signal_at(3, signal.SIGINT, signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
-        trained(ModelSaver(), signal_at(3, signal.SIGINT, signal.SIGINT))
+        run.train()
     assert not Path("run/checkpoints").exists()
+    with pytest.raises(RuntimeError, match="Make a new one"):
+        run.train()
 
 
 def test_a_signal_between_validation_batches_saves_at_once_and_the_validation_is_redone():

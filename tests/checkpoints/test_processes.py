@@ -108,6 +108,16 @@ def test_an_exception_in_one_ends_both_with_the_cause():
     assert "Process 1 failed: Crash: only here" in Path("run/log.log").read_text()
 
 
+def test_both_roll_back_together():
+    statuses, outputs = launch(fault="diverge")
+    assert statuses == [0, 0], outputs
+    assert "at step 8. Went back to step 6" in outputs[0]
+    assert seen(0)["params"] == seen(1)["params"]
+    assert [row["global_step"] for row in stats_rows() if np.isfinite(row["loss"])] == [
+        *range(1, 13)
+    ]
+
+
 def test_stop_training_in_one_stops_both_at_that_step():
     statuses, outputs = launch(fault="stop")
     assert statuses == [0, 0], outputs

@@ -112,6 +112,9 @@ MISTAKES = {
     "Cannot save a set": lambda: trainer(
         ModelSaver(), hooks(state_dict=lambda self: {1}, load_state_dict=lambda self, state: None)
     ),
+    "logged with every stat": lambda: trainer(
+        hooks(before_train=lambda self: self.trainer.monitors.put_scalar("global_step", 1))
+    ),
     "phase is 'late'": lambda: trainer(hooks("late")),
     r"Add \(\) to make one": lambda: trainer(ModelSaver),
     "Cannot write to log_dir.*Set log_dir": lambda: trainer(log_dir="/dev/null/run"),

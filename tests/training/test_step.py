@@ -260,7 +260,7 @@ def test_rnns_and_sown_values_work():
 
 def test_a_functional_model_takes_any_pytree_and_trains_only_its_floats():
     params = {
-        "layers": [jnp.zeros((4, 3))],
+        "layers": [np.zeros((4, 3))],
         "bias": 0.0,
         "act": jnp.tanh,
         "order": np.array([2, 0, 1]),
