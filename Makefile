@@ -4,9 +4,9 @@ PYTHON ?= python3
 VENV := .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 BIN := $(VENV)/bin
 
-.PHONY: quickstart test test-slurm test-ntfy lint benchmark
+.PHONY: quickstart test test-slurm test-ntfy test-transformers lint docs benchmark
 
-quickstart: $(VENV)/has-examples
+quickstart: $(VENV)/has-quickstart
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/has-test
@@ -20,6 +20,14 @@ test-slurm: $(VENV)/has-test
 test-ntfy: $(VENV)/has-test
 	command -v ntfy || test -d .venv-ntfy || micromamba create -q -y -p ./.venv-ntfy -c conda-forge ntfy
 	PATH="$$PATH:$(CURDIR)/.venv-ntfy/bin" $(BIN)/python -m pytest -m ntfy $(ARGS)
+
+# Installs PyTorch and transformers, and downloads bert-base-cased and distilgpt2.
+test-transformers: $(VENV)/has-test
+	$(BIN)/python -m pip install --quiet torch 'transformers>=5'
+	$(BIN)/python -m pytest -m transformers $(ARGS)
+
+docs: $(VENV)/has-docs
+	$(BIN)/mkdocs build --strict
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """The table of parameters."""
 
 import io
+import re
 
 from rich import box, filesize
 from rich.console import Console
@@ -57,10 +58,11 @@ class ParamTable(Builtin):
 
 def _groups(names: list[str]) -> dict[str, list[str]]:
     """The names under their longest prefixes that make a table of readable length."""
-    for depth in range(max(name.count("/") for name in names) + 1, 0, -1):
+    parts = {name: re.split("(?=[/.])", name) for name in names}
+    for depth in range(max(map(len, parts.values())), 0, -1):
         groups: dict[str, list[str]] = {}
         for name in names:
-            groups.setdefault("/".join(name.split("/")[:depth]), []).append(name)
+            groups.setdefault("".join(parts[name][:depth]), []).append(name)
         if len(groups) <= _MOST_ROWS:
             break
     return groups

@@ -37,7 +37,7 @@ class Trainer:
             raise TypeError(f"A trainer takes a TrainConfig, but got {config!r:.80}.")
         self.config = config
         self._layout = layout
-        self._signals = Signals()
+        self._signals, self._log = Signals(), log.FileLog()
         self._assembled: Run | None = None
         self._start: Start | None = None  # until the first `train` has arranged the folder
         self._training = self._broken = False
@@ -56,7 +56,7 @@ class Trainer:
         with (
             self._signals.caught(),
             lock,
-            log.to_file() as open_log,
+            self._log.collecting(),
             failing_together(folder.path),
             compile_cache.kept_in(folder.path),
         ):
@@ -68,7 +68,7 @@ class Trainer:
                 lifecycle.report_failed_start(self.config.callbacks, folder.path, error)
                 raise
             self._start = None
-            open_log(folder.path / LOG if run.is_chief else Path(os.devnull))
+            self._log.open(folder.path / LOG if run.is_chief else Path(os.devnull))
             run.clock.set_max_epoch(self.config.max_epoch)
             if lifecycle.says_finished(run):
                 lifecycle.close(run)
@@ -133,7 +133,8 @@ class Trainer:
     def _run(self) -> Run:
         if self._assembled is None:
             try:
-                return self._assemble()
+                with self._log.collecting():
+                    return self._assemble()
             except BaseException:
                 self._assembled = None
                 raise

@@ -1,4 +1,4 @@
-"""Importing, installing, and the examples."""
+"""Importing, installing, and the quickstart."""
 
 import doctest
 import importlib
@@ -13,8 +13,7 @@ from pathlib import Path
 import pytest
 
 import flowtrain
-from flowtrain.dataflow import BatchData, dataset
-from tests.helpers import ROOT, idx_bytes, python
+from tests.helpers import ROOT, python
 
 
 def test_importing_loads_no_jax_and_changes_no_setting():
@@ -89,18 +88,3 @@ def test_an_install_outside_the_checkout_trains(source, tmp_path):
     assert len(errors) == 8
     assert float(errors[-1]) < 0.05
     assert list(Path("train_log/quickstart/min-val-error").glob("step-*"))
-
-
-@pytest.mark.usefixtures("_fashion_mnist")
-def test_the_fashion_mnist_example_learns_and_notifies(server):
-    Path("few").mkdir()
-    for prefix, split in (("train", "train"), ("t10k", "test")):
-        batch = next(
-            iter(BatchData(dataset.FashionMnist(split), 1280 if split == "train" else 300))
-        )
-        for name, array in (("images", batch["image"][..., 0]), ("labels", batch["label"])):
-            Path(f"few/{prefix}-{name}-idx{array.ndim}-ubyte").write_bytes(idx_bytes(array))
-    python(
-        ROOT / "examples/fashion_mnist.py", "--epochs", 2, "--data", "few", "--notify", server.url
-    )
-    assert server.requests[1].json["data"]["stats"]["val-error"] < 0.45

@@ -29,7 +29,11 @@ def check_inputs(model: ModelDesc, batch: Any, allow_missing: bool = False) -> N
     """Compares a batch with what `model.inputs()` declares."""
     if (declared := model.inputs()) is None:
         return
-    found = datapoints.fields(numeric_part(batch))
+    arrays = numeric_part(batch)
+    if isinstance(declared, list) and isinstance(arrays, dict):
+        keys = [*arrays, *range(len(arrays), len(declared))]  # a list goes by the fields' order
+        declared = dict(zip(keys, declared, strict=False))
+    found = datapoints.fields(arrays)
     for path, spec in datapoints.fields(declared).items():
         name, array = datapoints.field_name(path), found.get(path)
         if array is None and not allow_missing:

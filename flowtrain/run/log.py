@@ -4,7 +4,7 @@ import contextlib
 import logging
 import logging.handlers
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 logger = logging.getLogger("flowtrain")
@@ -31,22 +31,29 @@ def to_console(is_chief: bool) -> None:
         logger.setLevel(logger.level or logging.INFO)
 
 
-@contextlib.contextmanager
-def to_file() -> Iterator[Callable[[Path], None]]:
-    """Collects messages at once, and writes them when the function yielded is given the path."""
-    buffer = logging.handlers.MemoryHandler(capacity=1)
-    with contextlib.ExitStack() as stack:
+class FileLog:
+    """Collects messages from the start, and writes them once the run's folder is ready."""
 
-        def open_file(path: Path) -> None:
-            handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
-            stack.callback(handler.close)
-            handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-            buffer.setTarget(handler)
-            buffer.flush()
+    def __init__(self) -> None:
+        self._buffer = logging.handlers.MemoryHandler(capacity=1)
 
-        logger.addHandler(buffer)
-        try:
-            yield open_file
-        finally:
-            logger.removeHandler(buffer)
-            buffer.close()
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        """It may be nested. The outermost closes the file."""
+        with contextlib.ExitStack() as stack:
+            if self._buffer not in logger.handlers:
+                logger.addHandler(self._buffer)
+                stack.callback(self._close)
+            yield
+
+    def open(self, path: Path) -> None:
+        handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self._buffer.setTarget(handler)
+        self._buffer.flush()
+
+    def _close(self) -> None:
+        logger.removeHandler(self._buffer)
+        if self._buffer.target is not None:
+            self._buffer.target.close()
+            self._buffer.setTarget(None)

@@ -116,6 +116,15 @@ def test_a_job_that_raises_is_not_requeued(cluster):
     assert (field(job, "JobState"), field(job, "Restarts")) == ("FAILED", "0")
 
 
+def test_the_haiku_example_runs_from_its_yaml_file(cluster):
+    files = [ROOT / f"examples/haiku_mlp.{kind}" for kind in ("py", "yaml")]
+    command = [Path(sys.executable).with_name("flowtrain"), "run", files[0], "--config", files[1]]
+    run("sbatch", "--wait", ROOT / "examples/train.sbatch", *command)
+    last = stats_rows("train_log/haiku_mlp")[-1]
+    assert last["epoch_num"] == 20
+    assert last["val-error"] < 0.05
+
+
 def test_srun_with_two_tasks_trains_as_one_job(cluster):
     output = run("srun", "-n", "2", sys.executable, "-m", two_ranks.__name__, "{}")
     assert output.count("4 cpu devices in 2 processes") == 1

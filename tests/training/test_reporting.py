@@ -10,8 +10,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import optax
+import pytest
 from PIL import Image
 
+from flowtrain import FunctionalModel
 from tests.helpers import (
     Mlp,
     assert_close,
@@ -56,6 +59,14 @@ def test_piped_output_is_a_table_and_a_plain_line_an_epoch(capsys):
     assert f"validation_error {history(run, 'validation_error')[1]:.4g}" in epochs[1]
     assert not re.search("[\x1b\r]", out + err)
     assert all(line in Path("run/log.log").read_text() for line in out.splitlines())
+
+
+@pytest.mark.parametrize("mark", "/.")
+def test_a_large_models_table_goes_by_layer(mark, capsys):
+    params = {f"layer{mark}{i}{mark}w{j}": np.ones(2) for i in range(8) for j in range(10)}
+    model = FunctionalModel(params, lambda *_: 0.0, lambda *_: {"loss": 0.0}, optax.sgd(1))
+    trained(model=model)
+    assert len(re.findall(rf"layer\{mark}\d +\| 10 arrays .* 20 ", capsys.readouterr().out)) == 8
 
 
 def test_default_callbacks_can_be_replaced():

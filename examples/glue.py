@@ -1,0 +1,296 @@
+"""Fine-tune BERT on a GLUE task, and export a folder that transformers loads.
+
+    python examples/glue.py cola glue_data/CoLA --export bert-cola
+
+RESULT
+The folder holds the task's train.tsv and dev.tsv, as GLUE distributes them, or CoLA's raw files.
+Only CoLA was run in full, and --push-to-hub only against a local stand-in for the hub.
+"""
+
+import argparse
+import json
+import math
+import re
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from safetensors.numpy import load_file, save_file
+from scipy import stats
+from sklearn import metrics
+from tokenizers import Tokenizer
+
+from flowtrain import FunctionalModel, SyncMultiDeviceTrainer, TrainConfig
+from flowtrain.callbacks import Inferencer, InferenceRunner, ModelSaver, SendStat
+from flowtrain.dataflow import BucketByLength, DataFromList
+
+
+class Task(NamedTuple):
+    columns: list[str]  # one or two texts, then the label
+    classes: list[str]  # none for regression
+    metrics: list[str]
+
+
+PAIR, BINARY = ["sentence1", "sentence2"], ["0", "1"]
+ENTAILS = ["entailment", "not_entailment"]
+TASKS = {
+    "cola": Task(["sentence", "label"], BINARY, ["matthews"]),
+    "sst2": Task(["sentence", "label"], BINARY, ["accuracy"]),
+    "mrpc": Task(["#1 string", "#2 string", "quality"], BINARY, ["f1", "accuracy"]),
+    "stsb": Task([*PAIR, "score"], [], ["pearson", "spearman"]),
+    "qqp": Task(["question1", "question2", "is_duplicate"], BINARY, ["f1", "accuracy"]),
+    "mnli": Task([*PAIR, "gold_label"], ["entailment", "neutral", "contradiction"], ["accuracy"]),
+    "qnli": Task(["question", "sentence", "label"], ENTAILS, ["accuracy"]),
+    "rte": Task([*PAIR, "label"], ENTAILS, ["accuracy"]),
+    "wnli": Task([*PAIR, "label"], BINARY, ["accuracy"]),
+}
+METRICS = {
+    "matthews": metrics.matthews_corrcoef,
+    "accuracy": metrics.accuracy_score,
+    "f1": metrics.f1_score,
+    "pearson": lambda truth, guess: stats.pearsonr(truth, guess).statistic,
+    "spearman": lambda truth, guess: stats.spearmanr(truth, guess).statistic,
+}
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.txt"]
+
+
+def read_rows(path: Path) -> list[tuple[int, list[str]]]:
+    """The cells of each line that has any, with its number."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except (OSError, UnicodeError) as error:
+        raise SystemExit(f"Cannot read {path}, which must be UTF-8 text: {error}") from None
+    rows = [[cell.strip() for cell in line.split("\t")] for line in lines]
+    # In GLUE's files a quote is just text. A spreadsheet wraps each cell that has one in more.
+    if all(re.fullmatch('"([^"]|"")*"', cell) for row in rows for cell in row if '"' in cell):
+        rows = [[c[1:-1].replace('""', '"') if '"' in c else c for c in row] for row in rows]
+    return [(number, row) for number, row in enumerate(rows, 1) if any(row)]
+
+
+def read_tsv(path: Path, task_name: str) -> list[tuple[list[str], float]]:
+    """Each example's texts and label."""
+    task, rows, examples = TASKS[task_name], read_rows(path), []
+    header = [cell.lower() for cell in rows[0][1]] if rows else []
+    if set(task.columns) <= set(header):
+        del rows[0]
+    elif task_name == "cola":
+        header = ["source", "label", "mark", "sentence"]
+    else:
+        raise SystemExit(f"{path} must begin with a tab-separated header that has {task.columns}.")
+    for number, row in rows:
+        cells = dict(zip(header, row, strict=False))
+        if any(row[len(header) :]) or not set(task.columns) <= set(cells):
+            raise SystemExit(f"{path}, line {number}: expected {header} between tabs, not {row}.")
+        *texts, label = (cells[column] for column in task.columns)
+        try:
+            value = task.classes.index(label.lower()) if task.classes else float(label)
+        except ValueError:
+            value = math.nan
+        if not math.isfinite(value):
+            wanted = " or ".join(task.classes) or "a number such as 3.5"
+            raise SystemExit(f"{path}, line {number}: the label must be {wanted}, not {label!r}.")
+        examples.append((texts, value))
+    if not examples:
+        raise SystemExit(f"{path} has no examples.")
+    return examples
+
+
+def splits(folder: Path, task: str) -> dict[str, list[Path]]:
+    if task == "cola" and (folder / "in_domain_train.tsv").exists():
+        dev = [folder / "in_domain_dev.tsv", folder / "out_of_domain_dev.tsv"]
+        return {"train": [folder / "in_domain_train.tsv"], "dev": dev}
+    names = ["dev_matched", "dev_mismatched"] if task == "mnli" else ["dev"]
+    return {name: [folder / f"{name}.tsv"] for name in ["train", *names]}
+
+
+def dataflow(paths: list[Path], tokenizer: Tokenizer, args: Any, shuffle: bool) -> BucketByLength:
+    points = []
+    for texts, label in (example for path in paths for example in read_tsv(path, args.task)):
+        tokens = tokenizer.encode(*texts)
+        points.append({"ids": tokens.ids, "types": tokens.type_ids, "label": label})
+    ds = DataFromList(points, shuffle=shuffle)
+    return BucketByLength(ds, args.batch, args.lengths, pad={"ids": 0, "types": 0}, mask="mask")
+
+
+def pretrained(folder: Path, outputs: int, seed: int) -> dict[str, np.ndarray]:
+    """The encoder's weights, under the names that transformers uses, and a new classifier."""
+    params = {
+        name.replace(".gamma", ".weight").replace(".beta", ".bias"): array.astype(np.float32)
+        for name, array in load_file(folder / "model.safetensors").items()
+        if name.startswith("bert.") and not name.endswith("position_ids")
+    }
+    shape = outputs, len(params["bert.pooler.dense.bias"])
+    params["classifier.weight"] = np.float32(np.random.default_rng(seed).normal(0, 0.02, shape))
+    params["classifier.bias"] = np.zeros(outputs, np.float32)
+    return params
+
+
+def bert(config: dict[str, Any], params: dict[str, Any], batch: Any, ctx: Any) -> jax.Array:
+    def dense(name: str, x: jax.Array) -> jax.Array:
+        return jnp.einsum("...i,oi->...o", x, params[f"{name}.weight"]) + params[f"{name}.bias"]
+
+    def norm(name: str, x: jax.Array) -> jax.Array:
+        x = jax.nn.standardize(x, epsilon=config["layer_norm_eps"])
+        return x * params[f"{name}.LayerNorm.weight"] + params[f"{name}.LayerNorm.bias"]
+
+    def dropout(x: jax.Array, rate: float = config["hidden_dropout_prob"]) -> jax.Array:
+        if not ctx.training:
+            return x
+        return x * jax.random.bernoulli(ctx.rng(), 1 - rate, x.shape) / (1 - rate)
+
+    def attend(name: str, x: jax.Array) -> jax.Array:
+        heads = *x.shape[:2], config["num_attention_heads"], -1
+        q, k, v = (dense(f"{name}.{part}", x).reshape(heads) for part in ("query", "key", "value"))
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / math.sqrt(q.shape[-1])
+        weights = jax.nn.softmax(scores, where=batch["mask"][:, None, None])
+        weights = dropout(weights, config["attention_probs_dropout_prob"])
+        return jnp.einsum("bhqk,bkhd->bqhd", weights, v).reshape(x.shape)
+
+    def add(name: str, x: jax.Array, update: jax.Array) -> jax.Array:
+        return norm(name, x + dropout(dense(f"{name}.dense", update)))
+
+    positions = jnp.arange(batch["ids"].shape[1])
+    indices = {"word": batch["ids"], "token_type": batch["types"], "position": positions}
+    x = sum(params[f"bert.embeddings.{kind}_embeddings.weight"][i] for kind, i in indices.items())
+    x = dropout(norm("bert.embeddings", x))
+    for layer in (f"bert.encoder.layer.{i}" for i in range(config["num_hidden_layers"])):
+        x = add(f"{layer}.attention.output", x, attend(f"{layer}.attention.self", x))
+        hidden = jax.nn.gelu(dense(f"{layer}.intermediate.dense", x), approximate=False)
+        x = add(f"{layer}.output", x, hidden)
+    return dense("classifier", dropout(jnp.tanh(dense("bert.pooler.dense", x[:, 0]))))
+
+
+def loss(logits: jax.Array, batch: Any, ctx: Any) -> dict[str, jax.Array]:
+    if logits.shape[1] == 1:
+        return {"loss": (logits[:, 0] - batch["label"]) ** 2}
+    return {"loss": optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"])}
+
+
+def build_model(folder: Path, task: Task, rate: Any, seed: int = 0) -> FunctionalModel:
+    config = json.loads((folder / "config.json").read_text())
+    params = pretrained(folder, len(task.classes) or 1, seed)
+    decayed = {name: array.ndim > 1 for name, array in params.items()}  # no bias, no LayerNorm
+    adamw = optax.inject_hyperparams(optax.adamw)(rate, eps=1e-6, weight_decay=0.01, mask=decayed)
+    return FunctionalModel(params, lambda *inputs: bert(config, *inputs), loss, adamw)
+
+
+class Score(Inferencer):
+    """A task's metrics, over the whole of one validation set."""
+
+    def __init__(self, split: str, task: Task) -> None:
+        self.metrics = {f"{split}-{name}": METRICS[name] for name in task.metrics}
+
+    def reset(self) -> None:
+        self.truth, self.guess = [], []
+
+    def update(self, logits: np.ndarray, values: Any, batch: Any) -> None:
+        self.truth.extend(batch["label"])
+        self.guess.extend(logits.argmax(-1) if logits.shape[1] > 1 else logits[:, 0])
+
+    def result(self) -> dict[str, float]:
+        return {name: metric(self.truth, self.guess) for name, metric in self.metrics.items()}
+
+
+def export(params: Any, source: Path, scores: dict[str, float], args: Any) -> None:
+    args.export.mkdir(parents=True, exist_ok=True)
+    save_file(params, args.export / "model.safetensors", metadata={"format": "pt"})
+    labels = TASKS[args.task].classes or ["score"]
+    config = json.loads((source / "config.json").read_text()) | {
+        "architectures": ["BertForSequenceClassification"],
+        "id2label": dict(enumerate(labels)),
+        "label2id": {label: number for number, label in enumerate(labels)},
+        "problem_type": "single_label_classification" if len(labels) > 1 else "regression",
+    }
+    (args.export / "config.json").write_text(json.dumps(config, indent=2))
+    for name in TOKENIZER_FILES:
+        if (source / name).exists():
+            shutil.copyfile(source / name, args.export / name)
+    is_local = Path(args.model).is_dir()
+    facts = huggingface_hub.ModelCardData(
+        base_model=None if is_local else args.model,
+        datasets=["nyu-mll/glue"],
+        library_name="transformers",
+        pipeline_tag="text-classification",
+    )
+    (args.export / "README.md").write_text(
+        f"---\n{facts.to_yaml()}\n---\n# {Path(args.model).name}, fine-tuned on {args.task}\n\n"
+        f"Trained with flowtrain for {args.epochs} epochs at batch {args.batch}, with AdamW at "
+        f"{args.lr} decaying linearly.\n\n| Metric | Value |\n| --- | --- |\n"
+        + "".join(f"| {name} | {value:.4f} |\n" for name, value in scores.items()),
+        encoding="utf-8",
+    )
+
+
+def parse_args() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("data", type=Path, help="the task's folder of .tsv files")
+    parser.add_argument("--model", default="google-bert/bert-base-cased", help="a name or folder")
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--lr", type=float, default=2e-5)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--lengths", type=int, nargs="+", default=[12, 16, 24, 48, 80, 128], help="of the buckets"
+    )
+    parser.add_argument("--export", type=Path, metavar="DIR", help="for the trained model")
+    parser.add_argument("--push-to-hub", metavar="USER/NAME", help="uploads what --export wrote")
+    parser.add_argument("--notify", metavar="URL", help="a webhook, or ntfy://<topic>")
+    parser.add_argument("--log-dir", help="by default train_log/glue-<task>")
+    args = parser.parse_args()
+    if args.push_to_hub and not args.export:
+        parser.error("--push-to-hub needs --export DIR")
+    if args.export and args.export.resolve() == Path(args.model).resolve():
+        parser.error("--export would overwrite --model; choose another folder")
+    return args
+
+
+def main() -> None:
+    args = parse_args()
+    task, source = TASKS[args.task], Path(args.model)
+    if not source.is_dir():
+        files = ["config.json", "model.safetensors", *TOKENIZER_FILES]
+        source = Path(huggingface_hub.snapshot_download(args.model, allow_patterns=files))
+    tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(max(args.lengths))
+    flows = {
+        name: dataflow(paths, tokenizer, args, shuffle=name == "train")
+        for name, paths in splits(args.data, args.task).items()
+    }
+    train = flows.pop("train")
+    steps = sum(len(batch["label"]) == args.batch for batch in train)
+
+    schedule = optax.linear_schedule(args.lr, 0, args.epochs * steps)
+    runners = [InferenceRunner(ds, Score(name, task), prefix=name) for name, ds in flows.items()]
+    config = TrainConfig(
+        model=build_model(source, task, schedule, args.seed),
+        dataflow=train,
+        callbacks=[ModelSaver(max_to_keep=2), *runners],
+        max_epoch=args.epochs,
+        log_dir=args.log_dir or f"train_log/glue-{args.task}",
+        seed=args.seed,
+    )
+    names = [f"{split}-{metric}" for split in flows for metric in task.metrics]
+    if args.notify:
+        config.callbacks.append(SendStat(args.notify, names))
+    trainer = SyncMultiDeviceTrainer(config)
+    trainer.train()
+
+    if args.export:
+        export(trainer.params, source, trainer.evaluate(), args)
+    if args.push_to_hub:
+        repo = huggingface_hub.create_repo(args.push_to_hub, private=True, exist_ok=True)
+        files = ["README.md", "config.json", "model.safetensors", *TOKENIZER_FILES]
+        huggingface_hub.upload_folder(
+            repo_id=repo.repo_id, folder_path=args.export, allow_patterns=files
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,191 @@
+"""Fine-tune GPT-2 on a text file, with sharding and accumulation, and then write with it.
+
+    python examples/gpt2.py tinyshakespeare.txt
+    JAX_NUM_CPU_DEVICES=4 python examples/gpt2.py tinyshakespeare.txt --fsdp 2 --tensor 2
+
+RESULT
+"""
+
+import argparse
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax.sharding import PartitionSpec as P
+from tokenizers import Tokenizer
+
+import flowtrain
+from flowtrain import ModelDesc, ParamRestore, Predictor, ShardedTrainer, TrainConfig, Weighted
+from flowtrain.callbacks import Inferencer, InferenceRunner, ModelSaver
+from flowtrain.dataflow import BatchData, DataFromArrays
+
+PADDING = -1
+# From the names in transformers to those of the module below.
+RENAME = {
+    r"^transformer\.": "",
+    r"(wte|wpe)\.weight": r"\1.embedding",
+    r"(ln_\w)\.weight": r"\1.scale",
+    r"\.weight": ".kernel",
+    r"(attn|mlp)\.c_(attn|fc)": r"\1_in",
+    r"(attn|mlp)\.c_proj": r"\1_out",
+}
+RULES = [("_in/kernel", P("fsdp", "tensor")), ("_out/kernel", P("tensor", "fsdp"))]
+
+
+class Block(nnx.Module):
+    def __init__(self, config: dict[str, Any], rngs: nnx.Rngs) -> None:
+        width, epsilon, self.heads = (
+            config["n_embd"],
+            config["layer_norm_epsilon"],
+            config["n_head"],
+        )
+        self.ln_1 = nnx.LayerNorm(width, epsilon=epsilon, rngs=rngs)
+        self.attn_in = nnx.Linear(width, 3 * width, rngs=rngs)
+        self.attn_out = nnx.Linear(width, width, rngs=rngs)
+        self.ln_2 = nnx.LayerNorm(width, epsilon=epsilon, rngs=rngs)
+        self.mlp_in = nnx.Linear(width, 4 * width, rngs=rngs)
+        self.mlp_out = nnx.Linear(4 * width, width, rngs=rngs)
+        self.dropout = nnx.Dropout(config["resid_pdrop"], rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        heads = self.attn_in(self.ln_1(x)).reshape(*x.shape[:2], 3 * self.heads, -1)
+        mixed = jax.nn.dot_product_attention(*jnp.split(heads, 3, axis=2), is_causal=True)
+        x += self.dropout(self.attn_out(mixed.reshape(x.shape)))
+        return x + self.dropout(self.mlp_out(nnx.gelu(self.mlp_in(self.ln_2(x)))))
+
+
+class GPT2(nnx.Module):
+    def __init__(self, config: dict[str, Any], rngs: nnx.Rngs) -> None:
+        self.wte = nnx.Embed(config["vocab_size"], config["n_embd"], rngs=rngs)
+        self.wpe = nnx.Embed(config["n_positions"], config["n_embd"], rngs=rngs)
+        self.h = nnx.List([Block(config, rngs) for _ in range(config["n_layer"])])
+        self.ln_f = nnx.LayerNorm(config["n_embd"], epsilon=config["layer_norm_epsilon"], rngs=rngs)
+
+    def features(self, ids: jax.Array) -> jax.Array:
+        x = self.wte(ids) + self.wpe(jnp.arange(ids.shape[1]))
+        for block in self.h:
+            x = block(x)
+        return self.ln_f(x)
+
+
+class Model(ModelDesc):
+    def __init__(self, folder: Path, rate: Any) -> None:
+        self.config, self.rate = json.loads((folder / "config.json").read_text()), rate
+
+    def build(self, rngs: nnx.Rngs) -> GPT2:
+        return GPT2(self.config, rngs)
+
+    def forward(self, net: GPT2, batch: Any, ctx: Any) -> jax.Array:
+        return net.wte.attend(net.features(batch["ids"]))
+
+    def loss(self, logits: jax.Array, batch: Any, ctx: Any) -> dict[str, Weighted]:
+        nats = optax.softmax_cross_entropy_with_integer_labels(logits, batch["next"])
+        return {"loss": Weighted(nats, batch["next"] != PADDING)}
+
+    def optimizer(self) -> optax.GradientTransformation:
+        adam = optax.inject_hyperparams(optax.adam)(learning_rate=self.rate)
+        return optax.chain(optax.clip_by_global_norm(1), adam)
+
+
+class Perplexity(Inferencer):
+    def reset(self) -> None:
+        self.nats = []
+
+    def update(self, outputs: Any, values: Any, batch: Any) -> None:
+        nats, real = values["loss"]
+        self.nats.extend(nats[real])
+
+    def result(self) -> dict[str, float]:
+        return {"perplexity": np.exp(np.mean(self.nats, dtype=np.float64))}
+
+
+def generate(net: GPT2, batch: Any, ctx: Any, tokens: int) -> jax.Array:
+    """Samples among the 40 likeliest tokens. For brevity it keeps no cache of keys and values."""
+    key, start = ctx.rng(), batch["ids"].shape[1]
+
+    def one(position: jax.Array, ids: jax.Array) -> jax.Array:
+        logits = net.wte.attend(net.features(ids)[:, position - 1])
+        logits = jnp.where(logits < jax.lax.top_k(logits, 40)[0][:, -1:], -jnp.inf, logits)
+        drawn = jax.random.categorical(jax.random.fold_in(key, position), logits / 0.8)
+        return ids.at[:, position].set(drawn)
+
+    return jax.lax.fori_loop(
+        start, start + tokens, one, jnp.pad(batch["ids"], [(0, 0), (0, tokens)])
+    )
+
+
+def windows(ids: list[int], length: int) -> dict[str, np.ndarray]:
+    """Rows of `length` in which each token but the first is a target once."""
+    padding = (0, -(len(ids) - 1) % length)
+    return {
+        "ids": np.pad(ids[:-1], padding).reshape(-1, length),
+        "next": np.pad(ids[1:], padding, constant_values=PADDING).reshape(-1, length),
+    }
+
+
+def pretrained(folder: Path) -> ParamRestore:
+    return ParamRestore(folder / "model.safetensors", rename=RENAME)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("text", type=Path, help="a UTF-8 file, whose last tenth is held out")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or folder")
+    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--steps-per-epoch", type=int, default=25)
+    parser.add_argument("--batch", type=int, default=8, help="rows in each update")
+    parser.add_argument("--length", type=int, default=128, help="tokens in each row")
+    parser.add_argument("--accumulate", type=int, default=2, help="micro-batches in each update")
+    parser.add_argument("--fsdp", type=int, default=1)
+    parser.add_argument("--tensor", type=int, default=1)
+    parser.add_argument("--prompt", default="ROMEO:\n")
+    parser.add_argument("--tokens", type=int, default=60, help="how many to write")
+    parser.add_argument("--log-dir", default="train_log/gpt2")
+    args = parser.parse_args()
+    flowtrain.init_distributed()
+
+    if not (folder := Path(args.model)).is_dir():
+        files = ["config.json", "model.safetensors", "tokenizer.json"]
+        folder = Path(huggingface_hub.snapshot_download(args.model, allow_patterns=files))
+    model = Model(folder, optax.linear_schedule(1e-4, 0, args.epochs * args.steps_per_epoch))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    prompt, most = tokenizer.encode(args.prompt).ids, model.config["n_positions"]
+    if not prompt or max(args.length, len(prompt) + args.tokens) > most:
+        parser.error(f"--prompt needs text; it with --tokens, and --length, must fit {most} tokens")
+    ids = tokenizer.encode(args.text.read_text(encoding="utf-8-sig")).ids
+    cut = len(ids) * 9 // 10
+    train = DataFromArrays(windows(ids[:cut], args.length), shuffle=True)
+    test = DataFromArrays(windows(ids[cut - 1 :], args.length))
+
+    config = TrainConfig(
+        model=model,
+        dataflow=BatchData(train, args.batch),
+        callbacks=[
+            ModelSaver(max_to_keep=2),
+            InferenceRunner(BatchData(test, args.batch // args.accumulate), Perplexity()),
+        ],
+        session_init=pretrained(folder),
+        accumulate=args.accumulate,
+        steps_per_epoch=args.steps_per_epoch,
+        max_epoch=args.epochs,
+        log_dir=args.log_dir,
+    )
+    trainer = ShardedTrainer(config, fsdp=args.fsdp, tensor=args.tensor, rules=RULES)
+    if trainer.global_step == 0:
+        print(f"Perplexity before training: {trainer.evaluate()['perplexity']:.2f}")
+    trainer.train()
+
+    write = functools.partial(generate, tokens=args.tokens)
+    (written,) = Predictor(model, ParamRestore(args.log_dir), write)({"ids": np.array([prompt])})
+    print(tokenizer.decode(written))
+
+
+if __name__ == "__main__":
+    main()

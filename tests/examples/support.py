@@ -1,0 +1,157 @@
+"""Running the examples in this process, on tiny data and tiny pretrained models."""
+
+import importlib.util
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from flowtrain import SyncMultiDeviceTrainer
+from flowtrain.callbacks import ModelSaver
+from tests.helpers import ROOT, Crash, idx_bytes, stats_rows
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "good", "bad", "a", "day", "very"]
+
+
+def load(name):
+    """With one device, which compiles quickest."""
+    spec = importlib.util.spec_from_file_location(f"example_{name}", ROOT / f"examples/{name}.py")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.SyncMultiDeviceTrainer = lambda config: SyncMultiDeviceTrainer(config, 1)
+    return module
+
+
+def run(module, *args):
+    with mock.patch.object(sys, "argv", [module.__file__, *map(str, args)]):
+        module.main()
+
+
+def run_with_a_break(module, *args):
+    """Two epochs in the folder "run", with a crash between them. Returns the stats."""
+
+    def crash(saver):
+        if saver.epoch_num == 2:
+            raise Crash
+
+    args = *args, "--epochs", 2, "--log-dir", "run"
+    with mock.patch.object(ModelSaver, "before_epoch", crash), pytest.raises(Crash):
+        run(module, *args)
+    run(module, *args)
+    rows = stats_rows()
+    assert "Restored step" in Path("run/log.log").read_text()
+    assert [row["global_step"] for row in rows] == list(range(1, len(rows) + 1))
+    return rows
+
+
+def shades(count, rng, shape):
+    """Noisy images whose brightness tells their label, one of three."""
+    labels = np.arange(count) % 3
+    noise = rng.integers(0, 40, (count, *shape))
+    return np.uint8(noise + 100 * labels.reshape(-1, *[1] * len(shape))), labels
+
+
+def write_idx(folder, train=128, test=32):
+    Path(folder).mkdir()
+    for prefix, count in (("train", train), ("t10k", test)):
+        arrays = shades(count, np.random.default_rng(count), (28, 28))
+        for name, array in zip(("images", "labels"), arrays, strict=True):
+            Path(folder, f"{prefix}-{name}-idx{array.ndim}-ubyte").write_bytes(idx_bytes(array))
+    return folder
+
+
+def write_ilsvrc(folder, real_data, classes=8):
+    """Some real JPEGs, each its own class. The flat validation folder holds them again."""
+    Path(folder, "val").mkdir(parents=True)
+    lines = ["ImageId,PredictionString"]
+    for number, path in enumerate(sorted((real_data / "images/imagenet").iterdir())[:classes], 1):
+        synset, name = path.name[:9], f"ILSVRC2012_val_{number:08d}"
+        Path(folder, "train", synset).mkdir(parents=True)
+        Path(folder, "train", synset, f"{synset}_1.JPEG").symlink_to(path)
+        Path(folder, "val", f"{name}.JPEG").symlink_to(path)
+        lines.append(f"{name},{synset} 0 0 1 1")
+    Path(folder, "LOC_val_solution.csv").write_text("\n".join(lines))
+    return folder
+
+
+def _write_model(folder, config, shapes, template):
+    Path(folder).mkdir()
+    rng = np.random.default_rng(0)
+    weights = {name: np.float32(rng.normal(0, 0.3, shape)) for name, shape in shapes.items()}
+    scales = [n for n in weights if n.endswith("gamma") or ("ln_" in n and n.endswith("weight"))]
+    save_file(weights | {n: weights[n] + 1 for n in scales}, Path(folder, "model.safetensors"))
+    Path(folder, "config.json").write_text(json.dumps(config))
+    tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(WORDS)}, "[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    if template:
+        tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    tokenizer.save(str(Path(folder, "tokenizer.json")))
+    return folder
+
+
+def write_bert(folder):
+    config = {
+        "model_type": "bert",
+        "vocab_size": len(WORDS),
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "max_position_embeddings": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "layer_norm_eps": 1e-12,
+        "hidden_dropout_prob": 0.1,
+        "attention_probs_dropout_prob": 0.1,
+    }
+    tables = {"word": len(WORDS), "token_type": 2, "position": 16}
+    shapes = {f"bert.embeddings.{kind}_embeddings.weight": (n, 8) for kind, n in tables.items()}
+    outputs = [f"encoder.layer.0.{name}" for name in ("attention.output", "output")]
+    for name in ["embeddings", *outputs]:
+        shapes |= {f"bert.{name}.LayerNorm.{kind}": (8,) for kind in ("gamma", "beta")}
+    attention = [f"encoder.layer.0.attention.self.{name}" for name in ("query", "key", "value")]
+    dense = [f"{name}.dense" for name in [*outputs, "encoder.layer.0.intermediate", "pooler"]]
+    for name in attention + dense:
+        shapes |= {f"bert.{name}.weight": (8, 8), f"bert.{name}.bias": (8,)}
+    return _write_model(folder, config, shapes, template=True)
+
+
+def write_gpt2(folder):
+    config = {
+        "vocab_size": 48,
+        "n_positions": 16,
+        "n_embd": 8,
+        "n_head": 2,
+        "n_layer": 1,
+        "layer_norm_epsilon": 1e-5,
+        "resid_pdrop": 0.1,
+    }
+    layers = {"ln_f": (8,), "h.0.ln_1": (8,), "h.0.ln_2": (8,)}
+    layers |= {"h.0.attn.c_attn": (8, 24), "h.0.attn.c_proj": (8, 8)}
+    layers |= {"h.0.mlp.c_fc": (8, 32), "h.0.mlp.c_proj": (32, 8)}
+    shapes = {"transformer.wte.weight": (48, 8), "transformer.wpe.weight": (16, 8)}
+    for name, shape in layers.items():
+        shapes |= {f"transformer.{name}.weight": shape, f"transformer.{name}.bias": shape[-1:]}
+    return _write_model(folder, config, shapes, template=False)
+
+
+def write_tsv(path, rows):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text("".join("\t".join(map(str, row)) + "\n" for row in rows))
+
+
+def write_task(folder, task):
+    """Sentences in which one word tells the label: CoLA's layout, or STS-B's."""
+    texts = ["a good day", "a bad day", "a very very very good day", "a very very very bad day"]
+    for name, count in (("train", 800), ("dev", 11)):
+        chosen = [texts[i % 4] for i in range(count)]
+        if task == "cola":
+            rows = [("x", int("good" in text), "", text) for text in chosen]
+        else:
+            rows = [(i, "a day", text, 4.5 * ("good" in text)) for i, text in enumerate(chosen)]
+            rows.insert(0, ("index", "sentence1", "sentence2", "score"))
+        write_tsv(f"{folder}/{name}.tsv", rows)
+    return folder
