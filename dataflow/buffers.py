@@ -43,9 +43,11 @@ class BucketByLength(Stage):
     first of them decides the bucket. `mask` names a new boolean field that is true on its real
     entries. Each bucket's last batch may be short, as with `BatchData`.
 
-    >>> ds = BucketByLength([{"ids": [7]}, {"ids": [8, 9]}], 2, [4], pad={"ids": 0}, mask="real")
-    >>> [(batch["ids"].tolist(), int(batch["real"].sum())) for batch in ds]
-    [([[7, 0, 0, 0], [8, 9, 0, 0]], 3)]
+    Examples:
+        >>> points = [{"ids": [7]}, {"ids": [8, 9]}]
+        >>> ds = BucketByLength(points, 2, [4], pad={"ids": 0}, mask="real")
+        >>> [(batch["ids"].tolist(), int(batch["real"].sum())) for batch in ds]
+        [([[7, 0, 0, 0], [8, 9, 0, 0]], 3)]
     """
 
     def __init__(

@@ -32,9 +32,10 @@ class FixedSizeData(Stage):
 
     A stream of unknown length is started afresh for each pass instead.
 
-    >>> ds = FixedSizeData([0, 1, 2], 2)
-    >>> [x for x in ds], [x for x in ds]
-    ([0, 1], [2, 0])
+    Examples:
+        >>> ds = FixedSizeData([0, 1, 2], 2)
+        >>> [x for x in ds], [x for x in ds]
+        ([0, 1], [2, 0])
     """
 
     def __init__(self, ds: Any, size: int) -> None:
@@ -51,8 +52,9 @@ class ConcatData(Stage):
 class JoinData(Stage):
     """Datapoints with the fields of one from each flow, until the shortest flow ends.
 
-    >>> list(JoinData([[{"a": 1}], [{"b": 2}]]))
-    [{'a': 1, 'b': 2}]
+    Examples:
+        >>> list(JoinData([[{"a": 1}], [{"b": 2}]]))
+        [{'a': 1, 'b': 2}]
     """
 
     def __init__(self, flows: Sequence[Any]) -> None:

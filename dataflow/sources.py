@@ -19,8 +19,9 @@ class DataFromArrays(Stage):
 
     Memory-mapped arrays stay on disk.
 
-    >>> [int(point["x"]) for point in DataFromArrays({"x": np.arange(3)})]
-    [0, 1, 2]
+    Examples:
+        >>> [int(point["x"]) for point in DataFromArrays({"x": np.arange(3)})]
+        [0, 1, 2]
     """
 
     def __init__(self, arrays: Any, shuffle: bool = False) -> None:
@@ -104,9 +105,10 @@ class DataFromPasses(Stage):
 
     Passes count from 0, and the length is that of pass 0.
 
-    >>> curriculum = DataFromPasses(lambda number: list(range(number + 2)))
-    >>> [point for point in curriculum], [point for point in curriculum]
-    ([0, 1], [0, 1, 2])
+    Examples:
+        >>> curriculum = DataFromPasses(lambda number: list(range(number + 2)))
+        >>> [point for point in curriculum], [point for point in curriculum]
+        ([0, 1], [0, 1, 2])
     """
 
     def __init__(self, fn: Callable[[int], Any]) -> None:

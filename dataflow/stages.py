@@ -29,8 +29,9 @@ class MapData(Stage):
     A flow that may drop is read once to learn its length. `drops=False` promises that `fn` never
     returns None, which spares that.
 
-    >>> list(MapData([1, 2, 3], lambda x: 10 * x if x != 2 else None))
-    [10, 30]
+    Examples:
+        >>> list(MapData([1, 2, 3], lambda x: 10 * x if x != 2 else None))
+        [10, 30]
     """
 
     def __init__(self, ds: Any, fn: Callable[[Any], Any], *, drops: bool = True) -> None:
@@ -98,8 +99,9 @@ class BatchData(Stage):
     The last batch of a pass may be short. Training always skips it; `remainder=False` drops it for
     every reader. `collate` replaces stacking: it turns a list of datapoints into a batch.
 
-    >>> [batch["x"].tolist() for batch in BatchData([{"x": x} for x in range(3)], 2)]
-    [[0, 1], [2]]
+    Examples:
+        >>> [batch["x"].tolist() for batch in BatchData([{"x": x} for x in range(3)], 2)]
+        [[0, 1], [2]]
     """
 
     def __init__(

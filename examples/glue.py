@@ -8,6 +8,7 @@ Only CoLA was run in full, and --push-to-hub only against a local stand-in for t
 """
 
 import argparse
+import contextlib
 import json
 import math
 import re
@@ -65,11 +66,19 @@ def read_rows(path: Path) -> list[tuple[int, list[str]]]:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except (OSError, UnicodeError) as error:
         raise SystemExit(f"Cannot read {path}, which must be UTF-8 text: {error}") from None
-    rows = [[cell.strip() for cell in line.split("\t")] for line in lines]
+    rows = [[" ".join(cell.split()) for cell in line.split("\t")] for line in lines]
     # In GLUE's files a quote is just text. A spreadsheet wraps each cell that has one in more.
     if all(re.fullmatch('"([^"]|"")*"', cell) for row in rows for cell in row if '"' in cell):
         rows = [[c[1:-1].replace('""', '"') if '"' in c else c for c in row] for row in rows]
     return [(number, row) for number, row in enumerate(rows, 1) if any(row)]
+
+
+def label_value(label: str, classes: list[str]) -> float | None:
+    with contextlib.suppress(ValueError):
+        if not classes:
+            return float(label) if math.isfinite(float(label)) else None
+        return [0, 1].index(float(label)) if classes == BINARY else classes.index(label.lower())
+    return None
 
 
 def read_tsv(path: Path, task_name: str) -> list[tuple[list[str], float]]:
@@ -87,11 +96,9 @@ def read_tsv(path: Path, task_name: str) -> list[tuple[list[str], float]]:
         if any(row[len(header) :]) or not set(task.columns) <= set(cells):
             raise SystemExit(f"{path}, line {number}: expected {header} between tabs, not {row}.")
         *texts, label = (cells[column] for column in task.columns)
-        try:
-            value = task.classes.index(label.lower()) if task.classes else float(label)
-        except ValueError:
-            value = math.nan
-        if not math.isfinite(value):
+        if not any(texts):
+            raise SystemExit(f"{path}, line {number} has no text. Remove it.")
+        if (value := label_value(label, task.classes)) is None:
             wanted = " or ".join(task.classes) or "a number such as 3.5"
             raise SystemExit(f"{path}, line {number}: the label must be {wanted}, not {label!r}.")
         examples.append((texts, value))

@@ -124,6 +124,7 @@ class Trainer:
 
     @property
     def monitors(self) -> Monitors:
+        """Where to log stats and read them."""
         return self._run.monitors
 
     def _folder(self) -> RunFolder:

@@ -1,5 +1,6 @@
-"""Blocks marked `python` are whole programs, and run. Fragments are marked `py`."""
+"""A page's blocks marked `python` make one program, which is run. Fragments are marked `py`."""
 
+import importlib
 import re
 
 import pytest
@@ -9,16 +10,29 @@ from tests.helpers import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+def blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 @pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.name)
 def test_a_pages_code_runs_and_its_links_lead_somewhere(page):
-    for code in blocks(page):
-        exec(code, {"__name__": "example"})
+    exec("\n".join(blocks(page)), {"__name__": "example"})
+    for fragment in blocks(page, "py"):
+        compile(fragment, page.name, "exec")
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists()
+
+
+@pytest.mark.parametrize(
+    "module", ["", ".callbacks", ".dataflow", ".dataflow.imgaug", ".dataflow.dataset", ".compat"]
+)
+def test_each_public_name_has_a_docstring_and_a_place_in_the_manual(module):
+    imported = importlib.import_module(f"flowtrain{module}")
+    manual = "".join(page.read_text() for page in PAGES)
+    assert f"::: flowtrain{module}\n" in manual
+    for name in imported.__all__:
+        assert getattr(imported, name).__doc__, name
+        assert re.search(rf"\b{name}\b", manual), name
 
 
 @pytest.mark.usefixtures("_fashion_mnist")

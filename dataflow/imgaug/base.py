@@ -61,12 +61,15 @@ class ImageAugmentor(Augmentor):
         return None
 
     def apply(self, image: Array, drawn: Any) -> Array:
+        """Returns the new image."""
         raise NotImplementedError(f"{type(self).__name__} must define apply(self, image, drawn).")
 
     def apply_mask(self, mask: Array, drawn: Any) -> Array:
+        """Returns the new mask, whose values must not be blended."""
         return mask
 
     def apply_points(self, points: Array, drawn: Any) -> Array:
+        """Returns the new (x, y) rows."""
         return points
 
     def _run(self, sample: Sample, keys: Keys) -> Sample:

@@ -9,6 +9,8 @@ from .stats import Stats
 
 
 class Monitors:
+    """A trainer's `monitors`."""
+
     def __init__(self, stats: Stats) -> None:
         self._stats = stats
 

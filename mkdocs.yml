@@ -1,0 +1,33 @@
+site_name: flowtrain
+theme: readthedocs
+nav:
+  - index.md
+  - models.md
+  - dataflow.md
+  - callbacks.md
+  - notifications.md
+  - checkpoints.md
+  - scaling.md
+  - performance.md
+  - examples.md
+  - tensorpack.md
+  - api.md
+  - architecture.md
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            filters: ["!^_", "^__init__$", "^__call__$"]
+            merge_init_into_class: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+            heading_level: 2
