@@ -17,8 +17,6 @@ class NaNCheck(Builtin, Monitor):
     It hears a few steps late, but always before the next validation or checkpoint.
     """
 
-    phase = "report"
-
     def process_scalars(self, records: Sequence[Record]) -> None:
         for step, _, scalars in records:
             if not math.isfinite(loss := scalars.get("loss", 0.0)):
@@ -33,10 +31,8 @@ class DivergenceGuard(Builtin, Monitor):
     spikes. After `max_tries` rollbacks in a run, the next divergence is an error.
     """
 
-    phase = "report"
-
     def __init__(
-        self, max_tries: int = 3, spike: float | None = 10.0, skip_batches: int = 2
+        self, *, max_tries: int = 3, spike: float | None = 10.0, skip_batches: int = 2
     ) -> None:
         if spike is not None and not spike > 0:
             raise ValueError(f"spike must be above 0, or None, but it is {spike}.")
@@ -51,9 +47,10 @@ class DivergenceGuard(Builtin, Monitor):
         self._run.guard = self._policy
 
     def before_train(self) -> None:
-        if self._run.saving.regular is None:
+        if self._run.saving.regular is None or self._run.saving.regular.keep == 1:
             raise ValueError(
-                "DivergenceGuard needs checkpoints. Add a ModelSaver to the callbacks."
+                "DivergenceGuard needs checkpoints, of which the newest may be spoilt. Add a "
+                "ModelSaver to the callbacks, with max_to_keep of 2 or more."
             )
         self._run.saving.unsaved |= not self.global_step  # a checkpoint to go back to
 

@@ -15,8 +15,6 @@ from ..run.callback import Builtin, Monitor, Record
 class TFEventWriter(Builtin, Monitor):
     """Writes scalars and images for TensorBoard, to a new event file at each launch."""
 
-    phase = "report"
-
     def __init__(self) -> None:
         self._file: Any = None
 

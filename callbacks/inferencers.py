@@ -57,7 +57,7 @@ class ScalarStats(StockInferencer):
             mean.add(values[name], datapoints.batch_size(batch))
 
     def _stat(self, name: str) -> str:
-        prefix = self._runner.prefix if self._prefix is None else self._prefix
+        prefix = self._runner._prefix if self._prefix is None else self._prefix
         return f"{prefix}_{name}" if prefix else name
 
     def result(self) -> Mapping[str, float]:
@@ -114,7 +114,7 @@ class SavePredictions(StockInferencer):
             np.savez(file, **arrays)
             folder = runner._run.folder.path / PREDICTIONS
             folder.mkdir(parents=True, exist_ok=True)
-            name = f"{file_name(runner.prefix)}-step-{runner.global_step}.npz"
+            name = f"{file_name(runner._prefix)}-step-{runner.global_step}.npz"
             durable.write(folder / name, file.getvalue())
         self.reset()
         return {}

@@ -83,8 +83,6 @@ def _display() -> _Display:
 class ProgressBar(Builtin, Monitor):
     """Shows progress and the time left. Logs each epoch's stats, the model's as epoch means."""
 
-    phase = "report"
-
     def __init__(self) -> None:
         self._display: _Display | None = None
         self._sums: dict[str, float] = {}

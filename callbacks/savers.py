@@ -92,20 +92,27 @@ class MinSaver(Builtin):
 
     def trigger_step(self, metrics: Mapping[str, float]) -> None:
         # A value logged in mid-epoch cannot wait: the next step consumes its weights.
-        if self._run.stats.put_at.get(self._stat) == self.global_step:
+        run = self._run
+        put = run.stats.put_at.get(self._stat) == self.global_step
+        if run.hooks.may_disagree:
+            put = processes.gather(put)[0]
+        if put:
             self.trigger()
 
     def trigger(self) -> None:
         # The chief's value decides, since all processes must save together.
-        step, value = processes.gather(self._run.stats.latest(self._stat))[0] or (None, math.nan)
-        if (
-            step == self.global_step
-            and math.isfinite(value)
-            and self._sign * (self._best - value) > 0
-        ):
+        stats = self._run.stats
+        weights, latest = (
+            stats.origins.get(self._stat),
+            self._run.is_chief and stats.latest(self._stat),
+        )
+        latests, known = zip(*processes.gather([latest, weights is not None]), strict=True)
+        step, value = latests[0] or (None, math.nan)
+        is_better = math.isfinite(value) and self._sign * (self._best - value) > 0
+        if step == self.global_step and is_better:
             self._best = value
-            weights = self._run.stats.origins.get(self._stat)
-            best = {"stat": self._stat, "value": value}
+            best = {"stat": self._stat, "value": value, "averaged": self._stat not in stats.of_raw}
+            weights = weights if all(known) else None
             self._run.saving.request(
                 Request(self._store, 1, None, best, weights, self._weights_only)
             )

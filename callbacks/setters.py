@@ -52,6 +52,7 @@ class ScheduledHyperParamSetter(_Setter):
         param: str,
         schedule: Sequence[tuple[int, float]],
         interp: str | None = None,
+        *,
         step_based: bool = False,
     ) -> None:
         if interp not in (None, "linear"):
@@ -81,8 +82,14 @@ class ScheduledHyperParamSetter(_Setter):
         if self._step_based:
             self.trigger()
 
+    def _now(self) -> int:
+        return self.global_step if self._step_based else self._run.clock.epochs_done
+
+    def _dictates(self, hyperparam: str) -> bool:
+        return hyperparam == self._param and self._now() >= self._times[0]
+
     def trigger(self) -> None:
-        now = self.global_step if self._step_based else self._run.clock.epochs_done
+        now = self._now()
         if passed := bisect.bisect_right(self._times, now):
             value = self._values[passed - 1]
             if self._linear:
@@ -125,6 +132,7 @@ class StatMonitorParamSetter(_Setter, StatWatcher):
         value_func: Callable[[float], float],
         threshold: float,
         last_k: int,
+        *,
         reverse: bool = False,
     ) -> None:
         StatWatcher.__init__(self, [stat_name])
@@ -135,7 +143,7 @@ class StatMonitorParamSetter(_Setter, StatWatcher):
         self._recent: list[float] = []
 
     def trigger(self) -> None:
-        for value in self._fresh().values():
+        for value in self._fresh(lambda _: self._sign).values():
             self._recent = [*self._recent, value][-self._last_k :]
             first, *later = (math.inf if math.isnan(x) else self._sign * x for x in self._recent)
             if len(self._recent) == self._last_k and not min(later) < first - self._threshold:

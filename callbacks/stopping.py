@@ -9,29 +9,41 @@ from .watching import StatWatcher
 
 
 class EarlyStopping(StatWatcher):
-    """Stops after `patience` values of a stat in a row fail to beat the best by over `min_delta`.
+    """Stops after `patience` epochs in a row in which a stat does not beat its best by `min_delta`.
 
-    Lower is better unless `maximize`. NaN never counts as better.
+    Only epochs with a new value count, and NaN is never better. Unless `maximize` says, lower is
+    better, except for a `MaxSaver`'s stat or a telling name such as "val-accuracy".
     """
 
     phase = "decide"
 
     def __init__(
-        self, stat: str, patience: int, min_delta: float = 0.0, *, maximize: bool = False
+        self, stat: str, patience: int, min_delta: float = 0.0, *, maximize: bool | None = None
     ) -> None:
         super().__init__([stat])
         if not min_delta >= 0:
             raise ValueError(f"min_delta must be at least 0, but it is {min_delta}.")
         self._patience, self._min_delta = whole_number("patience", patience), min_delta
-        self._sign = -1 if maximize else 1
-        self._best, self._failures = self._sign * math.inf, 0
+        self._maximize = maximize
+        self._best, self._failures = math.nan, 0
 
     def _prepare(self) -> None:
-        self._run.stats.history.directions[self._needs[0]] = self._sign
+        if self._maximize is not None:
+            self._run.stats.history.directions[self._subject] = -1 if self._maximize else 1
+
+    def _sign(self, name: str) -> int:
+        if self._maximize is not None:
+            return -1 if self._maximize else 1
+        history = self._run.stats.history
+        return history.directions.setdefault(name, history.direction(name) or 1)
+
+    def before_train(self) -> None:
+        self._sign(self._subject)  # for "best" in messages, once the savers have had their say
 
     def trigger(self) -> None:
-        for name, value in self._fresh().items():
-            if self._sign * (self._best - value) > self._min_delta and math.isfinite(value):
+        for name, value in self._fresh(self._sign).items():
+            gain = self._sign(name) * (self._best - value)  # NaN while there is no best
+            if math.isfinite(value) and not gain <= self._min_delta:
                 self._best, self._failures = value, 0
                 return
             self._failures += 1

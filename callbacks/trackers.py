@@ -12,7 +12,6 @@ from ..run.log import logger
 
 
 class _Tracker(Builtin, Monitor):
-    phase = "report"
     _id: str | None = None
     _failed = _warned = False
 
@@ -30,6 +29,9 @@ class _Tracker(Builtin, Monitor):
 
     def on_error(self, error: BaseException) -> None:
         self._failed = isinstance(error, Exception)
+
+    def _forked(self) -> None:
+        self._id = None
 
     def state_dict(self) -> Any:
         return {"id": self._id}

@@ -18,6 +18,7 @@ class PeriodicTrigger(Builtin):
     def __init__(
         self,
         callback: Callback,
+        *,
         every_k_steps: int | None = None,
         every_k_epochs: int | None = None,
         every_seconds: float | None = None,
@@ -31,7 +32,7 @@ class PeriodicTrigger(Builtin):
             )
         if every_seconds is not None and not every_seconds > 0:
             raise ValueError(f"every_seconds must be above 0, but it is {every_seconds}.")
-        self._callback = self._wrapped = callback
+        self._wrapped: Callback = callback
         self.phase = callback.phase
         self._steps = (
             None if every_k_steps is None else whole_number("every_k_steps", every_k_steps)
@@ -41,10 +42,11 @@ class PeriodicTrigger(Builtin):
         )
         self._seconds = every_seconds
         self._waited = 0.0  # in earlier launches
-        self._since = 0.0
+        self._since: float | None = None
 
     def _elapsed(self) -> float:
-        return self._waited + self._run.consensus.now() - self._since
+        since = self._since
+        return self._waited + (0 if since is None else self._run.consensus.now() - since)
 
     def _due(self) -> bool:
         if self._steps and self.global_step % self._steps == 0:
@@ -55,13 +57,13 @@ class PeriodicTrigger(Builtin):
         return (self.global_step // self._steps + 1) * self._steps if self._steps else math.inf
 
     def trigger(self) -> None:
-        callback = self._callback
+        callback = self._wrapped
         self._run.consensus.settle_soon()
         (callback.trigger if overrides(callback, "trigger") else callback.trigger_epoch)()
         self._waited, self._since = 0.0, self._run.consensus.now()
 
     def trigger_step(self, metrics: Mapping[str, float]) -> None:
-        self._run.hooks.guarded(self._callback.trigger_step, metrics)
+        self._run.hooks.guarded(self._wrapped.trigger_step, metrics)
         # At an epoch's last step it waits, to take its turn among the epoch's triggers.
         if not self._run.clock.epoch_over and self._due():
             self.trigger()
@@ -72,22 +74,23 @@ class PeriodicTrigger(Builtin):
 
     def before_train(self) -> None:
         self._since = self._run.consensus.now()
-        self._callback.before_train()
+        self._wrapped.before_train()
 
     def before_epoch(self) -> None:
-        self._callback.before_epoch()
+        self._wrapped.before_epoch()
 
     def after_epoch(self) -> None:
-        self._callback.after_epoch()
+        self._wrapped.after_epoch()
 
     def after_train(self) -> None:
-        self._callback.after_train()
+        self._wrapped.after_train()
 
     def on_error(self, error: BaseException) -> None:
-        self._callback.on_error(error)
+        self._wrapped.on_error(error)
 
     def state_dict(self) -> Any:
         return {"waited": self._elapsed()}
 
     def load_state_dict(self, state: Any) -> None:
-        self._waited, self._since = state["waited"], self._run.consensus.now()
+        self._waited = state["waited"]
+        self._since = None if self._since is None else self._run.consensus.now()

@@ -66,7 +66,7 @@ class InferenceRunner(Builtin):
         if node_of(ds).endless:
             raise ValueError("The validation data repeats for ever. Remove RepeatedData(ds, -1).")
         self._ds, self._inferencers, self._fn, self._averaged = ds, listed, fn, averaged
-        self.prefix = self._subject = prefix
+        self._prefix = self._subject = prefix
         self._keep_outputs = any(
             type(item).__module__ != StockInferencer.__module__
             or getattr(item, "_reads_outputs", True)
@@ -91,6 +91,7 @@ class InferenceRunner(Builtin):
         self._trying = True
         self.provides = list(self._stats([batch]))
         self._trying = False
+        self._run.stats.of_raw.update([] if self._averaged else self.provides)
 
     def trigger(self) -> None:
         self._run.stats.flush()

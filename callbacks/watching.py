@@ -1,6 +1,7 @@
 """The base of callbacks that act on stats, each value once."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..run.callback import Builtin
@@ -19,13 +20,19 @@ class StatWatcher(Builtin):
         self._subject = ", ".join(self._needs)
         self._seen: dict[str, int] = {}
 
-    def _fresh(self) -> dict[str, float]:
-        """The stats that have been logged since this was last called, with their newest values."""
-        fresh = {}
+    def _fresh(self, direction: Callable[[str], int]) -> dict[str, float]:
+        """The stats that have been logged since this was last called.
+
+        Each has its best value since then or, if it is a step's metric, its newest.
+        """
+        fresh, stats = {}, self._run.stats
         for name in self._needs:
-            latest = self._run.stats.latest(name)
-            if latest is not None and latest[0] != self._seen.get(name):
-                self._seen[name], fresh[name] = latest
+            latest, seen = stats.latest(name), self._seen.get(name, -1)
+            if latest is not None and latest[0] != seen:
+                since = stats.history.after(name, seen) if name in stats.put_at else []
+                finite, sign = filter(math.isfinite, since), direction(name)
+                fresh[name] = (max if sign < 0 else min)(finite, default=latest[1])
+                self._seen[name] = latest[0]
         return fresh
 
     def state_dict(self) -> Any:

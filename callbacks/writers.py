@@ -17,8 +17,6 @@ class JSONWriter(Builtin, Monitor):
     A resume moves the lines written after its checkpoint to stats.abandoned.jsonl.
     """
 
-    phase = "report"
-
     def __init__(self) -> None:
         self._file: BinaryIO | None = None
         self._size: int | None = None  # of the finished lines

@@ -5,6 +5,7 @@ import contextvars
 import copy
 import itertools
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -20,6 +21,7 @@ from .core.primitives import Table
 
 # While a user's stream runs, its own `for` loops over other flows take their passes from here.
 _enclosing: contextvars.ContextVar[Iterator[Context]] = contextvars.ContextVar("enclosing")
+_MOST_COPIED = 1 << 26  # bytes
 
 
 class DataFlow:
@@ -27,7 +29,8 @@ class DataFlow:
 
     A subclass defines either `__len__` and `__getitem__`, or `__iter__` for one pass. A stream
     draws from `self.rng`, may define `__len__`, and may define `state_dict` and
-    `load_state_dict` to resume without replay. Each pass runs on a shallow copy of the object.
+    `load_state_dict` to resume without replay. Each pass runs on a copy of the object, with
+    its own lists, dicts and arrays.
     """
 
     _passes = 0
@@ -146,6 +149,7 @@ class UserStream(Stream):
 
     def _run(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
         flow = copy.copy(self.flow)
+        vars(flow).update({name: _own(value) for name, value in vars(flow).items()})
         flow.rng = generator(ctx.key(self.salt))
         if state is not None:
             flow.rng.bit_generator.state = state["rng"]
@@ -162,6 +166,17 @@ class UserStream(Stream):
                 yield chunk, {"rng": flow.rng.bit_generator.state, "flow": own}
             else:
                 yield chunk, None
+
+
+def _own(value: Any) -> Any:
+    """An attribute for one pass, so that shuffling it in place leaves the other passes alone."""
+    if isinstance(value, np.ndarray) and (
+        value.nbytes > _MOST_COPIED or isinstance(value, np.memmap)
+    ):
+        view = value.view()
+        view.flags.writeable = False
+        return view
+    return copy.copy(value) if isinstance(value, list | dict | set | deque | np.ndarray) else value
 
 
 def _has_length(length: Callable[[], int]) -> bool:

@@ -16,6 +16,7 @@ class Position(NamedTuple):
 
     pass_num: int = 0
     cursor: Cursor = START
+    taken: int = 0  # the batches before the cursor
 
 
 BEGINNING = Position()
@@ -37,6 +38,17 @@ class Reader:
     def must_count(self) -> bool:
         """Whether `steps_per_pass` reads a whole pass."""
         return self._node.counted
+
+    @property
+    def is_dense(self) -> bool:
+        """A cursor counts the batches of a dense flow, and for another the examples under them."""
+        return self._node.dense
+
+    def found_again(self, position: Position) -> Position:
+        """The place after as many batches of that pass, by replay, for a cursor of other units."""
+        start = Position(position.pass_num)
+        places = itertools.chain([start], (place for _, place in self.training_batches(start)))
+        return next(itertools.islice(places, position.taken, None))
 
     def close(self) -> None:
         self._pools.close()
@@ -79,11 +91,12 @@ class Reader:
         """
         width = width if self._node.vectorised else 1
         for pass_num in itertools.count(start.pass_num):
-            begin = start.cursor if pass_num == start.pass_num else START
+            _, begin, taken = start if pass_num == start.pass_num else BEGINNING
             batches = self._one_pass(self._context(pass_num, True), begin, width)
             cursor = START
             for batch, cursor in batches if self._node.batched else self._without_tail(batches):
-                yield batch, Position(pass_num, cursor)
+                taken += 1
+                yield batch, Position(pass_num, cursor, taken)
             if cursor is START and not begin.position:
                 raise _empty(training=True, pass_num=pass_num)
 

@@ -128,6 +128,7 @@ class FakeData(Stage):
         self,
         shapes: Any,
         size: int = 1000,
+        *,
         random: bool = True,
         dtype: Any = "float32",
         domain: Any = (0, 1),

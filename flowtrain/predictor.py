@@ -6,8 +6,9 @@ from typing import Any
 
 from .dataflow.reader import Reader
 from .device import processes
-from .device.layout import Devices, Replicas
+from .device.layout import Devices
 from .device.learner import LiveModel
+from .device.sharding import Unsplit
 from .model.desc import Forward, ModelDesc, check_model
 from .model.inputs import check_inputs
 from .run import log
@@ -37,7 +38,7 @@ class Predictor:
             session_init = ParamRestore(session_init.path)
         self._weights = session_init
         self._model, self._fn, self._seed = check_model(model), fn, seed
-        self._replicas = Replicas(devices)
+        self._layout = Unsplit(devices)
         self._loaded: LiveModel | None = None
         log.to_console(processes.is_chief())
 
@@ -71,7 +72,7 @@ class Predictor:
         return self._loaded
 
     def _initialised(self, batch: Any) -> LiveModel:
-        arguments = self._model, self._replicas, self._seed, batch
+        arguments = self._model, self._layout, self._seed, batch
         try:
             return LiveModel(*arguments, self._model.forward, training=False)
         except Exception:

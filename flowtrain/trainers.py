@@ -1,6 +1,7 @@
 """Trainers: they assemble a run from a config, and are what callbacks see of it."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -47,10 +48,11 @@ class Trainer:
         """Starts or resumes the run in `log_dir`. Call it again after raising `max_epoch`."""
         if self._training or self._broken or self._signals.aborted:
             raise RuntimeError(
-                "This trainer is training, or failed or was aborted while it did. "
-                "Make a new one, which resumes from the last checkpoint."
+                "This trainer is training, or failed or was aborted while it did. Make a new "
+                "one, which resumes from the last checkpoint if there is one."
             )
         check_config(self.config)
+        self._refuse_edits()
         folder = self._assembled.folder if self._assembled else self._folder()
         lock = folder.locked() if processes.is_chief() else contextlib.nullcontext()
         with (
@@ -59,15 +61,19 @@ class Trainer:
             self._log.collecting(),
             failing_together(folder.path),
             compile_cache.kept_in(folder.path),
+            contextlib.ExitStack() as ending,
         ):
             try:
-                run, start = self._run, self._start
+                run, start = self._with_callbacks(), self._start
+                if run.is_chief:
+                    run.folder.check_unchanged()
                 if start is not None:
                     start.arrange_folder()
             except Exception as error:
                 lifecycle.report_failed_start(self.config.callbacks, folder.path, error)
                 raise
             self._start = None
+            ending.callback(run.folder.note_newest)
             self._log.open(folder.path / LOG if run.is_chief else Path(os.devnull))
             run.clock.set_max_epoch(self.config.max_epoch)
             if lifecycle.says_finished(run):
@@ -84,7 +90,12 @@ class Trainer:
 
     def evaluate(self) -> dict[str, float]:
         """Runs the validation callbacks on the current weights. Returns their stats, unlogged."""
-        run = self._run
+        self._refuse_edits()
+        run = self._with_callbacks()
+        if self._start and not (self._start.restored or self.config.session_init):
+            log.logger.warning(
+                "These weights were neither trained nor restored from %s.", run.folder.path
+            )
         try:
             return run.evaluate()
         finally:
@@ -130,6 +141,31 @@ class Trainer:
     def _folder(self) -> RunFolder:
         return RunFolder(Path(self.config.log_dir).expanduser().absolute())
 
+    def _refuse_edits(self) -> None:
+        for name, read in self._read.items() if self._assembled else ():
+            if name != "max_epoch" and _marks(getattr(self.config, name)) != _marks(read):
+                raise RuntimeError(
+                    f"config.{name} has changed since this trainer was first used, and only "
+                    "max_epoch may. Make a new trainer from the config."
+                )
+
+    def _with_callbacks(self) -> Run:
+        """The run, with its callbacks taken back from any other trainer that has used them."""
+        run = self._run
+        if any(callback.trainer is not self for callback in run.hooks.everyone.values()):
+            self._attach_callbacks(run)
+            for callback in run.hooks.of_type(Builtin):
+                callback._prepare()
+        return run
+
+    def _attach_callbacks(self, run: Run) -> None:
+        for name, callback in run.hooks.everyone.items():
+            if (other := getattr(callback, "trainer", self)) is not self and other._training:
+                raise RuntimeError(f"Another trainer is training with this {name}. Make a new one.")
+            if isinstance(callback, Builtin):
+                callback._attach(run)
+            callback.trainer = self
+
     @property
     def _run(self) -> Run:
         if self._assembled is None:
@@ -145,16 +181,15 @@ class Trainer:
         """Builds and checks everything, and loads the state. It writes nothing."""
         config = self.config
         check_config(config)
+        read = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+        self._read = {name: [*x] if isinstance(x, list) else x for name, x in read.items()}
         clock = Clock(config.max_epoch)
         callbacks = [*config.callbacks, *config.default_callbacks]
         hooks = Hooks(callbacks, clock, Consensus(clock, self._signals))
         reader = Reader(config.dataflow, int(config.seed), self._layout.share)
         learner = Learner(config, self._layout, reader.first_batch(training=True))
         run = self._assembled = Run(learner, reader, hooks, self._folder())
-        for callback in hooks.everyone.values():
-            callback.trainer = self
-            if isinstance(callback, Builtin):
-                callback._run = run
+        self._attach_callbacks(run)
         self._start = Start(run, config.session_init, config.resume)
         with contextlib.closing(reader):
             lifecycle.set_epoch_length(
@@ -162,6 +197,13 @@ class Trainer:
             )
         lifecycle.prepare_callbacks(run)
         return run
+
+
+def _marks(setting: Any) -> Any:
+    """What tells one value of a config's field from another."""
+    if isinstance(setting, list | tuple):
+        return [_marks(item) for item in setting]
+    return setting if isinstance(setting, str | int | float | Path) else id(setting)
 
 
 class SyncMultiDeviceTrainer(Trainer):

@@ -15,7 +15,7 @@ from ..watching import StatWatcher
 from .delivery import THREAD, Courier
 from .message import Message
 from .ntfy import Ntfy
-from .targets import target_for
+from .targets import from_environment, placeholders, target_for
 
 _FLUSH_SECONDS = 10.0
 
@@ -76,7 +76,7 @@ class SendStat(StatWatcher):
             self._target.listen(self._run.steering.mailbox.post, over)
 
     def trigger(self) -> None:
-        fresh = self._fresh()
+        fresh = self._fresh(self._run.stats.history.direction)
         improved = [name for name, value in fresh.items() if self._improves(name, value)]
         self._bests |= {name: fresh[name] for name in improved}
         if improved or not self._only_improved:
@@ -197,8 +197,12 @@ def _described(error: BaseException) -> str:
 
 
 def send_test(target: str, secret: str | None) -> None:
-    courier = Courier(target_for(target, [], secret))
-    courier.send(Message("test", "flowtrain: test", {"<": "Notifications reach you here."}))
+    stats = dict.fromkeys(placeholders(from_environment(target.strip())), 0.0)
+    courier, lines = (
+        Courier(target_for(target, [*stats], secret)),
+        {"<": "Notifications reach you here."},
+    )
+    courier.send(Message("test", "flowtrain: test", lines, {"latest": stats}))
     courier.flush(60)
     if courier.last_problem:
         raise OSError(courier.last_problem)

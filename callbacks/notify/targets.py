@@ -32,6 +32,12 @@ def from_environment(value: str) -> str:
     return found
 
 
+def placeholders(command: str) -> list[str]:
+    return [
+        match[1] for match in _PLACEHOLDER.finditer(command) if match[1] and " " not in match[1]
+    ]
+
+
 def target_for(given: str, stats: Sequence[str], secret: str | None) -> Target:
     text = from_environment(given.strip()) if isinstance(given, str) else ""
     if re.match(r"[\w+]+://", text):
@@ -132,11 +138,11 @@ class Command(Target):
 
     def __init__(self, command: str, stats: Sequence[str]) -> None:
         self._command = command
-        for match in _PLACEHOLDER.finditer(command):
-            if match[1] and match[1] not in stats and " " not in match[1]:
+        for name in placeholders(command):
+            if name not in stats:
                 raise ValueError(
-                    f"The command's placeholder {{{match[1]}}} is not among SendStat's names. "
-                    + choices(match[1], stats)
+                    f"The command's placeholder {{{name}}} is not among SendStat's names. "
+                    + choices(name, stats)
                 )
 
     def deliver(self, message: Message) -> None:

@@ -144,6 +144,7 @@ class Learner(LiveModel):
     def __init__(self, config: "TrainConfig", layout: Layout, batch: Any) -> None:
         model, seed, self.accumulate = config.model, int(config.seed), config.accumulate
         self.batch_size, self.precision = datapoints.batch_size(batch), config.precision
+        self.ema_decay = config.ema_decay and float(config.ema_decay)
         layout.check_divides(self.batch_size, self.accumulate)
         check_inputs(model, batch)
         super().__init__(

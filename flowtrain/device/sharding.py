@@ -128,3 +128,13 @@ class Sharded(Layout):
                     "or put an earlier rule for this parameter in rules."
                 )
         return axes
+
+
+class Unsplit(Sharded):
+    """The same mesh, so that a model's constraints hold, with whole weights on each device."""
+
+    def __init__(self, devices: Devices) -> None:
+        super().__init__(devices, 1, 1, (), {})
+
+    def for_params(self, params: Any, annotations: Mapping[str, Any]) -> Any:
+        return Layout.for_params(self, params, annotations)

@@ -23,8 +23,9 @@ def read(folder: Path) -> dict[str, Any]:
     try:
         status: dict[str, Any] = json.loads((folder / STATUS).read_bytes())
     except FileNotFoundError:
+        hint = f" Its runs are {folder / '*'}." * any(folder.glob(f"*/{STATUS}"))
         raise FileNotFoundError(
-            f"{folder} is not the folder of a run that has started: it has no {STATUS}."
+            f"{folder} is not the folder of a run that has started: it has no {STATUS}.{hint}"
         ) from None
     except ValueError:
         raise ValueError(

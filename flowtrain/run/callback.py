@@ -1,5 +1,6 @@
 """The callback protocol."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -100,6 +101,16 @@ class Builtin(Callback):
     _wrapped: Callback | None = None
     _subject = ""  # tells it from others of its class, in checkpoints and messages
 
+    def _attach(self, run: "Run") -> None:
+        """It may serve several runs in turn, and has a state of its own for each."""
+        previous = getattr(self, "_run", None)
+        if previous is None:
+            self._pristine = None if is_users(self) else copy.deepcopy(self.state_dict())
+        elif previous is not run and self._pristine is not None:
+            previous.parked[id(self)] = self.state_dict()
+            self.load_state_dict(run.parked.pop(id(self), copy.deepcopy(self._pristine)))
+        self._run = run
+
     def _prepare(self) -> None:
         """Finds mistakes before the first step. It may not write to the run's folder."""
 
@@ -109,6 +120,13 @@ class Builtin(Callback):
 
     def _failed_to_start(self, folder: Path, error: Exception) -> None:
         """Instead of all hooks, if the run could not even be assembled."""
+
+    def _dictates(self, hyperparam: str) -> bool:
+        """Whether it says what this value is at the current step, whatever it was at first."""
+        return False
+
+    def _forked(self) -> None:
+        """After its state was loaded from another run's checkpoint."""
 
     def _rewound(self) -> None:
         """After a rollback has loaded an earlier checkpoint."""

@@ -11,6 +11,7 @@ from ..dataflow.reader import BEGINNING, Position
 class Clock:
     max_epoch: int | None
     steps_per_epoch: int = 1
+    counted: bool = False  # whether that is the dataflow's length, and not the config's choice
     step: int = 0
     epoch: int = 0
     epoch_end: int = 0  # the step with which the current epoch ends
@@ -63,10 +64,10 @@ class Clock:
         self.max_epoch = max_epoch
 
     def state_dict(self) -> dict[str, Any]:
-        pass_num, cursor = self.position
-        state = {**vars(self), "position": [pass_num, *cursor]}
+        pass_num, cursor, taken = self.position
+        state = {**vars(self), "position": [pass_num, *cursor, taken]}
         return {name: value for name, value in state.items() if name != "paused"}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass_num, *cursor = state["position"]
-        vars(self).update(state, position=Position(pass_num, Cursor(*cursor)))
+        pass_num, *cursor, taken = state["position"]
+        vars(self).update(state, position=Position(pass_num, Cursor(*cursor), taken))

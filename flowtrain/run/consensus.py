@@ -57,6 +57,10 @@ class Consensus:
         """Has this step's boundary end with `settle`. Every process must call it alike."""
         self._next = 0
 
+    @property
+    def is_due_soon(self) -> bool:
+        return not self._next
+
     def settle_if_due(self) -> None:
         if not self._alone and (self._clock.step >= self._next or self._clock.epoch_over):
             self.settle()

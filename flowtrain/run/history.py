@@ -1,5 +1,6 @@
 """What is remembered of each stat: a bounded history, and the best value."""
 
+import bisect
 import math
 import re
 from array import array
@@ -48,6 +49,10 @@ class History:
     def pairs(self, name: str) -> list[tuple[int, float]]:
         steps, values = self._series.get(name, ((), ()))
         return list(zip(steps[-_LENGTH:], values[-_LENGTH:], strict=True))
+
+    def after(self, name: str, step: int) -> Sequence[float]:
+        steps, values = self._series[name]
+        return values[bisect.bisect_right(steps, step) :]
 
     def curve(self, name: str) -> tuple[Sequence[float], Sequence[float]]:
         """A copy of up to a few thousand points, evenly spaced."""

@@ -90,6 +90,11 @@ class Hooks:
         self.consensus.settle_if_due()
 
     @property
+    def may_disagree(self) -> bool:
+        """Whether a hook has run at this step that may have acted in one process only."""
+        return self._users_at_step or self.consensus.is_due_soon
+
+    @property
     def can_repeat_current(self) -> bool:
         """Whether the running hook is a stock validation, which may be dropped and done again."""
         callback = self._current

@@ -1,6 +1,8 @@
 """Around the loop: the checks before it, and each way in which it can end."""
 
 import contextlib
+import copy
+import signal
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,7 +12,7 @@ from ..dataflow.core.checks import whole_number
 from ..device import processes
 from ..remote.text import duration
 from . import distributed, slurm, snapshot
-from .callback import Builtin
+from .callback import Builtin, is_users, overrides
 from .log import FILE_ONLY, logger
 from .loop import Run
 from .rollback import Diverged, roll_back
@@ -19,7 +21,7 @@ from .signals import Interrupted, exception_for
 
 def set_epoch_length(run: Run, given: int | None, resumed: bool) -> None:
     before = run.clock.steps_per_epoch
-    if given is None and resumed and run.reader.must_count:
+    if given is None and run.clock.counted and run.reader.must_count:
         return  # it was counted when the run began
     if (steps := given or run.reader.steps_per_pass()) is None:
         raise ValueError(
@@ -27,6 +29,7 @@ def set_epoch_length(run: Run, given: int | None, resumed: bool) -> None:
             "TrainConfig, or declare the length: DataFromGenerator(fn, size=n), or __len__."
         )
     run.clock.steps_per_epoch = whole_number("The dataflow's number of full batches", steps)
+    run.clock.counted = given is None
     if resumed and steps != before:
         logger.warning(
             "An epoch had %d steps, and from the next one on has %d. If the data has changed, so "
@@ -89,6 +92,9 @@ def train(run: Run, restored: snapshot.Restored | None) -> None:
     finally:
         run.stats.is_open, run.clock.paused = False, None
         close(run)
+    # The run is finished, but the script must not go on to its next one. SIGUSR1 is only a warning.
+    if late := [number for number in run.consensus.signals if number != signal.SIGUSR1]:
+        _leave(run, late)
 
 
 def report_failed_start(callbacks: Sequence[Any], folder: Path, error: Exception) -> None:
@@ -111,10 +117,7 @@ def _train(run: Run, restored: snapshot.Restored | None) -> None:
     with _finishing_saves(run):
         run.consensus.settle()
         run.saving.reserve_memory(run.learner.state)
-        run.hooks.fire("before_train")
-        if restored is not None:
-            # Once more, for callbacks that set their starting values in before_train.
-            restored.load_callbacks(only_users=True)
+        _fire_before_train(run, restored)
         if run.saving.regular is not None:
             run.stats.flush()
             run.learner.is_finite()  # compiles now what each save will need
@@ -131,6 +134,18 @@ def _train(run: Run, restored: snapshot.Restored | None) -> None:
     processes.barrier()
     elapsed = duration(time.monotonic() - began)
     logger.info("Finished at step %d after %s: %s.", clock.step, elapsed, clock.end_reason)
+
+
+def _fire_before_train(run: Run, restored: snapshot.Restored | None) -> None:
+    """Users' callbacks may set their starting values there, which must not undo their state."""
+    going_on = restored is None and run.clock.epoch > 0
+    users = [c for c in run.hooks.everyone.values() if going_on and is_users(c)]
+    states = [(c, copy.deepcopy(c.state_dict())) for c in users if overrides(c, "state_dict")]
+    run.hooks.fire("before_train")
+    for callback, state in states:
+        callback.load_state_dict(state)
+    if restored is not None:
+        restored.load_callbacks(only_users=True)
 
 
 def _loop_until_saved(run: Run) -> bool:
@@ -170,6 +185,10 @@ def _end_by_signal(run: Run) -> None:
         )
     else:
         logger.warning("Stopped by %s at step %d. Run the same command to resume.", name, step)
-        if run.is_chief:
-            slurm.requeue_if_due(run.consensus.signals)
-    raise exception_for(run.consensus.signals[0])
+    _leave(run, run.consensus.signals)
+
+
+def _leave(run: Run, signals: Sequence[signal.Signals]) -> None:
+    if run.is_chief and run.saving.regular is not None:
+        slurm.requeue_if_due([*signals])
+    raise exception_for(signals[0])

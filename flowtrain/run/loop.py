@@ -9,6 +9,7 @@ from ..device import processes
 from ..device.learner import Learner
 from ..storage.folder import RunFolder
 from . import snapshot
+from .callback import Callback, StopTraining
 from .feed import Feed
 from .hooks import Hooks
 from .monitors import Monitors
@@ -28,8 +29,9 @@ class Run:
         self.monitors = Monitors(self.stats)
         self.saving = Saving()
         self.steering = Steering(self)
-        self.experiment = snapshot.experiment(learner)
+        self.experiment = snapshot.experiment(learner, reader)
         self.origin: dict[str, Any] = {}
+        self.parked: dict[int, Any] = {}  # states of its callbacks while another run has them
         self.guard: tuple[int, int] | None = None  # batches to skip and tries, if it may roll back
 
     def loop(self) -> None:
@@ -108,16 +110,17 @@ class Run:
         self.saving.wait()
         processes.barrier()
 
-    def evaluate(self) -> dict[str, float]:
-        """Runs the validation callbacks, and returns their stats without logging them."""
-        leaves = [c for c in self.hooks.everyone.values() if not getattr(c, "_wrapped", None)]
+    def evaluate(self, kind: type[Callback] = Callback) -> dict[str, float]:
+        """Runs the validation callbacks of a kind. Returns their stats without logging them."""
+        leaves = [c for c in self.hooks.of_type(kind) if not getattr(c, "_wrapped", None)]
         if not (evaluators := [callback for callback in leaves if callback.phase == "evaluate"]):
             raise ValueError("There is nothing to evaluate: add an InferenceRunner to callbacks.")
         results: dict[str, float] = {}
         self.stats.capture = results
         try:
             for callback in evaluators:
-                callback.trigger_epoch()
+                with contextlib.suppress(StopTraining):
+                    callback.trigger_epoch()
         finally:
             self.stats.capture = None
         return results

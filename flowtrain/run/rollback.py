@@ -41,9 +41,11 @@ def roll_back(run: "Run", diverged: Diverged) -> None:
     obeyed = run.steering.obeyed
     snapshot.Restored(run, healthy)
     vars(clock).update(kept)
+    for command in obeyed:  # what was set since the checkpoint still holds
+        if command not in run.steering.obeyed:
+            for name, value in run.steering.settings.get(command, {}).items():
+                run.learner.set_hyperparam(name, value)
     run.steering.obeyed = obeyed
-    for name, value in run.steering.settings.items():
-        run.learner.set_hyperparam(name, value)
     start = max(first_bad, clock.step)
     clock.skips.append([start, max(1, diverged.step - start)])
     run.consensus.settle()

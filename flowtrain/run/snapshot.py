@@ -1,15 +1,17 @@
 """What a checkpoint holds of a run, and taking it back into a run that may have changed."""
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..dataflow.reader import Reader
 from ..device import hyperparams
 from ..device.learner import Learner
 from ..device.state import describe, named
 from ..storage import values
 from ..storage.checkpoint import Checkpoint
-from .callback import is_users, overrides
+from .callback import Builtin, is_users, overrides
 from .log import logger
 from .saving import Snapshot
 
@@ -22,7 +24,7 @@ _OR_START_OVER = (
 )
 
 
-def experiment(learner: Learner) -> dict[str, Any]:
+def experiment(learner: Learner, reader: Reader) -> dict[str, Any]:
     """The settings, as they are at the start, that a resume compares."""
     state = learner.state
     found = hyperparams.find(state.opt_state)
@@ -33,6 +35,8 @@ def experiment(learner: Learner) -> dict[str, Any]:
         "devices": str(learner.layout),
         "precision": learner.precision,
         "accumulate": learner.accumulate,
+        "ema_decay": learner.ema_decay,
+        "dense": reader.is_dense,
         "hyperparams": {name: float(h.value) for name, h in found.items() if not h.scheduled},
         "constants": hyperparams.constants(learner.optimizers, state.opt_state, state.params),
     }
@@ -78,6 +82,10 @@ class Restored:
         run.clock.load_state_dict(values.decode(self._contents["clock"], self._arrays))
         run.stats.load_state_dict(values.decode(self._contents["stats"], self._arrays))
         run.steering.obeyed = values.decode(self._contents["commands"], {})
+        if before["dense"] != run.experiment["dense"]:
+            logger.warning("The dataflow's stages have changed. Replaying the current pass.")
+            with contextlib.closing(run.reader):
+                run.clock.position = run.reader.found_again(run.clock.position)
         self._load_device_state()
         self._report_changes(before)
         self.load_callbacks()
@@ -116,18 +124,12 @@ class Restored:
                 learner.adopt(part, checkpoint.read(part, shardings))
         if has and not had:
             learner.load("average", named(learner.state.params))
-        if had != has:
-            logger.warning("The moving average of the weights is %s.", "new" if has else "dropped")
 
     def _report_changes(self, before: dict[str, Any]) -> None:
         now = self._run.experiment
         for name, value in now["hyperparams"].items():
             if (old := before["hyperparams"].get(name, value)) != value:
-                logger.warning(
-                    "The initial %s was %g and is now %g, which takes effect.", name, old, value
-                )
-                found = hyperparams.find(self._run.learner.state.opt_state)
-                self._run.learner.load("opt_state", {found[name].path: value})
+                self._take_new_initial(name, old, value)
         old, new = set(before["constants"]), set(now["constants"])
         if old != new:
             logger.warning(
@@ -136,7 +138,7 @@ class Restored:
                 sorted(old - new),
                 sorted(new - old),
             )
-        for name in ("devices", "precision", "accumulate"):
+        for name in ("devices", "precision", "accumulate", "ema_decay"):
             if before[name] != now[name]:
                 logger.warning(
                     "The run goes on with %s: %s, not %s.", name, now[name], before[name]
@@ -146,6 +148,16 @@ class Restored:
             logger.warning("New callbacks, which start afresh: %s.", ", ".join(added))
         if removed := sorted(known - present):
             logger.warning("Callbacks that are gone, with their state: %s.", ", ".join(removed))
+
+    def _take_new_initial(self, name: str, old: float, new: float) -> None:
+        run, news = self._run, f"The initial {name} was {old:g} and is now {new:g}"
+        live = hyperparams.find(run.learner.state.opt_state)[name]
+        if any(callback._dictates(name) for callback in run.hooks.of_type(Builtin)):
+            logger.warning("%s, but its schedule has taken over and still decides.", news)
+            return
+        replaced = f" in place of {float(live.value):g}" * (float(live.value) != old)
+        logger.warning("%s, which takes effect%s.", news, replaced)
+        run.learner.load("opt_state", {live.path: new})
 
     def load_callbacks(self, only_users: bool = False) -> None:
         for name, callback in self._run.hooks.everyone.items():

@@ -29,6 +29,8 @@ _MEANT = {foreign: hook for hook, names in _FOREIGN.items() for foreign in names
 def check_callback(callback: Any) -> None:
     if not isinstance(callback, Callback):
         fix = "Add () to make one." if isinstance(callback, type) else "Subclass Callback."
+        if hasattr(callback, "result"):
+            fix = "An inferencer goes inside InferenceRunner(ds, [...])."
         raise TypeError(f"Expected an instance of a Callback, but got {callback!r:.80}. {fix}")
     name = type(callback).__name__
     if callback.phase not in PHASES:

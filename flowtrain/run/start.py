@@ -4,9 +4,10 @@ from typing import TYPE_CHECKING
 
 from ..device import processes
 from ..storage.checkpoint import Checkpoint
-from ..storage.restore import ParamRestore, SaverRestore
+from ..storage.restore import ParamRestore, SaverRestore, spellings
 from ..storage.store import open_checkpoint
 from . import slurm, snapshot
+from .callback import Builtin
 from .log import logger
 
 if TYPE_CHECKING:
@@ -17,12 +18,13 @@ class Start:
     """Loads the state, writing nothing. `arrange_folder` later makes the folder agree with it."""
 
     def __init__(self, run: "Run", init: SaverRestore | ParamRestore | None, resume: bool) -> None:
-        self._run, self._init = run, init
-        self._seen = self._listing()
+        self._run, self._init, self._resume = run, init, resume
+        run.folder.note_newest()
         self._own = self._own_checkpoint(resume)
         used = snapshot.saved(self._own, "origin")["session_inits"] if self._own else []
-        self._obeys = init is not None and repr(init) not in used
-        used += [repr(init)] if self._obeys else []
+        names = spellings(init, run.folder.path) if init else []
+        self._obeys = init is not None and not set(names) & set(used)
+        used += [name for name in names if name not in used]
         run.origin = {"session_inits": used, "slurm_job": slurm.job_id()}
         self._source = None if self._obeys else self._own
         if self._obeys and isinstance(init, SaverRestore):
@@ -32,11 +34,12 @@ class Start:
         self.restored = snapshot.Restored(run, self._source) if self._source else None
         if self._source is not None:
             logger.info("Restored step %d from %s.", run.clock.step, self._source.path)
+            for callback in (
+                [] if self._belongs_to_run(self._source) else run.hooks.of_type(Builtin)
+            ):
+                callback._forked()
         if init is not None and not self._obeys:
             logger.info("The run has used %s already, so its own checkpoint wins.", init)
-
-    def _listing(self) -> list[str]:
-        return [checkpoint.path.name for checkpoint in self._run.folder.checkpoints.checkpoints()]
 
     def _own_checkpoint(self, resume: bool) -> Checkpoint | None:
         store = self._run.folder.checkpoints
@@ -62,11 +65,6 @@ class Start:
 
     def _arrange(self) -> None:
         folder, source = self._run.folder, self._source
-        if self._listing() != self._seen:
-            raise RuntimeError(
-                f"The checkpoints in {folder.path} changed after this trainer had loaded its "
-                "state. Make a new trainer."
-            )
         if self._own is not None and source is None:
             raise ValueError(
                 f"{folder.path} holds a run that did not begin with {self._init}. To resume it, "
@@ -77,7 +75,7 @@ class Start:
             if self._own is not None and checkpoint.order > self._own.order:
                 folder.checkpoints.set_aside_damaged(checkpoint)
         if source is None or not self._belongs_to_run(source):
-            if aside := folder.move_run_aside():
+            if aside := folder.move_run_aside(keep_commands=self._resume and source is None):
                 logger.warning("Moved the earlier run to %s.", aside)
         elif self._obeys:
             order = (

@@ -68,6 +68,7 @@ class Stats:
         self.put_at: dict[str, int] = {}
         self.origins: dict[str, TrainState] = {}
         self.declared: set[str] = set(learner.metric_names)
+        self.of_raw: set[str] = set()  # those measured without the weights' moving average
         self.capture: dict[str, float] | None = None
         self.is_open = False  # whether the monitors are told
         self._hooks, self._clock, self._timer, self._learner = (

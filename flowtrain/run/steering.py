@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ..remote import status
 from ..remote.mailbox import VERBS, Mailbox
 from ..remote.text import json_safe, parse_setting
+from .callback import Builtin
 from .log import logger
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class Steering:
     def __init__(self, run: "Run") -> None:
         self._run, self.mailbox = run, Mailbox(run.folder.path)
         self.obeyed: list[str] = []  # saved with the run, so that no command is obeyed twice
-        self.settings: dict[str, float] = {}  # from this launch's commands
+        self.settings: dict[str, dict[str, float]] = {}  # what each command of this launch set
         self.verdict = ""
         self._answers: list[tuple[str, str, str, bool]] = []
 
@@ -102,28 +103,30 @@ class Steering:
 
     def obey(self, name: str, command: str) -> None:
         try:
-            answer, done = self._do(*command.split() or [""]), True
+            answer, done = self._do(name, *command.split() or [""]), True
         except ValueError as error:
             answer, done = str(error), False
         logger.info("Command %r at step %d: %s", command, self._run.clock.step, answer)
         self.obeyed = [*self.obeyed, name][-_REMEMBERED:]
         self._answers.append((name, command, answer, done))
 
-    def _do(self, verb: str, *arguments: str) -> str:
+    def _do(self, command_name: str, verb: str, *arguments: str) -> str:
         run = self._run
         if verb not in VERBS or bool(arguments) != (verb == "set"):
             raise ValueError(
                 "not understood. The commands are stop, save, eval and set name=value."
             )
         if verb == "eval":
-            return ", ".join(f"{name} {value:.6g}" for name, value in run.evaluate().items())
+            stats = run.evaluate(Builtin)  # not users' callbacks, which might change the run
+            return ", ".join(f"{name} {value:.6g}" for name, value in stats.items())
         if verb == "save" and run.saving.regular is None:
             raise ValueError("the run has no ModelSaver.")
         settings = dict(map(parse_setting, arguments))
         old = {name: run.learner.hyperparam(name) for name in settings}  # checks them all first
         for name, value in settings.items():
             run.learner.set_hyperparam(name, value)
-        self.settings |= settings
+        if settings:
+            self.settings[command_name], run.saving.unsaved = settings, True
         if verb == "stop":
             run.clock.paused = "it was told to stop"
         # The answer waits for a checkpoint, so that what was acknowledged survives a kill.

@@ -65,7 +65,23 @@ class RunFolder:
         stores = [Store(path) for kind in ("min", "max") for path in self.path.glob(f"{kind}-*")]
         return [store for store in stores if store.checkpoints()]
 
-    def move_run_aside(self) -> Path | None:
+    def _newest(self) -> list[tuple[str, int]]:
+        paths = [checkpoint.path for checkpoint in self.checkpoints.checkpoints()[-1:]]
+        with contextlib.suppress(FileNotFoundError):  # another process is at work there
+            return [(path.name, path.stat().st_mtime_ns) for path in paths]
+        return []
+
+    def note_newest(self) -> None:
+        self._noted = self._newest()
+
+    def check_unchanged(self) -> None:
+        if self._newest() != self._noted:
+            raise RuntimeError(
+                f"The checkpoints in {self.path} changed after this trainer had loaded its "
+                "state. Make a new trainer."
+            )
+
+    def move_run_aside(self, keep_commands: bool) -> Path | None:
         """Moves all that flowtrain wrote, and none of the user's files. Returns where to."""
         # The checkpoints go first: should this be cut short, the rest cannot pass for a run.
         stores = [
@@ -76,9 +92,9 @@ class RunFolder:
             "events.out.tfevents.*.flowtrain",
             f"{PREDICTIONS}/*-step-*.npz",
             f"{CONTROL}/*.answer",
-            f"{CONTROL}/*.command",
         ):
             files += self.path.glob(pattern)
+        files += [] if keep_commands else self.path.glob(f"{CONTROL}/*.command")
         return self._move_aside([*stores, *files])
 
     def move_later_aside(self, order: tuple[int, int]) -> Path | None:

@@ -10,7 +10,7 @@ import numpy as np
 from ..dataflow.core.node import logger
 from ..device.state import compile_patterns, describe, matching
 from .store import open_checkpoint
-from .weights import SUFFIXES, StrPath, read_weights
+from .weights import StrPath, is_checkpoint_path, read_weights
 
 
 class SaverRestore:
@@ -126,10 +126,16 @@ def SmartInit(source: Any, **options: Any) -> SaverRestore | ParamRestore | None
         return None
     if isinstance(source, str | os.PathLike) and not options:
         path = Path(source).expanduser()
-        is_folder = not path.is_file() and path.suffix.lower() not in SUFFIXES
-        if is_folder and "run" in open_checkpoint(path).contents:
+        if is_checkpoint_path(path) and "run" in open_checkpoint(path).contents:
             return SaverRestore(path)
     return ParamRestore(source, **options)
+
+
+def spellings(init: SaverRestore | ParamRestore, folder: Path) -> list[str]:
+    """What a run in `folder` knows `init` by. One still holds if the two are moved together."""
+    source = init.path if isinstance(init, SaverRestore) else init._source
+    relative = os.path.relpath(source, folder) if isinstance(source, Path) else "<arrays>"
+    return [repr(init), f"{type(init).__name__}({relative!r})"]
 
 
 def check_session_init(value: Any) -> None:

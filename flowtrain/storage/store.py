@@ -92,7 +92,8 @@ def unused(path: Path) -> Path:
 def open_checkpoint(path: Path) -> Checkpoint:
     """The verified checkpoint that a user means by a run folder, a store or one checkpoint."""
     if not path.is_dir():
-        siblings = sorted(p.name for p in path.parent.glob("m??-*") if p.is_dir())
+        above = next((parent for parent in path.parents if parent.is_dir()), path)
+        siblings = sorted(p.name for p in above.glob("m??-*") if p.is_dir())
         hint = f" Beside it are: {', '.join(siblings)}." if siblings else ""
         raise FileNotFoundError(f"There is no run or checkpoint folder at {path}.{hint}")
     found = Store(path / CHECKPOINTS).newest_good() or Store(path).newest_good()

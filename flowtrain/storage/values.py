@@ -1,5 +1,6 @@
 """Python values and array trees as strict JSON plus named arrays, with no pickling."""
 
+import copy
 import math
 from typing import Any
 
@@ -25,15 +26,20 @@ def encode(value: Any, arrays: dict[str, Any], where: str) -> Any:
         return items(value)
     if type(value) is tuple:
         return {"tuple": items(value)}
-    if type(value) is dict:
-        return {"dict": items([item for pair in value.items() for item in pair])}
+    if isinstance(value, dict):
+        kind_of_dict = {} if type(value) is dict else {"type": type(value).__name__}
+        return {"dict": items([item for pair in value.items() for item in pair]), **kind_of_dict}
     leaves, structure = jax.tree.flatten(value)
     if jax.tree_util.treedef_is_leaf(structure) and leaves:
         raise TypeError(
             f"Cannot save a {type(value).__name__} in a checkpoint (at {where}). A state_dict may "
             "hold numbers, strings, None, numeric arrays, and containers or pytrees of them."
         )
-    return {"tree": items(leaves), "type": type(value).__name__}
+    return {"tree": items(leaves), "type": type(value).__name__, "paths": _paths(value)}
+
+
+def _paths(tree: Any) -> list[str]:
+    return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
 
 def _is_numeric(array: Any) -> bool:
@@ -49,17 +55,21 @@ def decode(data: Any, arrays: dict[str, Any], like: Any = None) -> Any:
             return tuple(decode(items, arrays, like))
         case {"dict": items}:
             keys = decode(items[::2], arrays)
-            return {
-                k: decode(v, arrays, _part(like, k)) for k, v in zip(keys, items[1::2], strict=True)
-            }
-        case {"tree": leaves, "type": name}:
-            structure: Any = jax.tree.structure(like)
-            if type(like).__name__ != name or structure.num_leaves != len(leaves):
+            pairs = zip(keys, items[1::2], strict=True)
+            plain = {key: decode(item, arrays, _part(like, key)) for key, item in pairs}
+            if type(like).__name__ != data.get("type"):
+                return plain
+            rebuilt = copy.copy(like)  # a defaultdict keeps its factory
+            rebuilt.clear()
+            rebuilt.update(plain)
+            return rebuilt
+        case {"tree": leaves, "type": name, "paths": paths}:
+            if type(like).__name__ != name or _paths(like) != paths:
                 raise ValueError(
                     f"Cannot rebuild the saved {name}: state_dict() must return one of the same "
                     "structure before loading too. Create it in __init__, or save its leaves."
                 )
-            return jax.tree.unflatten(structure, decode(leaves, arrays))
+            return jax.tree.unflatten(jax.tree.structure(like), decode(leaves, arrays))
         case {"numpy": name}:
             return np.array(arrays[name])
         case {"jax": name}:
@@ -81,5 +91,5 @@ def _part(like: Any, key: Any) -> Any:
 def has_custom_tree(data: Any) -> bool:
     """Whether `decode` needs `like` for this."""
     if isinstance(data, dict):
-        return "tree" in data or any(map(has_custom_tree, data.values()))
+        return "type" in data or any(map(has_custom_tree, data.values()))
     return isinstance(data, list) and any(map(has_custom_tree, data))

@@ -25,11 +25,16 @@ def read_weights(source: Any, averaged: bool = True) -> dict[str, Any]:
     if not isinstance(source, str | os.PathLike):
         return named(source)
     path = Path(source).expanduser()
-    if not path.is_file() and path.suffix.lower() not in SUFFIXES:
+    if is_checkpoint_path(path):
         checkpoint = open_checkpoint(path)
+        averaged &= checkpoint.contents.get("best", {}).get("averaged", True)
         part = "average" if averaged and checkpoint.specs("average") else "params"
         return {**checkpoint.read(part), **checkpoint.read("model_state")}
     return _read_npz(path) if _suffix(path) == ".npz" else _read_safetensors(path)
+
+
+def is_checkpoint_path(path: Path) -> bool:
+    return not path.is_file() and path.suffix.lower() not in SUFFIXES
 
 
 def _suffix(path: Path) -> str:

@@ -18,6 +18,7 @@ from flowtrain.callbacks import (
     DivergenceGuard,
     Inferencer,
     InferenceRunner,
+    MaxSaver,
     MinSaver,
     ModelSaver,
     PeriodicTrigger,
@@ -53,6 +54,11 @@ class Ids(Inferencer):
         return {"by_id": self.total}
 
 
+def put_in_one_process(callback):
+    if jax.process_index() == 0:
+        callback.trainer.monitors.put_scalar("lone", callback.global_step)
+
+
 def build(folder="run", sharded=True, devices=None, more=(), epochs=3):
     train, test = Rows(64, 0), Rows(43, 9)
     settings = config(
@@ -60,6 +66,8 @@ def build(folder="run", sharded=True, devices=None, more=(), epochs=3):
         InferenceRunner(BatchData(test, 8), [ScalarStats("loss"), ClassificationError("wrong")]),
         InferenceRunner(flow(21, 8), Ids(), prefix="whole"),
         MinSaver("validation_loss"),
+        PeriodicTrigger(hooks(provides=["lone"], trigger=put_in_one_process), every_k_steps=5),
+        MaxSaver("lone"),
         *more,
         model=Mlp("nnx", optimizer=optax.sgd(0.1, momentum=0.9)),
         dataflow=PrefetchData(BatchData(train, 16), 1),

@@ -236,7 +236,7 @@ def test_other_changes_are_handled_and_reported():
         "state: EarlyStopping(loss)",
         "devices: 4 ",
         "had 4 steps",
-        "is new",
+        "ema_decay: 0.5, not None",
     ):
         assert text in log
 

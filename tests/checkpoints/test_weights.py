@@ -50,14 +50,16 @@ def test_every_source_predicts_the_same_without_labels(kind):
 
 
 def test_a_dataflow_is_predicted_in_order_on_all_devices():
+    shardings = []
+
     def forward(params, batch, ctx):
-        devices = jnp.full(len(batch["x"]), jax.lax.psum(1, "batch"))
-        return {**linear_forward(params, batch, ctx), "devices": devices}
+        jax.debug.inspect_array_sharding(batch["x"], callback=shardings.append)
+        return linear_forward(params, batch, ctx)
 
     predictor = Predictor(linear(forward=forward), ParamRestore({"w": np.eye(4, 3)}))
     outputs = list(predictor.map(PrefetchData(SelectComponent(flow(99), ["x"]), 3)))
     assert_close(np.concatenate([out["logits"] for out in outputs]), arrays(99)["x"][:, :3])
-    assert [out["devices"][0] for out in outputs] == [8] * 6 + [1]
+    assert (2, 4) in [sharding.shard_shape((16, 4)) for sharding in shardings]
 
 
 def test_a_function_of_the_users_generates():

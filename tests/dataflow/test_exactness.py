@@ -116,11 +116,12 @@ class Counting(DataFlow):
 
     def __init__(self, size):
         self.size, self.next, self.made = size, 0, []
+        self.note = self.made.append  # each pass has a copy of the list itself
 
     def __iter__(self):
         while self.next < self.size:
             self.next += 1
-            self.made.append(self.next - 1)
+            self.note(self.next - 1)
             yield {"id": self.next - 1, "draw": self.rng.random()}
 
     def state_dict(self):

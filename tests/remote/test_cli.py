@@ -16,6 +16,7 @@ import safetensors.numpy
 from PIL import Image
 
 from flowtrain.callbacks import (
+    DivergenceGuard,
     HumanHyperParamSetter,
     HyperParamSetterWithFunc,
     ModelSaver,
@@ -29,6 +30,7 @@ from tests.helpers import (
     assert_identical,
     crash_at,
     environment,
+    flow,
     history,
     hooks,
     injected,
@@ -131,6 +133,41 @@ def test_a_setting_is_applied_once_whenever_the_kill_comes():
     assert_close(history(run, "learning_rate")[::4], [0.1, 0.8, 0.4])
 
 
+@pytest.mark.parametrize("first_crash", [2, 6])
+def test_a_setting_for_a_dead_run_outlasts_another_crash(first_crash):
+    model = linear(optimizer=injected())
+    with pytest.raises(Crash):
+        trained(ModelSaver(), crash_at(first_crash), model=model)
+    cli("ctl", "run", "set", "learning_rate=0.5")
+    with pytest.raises(Crash):
+        trained(ModelSaver(), crash_at(first_crash), model=model)
+    assert history(trained(ModelSaver(), model=model), "learning_rate")[-4:] == [0.5] * 4
+
+
+@pytest.mark.parametrize(("told_at", "last_rate"), [(2, 0.25), (17, 0.5)])
+def test_a_rollback_keeps_only_the_settings_since_its_checkpoint(told_at, last_rate):
+    data = [batch for batch in flow(16 * 30)]
+    data[18]["x"] = data[18]["x"] * np.nan
+    schedule = ScheduledHyperParamSetter("learning_rate", [(2, 0.25)])
+    tell = told(told_at, "set", "learning_rate=0.5")
+    options = {"model": linear(optimizer=injected()), "steps_per_epoch": 4, "max_epoch": 6}
+    run = trained(ModelSaver(), DivergenceGuard(), schedule, tell, dataflow=data, **options)
+    assert history(run, "learning_rate")[-1] == last_rate
+
+
+def test_eval_runs_no_callback_of_the_users():
+    steps = []
+    mine = hooks("evaluate", trigger=lambda self: steps.append(self.global_step))
+    trained(mine, validation(), told(2, "eval"))
+    assert steps == [4, 8]
+    assert "> eval: validation_error" in cli("status", "run")[1]
+
+
+def test_the_notification_test_fills_a_commands_placeholders():
+    assert cli("notify-test", "echo {val-error:.1f} > got")[0] == 0
+    assert Path("got").read_text() == "0.0\n"
+
+
 def test_a_failure_and_a_silent_host_show_in_the_status():
     with pytest.raises(Crash):
         trained(crash_at(3))
@@ -141,6 +178,7 @@ def test_a_failure_and_a_silent_host_show_in_the_status():
         Path("run/status.json").write_text(json.dumps(report))
         assert f"run: {state}" in cli("status", "run")[1]
     assert cli("status", "absent")[0] == 1
+    assert "Its runs are *." in cli("status", ".")[1]
 
 
 def test_plots_export_and_the_notification_test(server):

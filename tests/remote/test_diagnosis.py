@@ -78,9 +78,14 @@ def test_mlflows_real_client_logs_every_step_to_one_run(server):
         from flowtrain.callbacks import MLflowMonitor, ModelSaver
         for epochs in (1, 2):
             trained(ModelSaver(), MLflowMonitor("mine", sys.argv[1]), max_epoch=epochs)
+        from flowtrain import SaverRestore
+        fork = {"log_dir": "fork", "session_init": SaverRestore("run")}
+        trained(ModelSaver(), MLflowMonitor("mine", sys.argv[1]), **fork)
     """)
     python(script, server.url, MLFLOW_DISABLE_TELEMETRY="true")
-    assert sum(request.path.endswith("runs/create") for request in server.requests) == 1
+    assert (
+        sum(request.path.endswith("runs/create") for request in server.requests) == 2
+    )  # one a fork
     metrics = [
         m for r in server.requests if r.path.endswith("log-batch") for m in r.json["metrics"]
     ]

@@ -72,6 +72,7 @@ def test_weights_that_are_not_finite_never_displace_a_healthy_checkpoint():
     assert os.listdir("run/checkpoints") == ["step-4"]
 
 
-def test_it_needs_a_saver():
+@pytest.mark.parametrize("savers", [[], [ModelSaver(max_to_keep=1)]])
+def test_it_needs_a_saver_that_keeps_two(savers):
     with pytest.raises(ValueError, match="Add a ModelSaver"):
-        trained(DivergenceGuard(), crash_at(1))
+        trained(DivergenceGuard(), *savers, crash_at(1))

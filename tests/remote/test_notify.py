@@ -190,7 +190,7 @@ def test_alerts(text, server):
     kind, options = ENDINGS[text][0], ENDINGS[text][1]()
     with pytest.raises((Exception, SystemExit)):
         trained(
-            PeriodicTrigger(SendStat(server.url, "loss"), 100),
+            PeriodicTrigger(SendStat(server.url, "loss"), every_k_steps=100),
             *options.pop("callbacks", []),
             **options,
         )

@@ -9,6 +9,7 @@ from flowtrain import ParamRestore, Predictor, StopTraining
 from flowtrain.callbacks import (
     Callback,
     EarlyStopping,
+    MaxSaver,
     ModelSaver,
     Monitor,
     PeriodicTrigger,
@@ -224,3 +225,28 @@ def test_early_stopping(maximize):
 def test_early_stopping_counts_only_fresh_values():
     rare = PeriodicTrigger(scripted("score", [1] * 9), every_k_epochs=2)
     assert trained(EarlyStopping("score", patience=2), rare, max_epoch=9).epoch_num == 6
+
+
+def test_early_stopping_sees_values_from_mid_epoch():
+    values = iter([5, 1, 5, 5, 5, 0.5, 5, 6, 5, 0.1, 5, 7] + [3] * 20)
+    put = hooks(
+        "evaluate", ["v"], trigger=lambda self: self.trainer.monitors.put_scalar("v", next(values))
+    )
+    assert (
+        trained(PeriodicTrigger(put, every_k_steps=1), EarlyStopping("v", 2), max_epoch=8).epoch_num
+        == 5
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "saver", "epochs"),
+    [
+        ("val-accuracy", {}, False, 4),
+        ("val-accuracy", {"maximize": False}, False, 2),
+        ("score", {}, False, 2),
+        ("score", {}, True, 4),
+    ],
+)
+def test_early_stopping_knows_which_way_is_better(name, options, saver, epochs):
+    callbacks = [scripted(name, [1, 2, 3, 2, 1]), EarlyStopping(name, 1, **options)]
+    assert trained(*callbacks, *[MaxSaver(name)] * saver, max_epoch=5).epoch_num == epochs

@@ -93,7 +93,7 @@ MISTAKES = {
         validation(), MinSaver("validation-eror")
     ),
     "SendStat: No stat is named 'los'": lambda: trainer(
-        PeriodicTrigger(SendStat("exit 0", "los"), 5)
+        PeriodicTrigger(SendStat("exit 0", "los"), every_k_steps=5)
     ),
     "returns no 'wrong-top1'.*loss, wrong": lambda: trainer(
         runner(ClassificationError("wrong-top1"))
@@ -106,7 +106,9 @@ MISTAKES = {
     ),
     "Rename it to before_train": lambda: trainer(hooks(befor_train=nothing)),
     "Rename it to trigger_step": lambda: trainer(hooks(after_step=nothing)),
-    r"Rename it to trigger\.": lambda: trainer(PeriodicTrigger(hooks(triger=nothing), 1)),
+    r"Rename it to trigger\.": lambda: trainer(
+        PeriodicTrigger(hooks(triger=nothing), every_k_steps=1)
+    ),
     r"def trigger_step\(self, metrics\)": lambda: trainer(hooks(trigger_step=nothing)),
     "both state_dict and load_state_dict": lambda: trainer(hooks(state_dict=nothing)),
     "Cannot save a set": lambda: trainer(

@@ -12,13 +12,14 @@ import pytest
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
-from flowtrain import ShardedTrainer, SyncMultiDeviceTrainer
+from flowtrain import ParamRestore, Predictor, ShardedTrainer, SyncMultiDeviceTrainer
 from flowtrain.callbacks import ModelSaver
 from tests.helpers import (
     Mlp,
     arrays,
     assert_close,
     config,
+    first_weights,
     flow,
     history,
     linear,
@@ -181,3 +182,13 @@ def test_under_fsdp_each_device_holds_an_eighth_when_made_trained_and_restored(k
         check(run)
         run.train()
         check(run)
+
+
+@pytest.mark.parametrize("count", [1, 8])
+def test_a_predictor_runs_a_model_that_has_constraints(count):
+    def forward(params, batch, ctx):
+        return jax.lax.with_sharding_constraint(batch["x"] @ params["w"], P(("data", "fsdp")))
+
+    weights, batch = first_weights(), arrays(count)
+    predictor = Predictor(linear(forward=forward), ParamRestore(weights))
+    assert_close(predictor(batch), batch["x"] @ weights["w"])

@@ -16,6 +16,7 @@ from flowtrain.callbacks import (
 )
 from flowtrain.dataflow import BatchData, DataFromArrays, MapData
 from tests.helpers import (
+    Mlp,
     arrays,
     assert_close,
     classify,
@@ -159,3 +160,29 @@ def test_bfloat16_values_are_averaged_exactly():
         InferenceRunner(data, ScalarStats("low")), model=linear(loss), devices=2
     ).evaluate()
     assert stats == {"validation_low": 124.5}
+
+
+def test_outputs_that_are_not_per_example_do_not_depend_on_the_devices():
+    def totals(params, batch, ctx):
+        x = batch["x"]
+        return {
+            "count": (x > 0).sum(),
+            "top": x.max(0),
+            "pairs": x @ x.T,
+            "flat": x[:, :1].squeeze(),
+        }
+
+    run = trainer(devices=4)
+    for batch in (arrays(4), arrays(8), arrays(7)):
+        assert_close(run.predict(batch, totals), totals(None, batch, None))
+
+
+def test_batch_norm_left_in_training_mode_is_reported(capsys):
+    class Forgetful(Mlp):
+        def forward(self, net, batch, ctx):
+            return {"logits": net(batch["x"], True)}
+
+    trainer(model=Mlp()).predict(arrays(4))
+    assert "training mode" not in capsys.readouterr().out
+    trainer(model=Forgetful()).predict(arrays(4))
+    assert "Pass ctx.training" in capsys.readouterr().out
