@@ -35,7 +35,7 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: $(VENV)/has-images $(VENV)-peers/ready
+benchmark: $(VENV)/has-examples $(VENV)-peers/ready
 	$(BIN)/python benchmarks/run.py --peers $(VENV)-peers/bin/python $(ARGS)
 
 $(VENV)-peers/ready: benchmarks/peers.txt

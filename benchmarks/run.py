@@ -55,6 +55,15 @@ def memory(args, scratch):
         table("Dataflow: memory", ["Files", "MB after a 2 s stall", "MB after 6 s"], rows)
 
 
+def buckets(args, scratch):
+    if args.cola is None:
+        print("\nNo bucket benchmark: pass --cola with a folder of CoLA's files.")
+        return
+    ours, padded = measure("bucket_case.py", args.cola, scratch)
+    row = [summary(ours), summary(padded), summary(np.divide(padded, ours), 1)]
+    table("Seconds for BERT's epoch of CoLA", ["In buckets", "Padded to 128", "Ratio"], [row])
+
+
 def checkpoint(args, scratch):
     runs = [measure("checkpoint_case.py", "stall", scratch / "stall") for _ in range(args.rounds)]
     columns = [[run[name] for run in runs] for name in ("flowtrain", "orbax")]
@@ -173,7 +182,7 @@ def remote(args, scratch):
 
 SUITES = {
     suite.__name__: suite
-    for suite in (steps, overheads, million, dataflow, memory, checkpoint, remote)
+    for suite in (steps, overheads, million, dataflow, memory, buckets, checkpoint, remote)
 }
 
 
@@ -182,6 +191,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=SUITES, default=SUITES)
     parser.add_argument("--peers", default=sys.executable, help="the Python that has peers.txt")
     parser.add_argument("--jpegs", help="a folder of ImageNet JPEGs")
+    parser.add_argument("--cola", help="a folder of CoLA's files")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     describe_machine()

@@ -57,6 +57,7 @@ METRICS = {
     "pearson": lambda truth, guess: stats.pearsonr(truth, guess).statistic,
     "spearman": lambda truth, guess: stats.spearmanr(truth, guess).statistic,
 }
+MODEL, LENGTHS = "google-bert/bert-base-cased", [12, 16, 24, 48, 80, 128]
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.txt"]
 
 
@@ -115,7 +116,17 @@ def splits(folder: Path, task: str) -> dict[str, list[Path]]:
     return {name: [folder / f"{name}.tsv"] for name in ["train", *names]}
 
 
-def dataflow(paths: list[Path], tokenizer: Tokenizer, args: Any, shuffle: bool) -> BucketByLength:
+def model_folder(name: str) -> Path:
+    if Path(name).is_dir():
+        return Path(name)
+    files = ["config.json", "model.safetensors", *TOKENIZER_FILES]
+    return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+
+
+def dataflow(paths: list[Path], folder: Path, args: Any, shuffle: bool) -> BucketByLength:
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(max(args.lengths))
     points = []
     for texts, label in (example for path in paths for example in read_tsv(path, args.task)):
         tokens = tokenizer.encode(*texts)
@@ -237,14 +248,12 @@ def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("data", type=Path, help="the task's folder of .tsv files")
-    parser.add_argument("--model", default="google-bert/bert-base-cased", help="a name or folder")
+    parser.add_argument("--model", default=MODEL, help="a name or folder")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--lr", type=float, default=2e-5)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument(
-        "--lengths", type=int, nargs="+", default=[12, 16, 24, 48, 80, 128], help="of the buckets"
-    )
+    parser.add_argument("--lengths", type=int, nargs="+", default=LENGTHS, help="of the buckets")
     parser.add_argument("--export", type=Path, metavar="DIR", help="for the trained model")
     parser.add_argument("--push-to-hub", metavar="USER/NAME", help="uploads what --export wrote")
     parser.add_argument("--notify", metavar="URL", help="a webhook, or ntfy://<topic>")
@@ -259,15 +268,9 @@ def parse_args() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_args()
-    task, source = TASKS[args.task], Path(args.model)
-    if not source.is_dir():
-        files = ["config.json", "model.safetensors", *TOKENIZER_FILES]
-        source = Path(huggingface_hub.snapshot_download(args.model, allow_patterns=files))
-    tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(max(args.lengths))
+    task, source = TASKS[args.task], model_folder(args.model)
     flows = {
-        name: dataflow(paths, tokenizer, args, shuffle=name == "train")
+        name: dataflow(paths, source, args, shuffle=name == "train")
         for name, paths in splits(args.data, args.task).items()
     }
     train = flows.pop("train")
