@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file, save
 from scipy import stats
 from sklearn import metrics
 from tokenizers import Tokenizer
@@ -216,7 +216,7 @@ class Score(Inferencer):
 
 def export(params: Any, source: Path, scores: dict[str, float], args: Any) -> None:
     args.export.mkdir(parents=True, exist_ok=True)
-    save_file(params, args.export / "model.safetensors", metadata={"format": "pt"})
+    (args.export / "model.safetensors").write_bytes(save(params, metadata={"format": "pt"}))
     labels = TASKS[args.task].classes or ["score"]
     config = json.loads((source / "config.json").read_text()) | {
         "architectures": ["BertForSequenceClassification"],
