@@ -77,6 +77,27 @@ def test_glue_regresses_on_pairs():
     assert stats_rows()[-1]["dev-pearson"] > 0.95
 
 
+def test_each_glue_task_has_its_own_metrics():
+    example = load("glue")
+
+    def score(task, logits, labels):
+        inferencer = example.Score("dev", example.TASKS[task])
+        inferencer.reset()
+        for rows in (slice(2), slice(2, None)):
+            inferencer.update(np.array(logits)[rows], {}, {"label": labels[rows]})
+        return {name.removeprefix("dev-"): value for name, value in inferencer.result().items()}
+
+    # Three true positives, a false positive, two false negatives and two true negatives.
+    guesses = np.eye(2)[[1, 1, 1, 1, 0, 0, 0, 0]], [1, 1, 1, 0, 1, 1, 0, 0]
+    assert score("cola", *guesses) == pytest.approx({"matthews": 4 / np.sqrt(4 * 5 * 3 * 4)})
+    for task in ("mrpc", "qqp"):
+        assert score(task, *guesses) == pytest.approx({"f1": 6 / 9, "accuracy": 5 / 8})
+    for task in ("sst2", "mnli", "qnli", "rte", "wnli"):
+        assert score(task, *guesses) == {"accuracy": 5 / 8}
+    wanted = {"pearson": np.corrcoef([1, 2, 9], [0, 3, 4])[0, 1], "spearman": 1}
+    assert score("stsb", [[1], [2], [9]], [0, 3, 4]) == pytest.approx(wanted)
+
+
 def test_glue_decays_no_bias_and_no_layer_norm():
     example = load("glue")
     model = example.build_model(Path(support.write_bert("bert")), example.TASKS["cola"], 1.0)
