@@ -3,7 +3,8 @@
     JAX_NUM_CPU_DEVICES=2 python examples/gan.py
     tensorboard --logdir train_log/gan
 
-RESULT
+Expect rough shirts, trousers, shoes and bags in about half of the last grid's cells, and blurs of
+them in the rest, after nine minutes on two CPU cores.
 """
 
 import argparse
