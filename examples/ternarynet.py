@@ -9,6 +9,7 @@ RESULT
 """
 
 import argparse
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -76,14 +77,15 @@ class Layer(nn.Module):
             wp, wn = (self.param(name, nn.initializers.ones, ()) for name in ("wp", "wn"))
             kernel = ternarize(kernel, wp, wn)
         if self.size:
-            x = jax.lax.conv_general_dilated(
-                x,
-                kernel,
-                (self.stride, self.stride),
-                "SAME" if self.stride == 1 else "VALID",
+            convolve = functools.partial(
+                jax.lax.conv_general_dilated,
+                window_strides=(self.stride, self.stride),
+                padding="SAME" if self.stride == 1 else "VALID",
                 dimension_numbers=("NHWC", "HWIO", "NHWC"),
-                feature_group_count=self.groups,
             )
+            # On a CPU, this is three times as fast as `feature_group_count`.
+            groups = (jnp.split(array, self.groups, axis=-1) for array in (x, kernel))
+            x = jnp.concatenate(list(map(convolve, *groups)), axis=-1)
         else:
             x = x @ kernel
         return nn.relu(nn.BatchNorm(use_running_average=not training, momentum=0.9)(x))
