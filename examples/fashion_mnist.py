@@ -2,7 +2,7 @@
 
     JAX_NUM_CPU_DEVICES=2 python examples/fashion_mnist.py --notify ntfy://my-topic
 
-Expect 93.0% test accuracy, after a few minutes on two CPU cores.
+Expect 93.1% test accuracy, after six minutes on two CPU cores.
 Run the same command again to resume.
 """
 

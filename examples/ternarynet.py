@@ -5,7 +5,11 @@
     python examples/ternarynet.py alexnet --data /datasets/ilsvrc12 --notify ntfy://my-topic
     python examples/ternarynet.py alexnet --load train_log/ternarynet-alexnet --run cat.jpg
 
-RESULT
+On Fashion-MNIST, expect a test error of 6.3%, and 6.1% at full precision, each in under ten minutes
+on two CPU cores. The export takes 229 kB and predicts the same.
+
+AlexNet was not run on the whole of ILSVRC12. On 167 of its files, one a class, with
+`--batch 32 --lr 3e-4 --epochs 10`, the error on those same files falls to 14%, and 4% in the top 5.
 """
 
 import argparse
