@@ -45,7 +45,6 @@ class Verdict(Builtin):
         spent, steps = dict(self._run.timer.seconds), self.global_step - self._run.timer.from_step
         if steps <= 0 or not (total := sum(spent.values())):
             return
-        self._run.timer.restart()
         shares = {kind: seconds / total for kind, seconds in spent.items()}
         rate = steps * self._run.learner.batch_size / total
         ranked = sorted(shares, key=lambda kind: -shares[kind])
@@ -59,6 +58,7 @@ class Verdict(Builtin):
             logger.info("Verdict: %s %s\n  %s", self._run.steering.verdict, advice, summary)
         else:
             logger.info("%s", summary, extra=FILE_ONLY)
+        self._run.timer.restart()  # last, so that the verdict never blames its own printing
 
     def _changed(self, culprit: str, shares: Mapping[str, float]) -> bool:
         """With a margin, so that a close call is not announced again after every epoch."""

@@ -43,11 +43,11 @@ class Timer:
 
     def start(self) -> None:
         """Called after the first call, whose compiling would skew all figures."""
-        self.switch(DEVICE)
         self.restart()
         self._first = self._clock.step, self._since
 
     def restart(self) -> None:
+        self.switch(DEVICE)
         self.seconds.clear()
         self.from_step = self._clock.step
 

@@ -1,6 +1,7 @@
 """The verdict, the profiler and the trackers. Planted delays dwarf any noise."""
 
 import json
+import logging
 import os
 import re
 import time
@@ -36,6 +37,17 @@ def test_a_slow_loader_and_then_a_slow_callback():
         len(re.findall(r"\d examples/s; .*peak memory [\d.]+ GB", Path("run/log.log").read_text()))
         == 4
     )
+
+
+def test_the_verdict_does_not_blame_its_own_printing(monkeypatch):
+    def slow(record):
+        time.sleep(0.3 * record.getMessage().startswith("Verdict"))
+        return True
+
+    monkeypatch.setattr(logging.getLogger("flowtrain"), "filters", [slow])
+    trained(max_epoch=3)
+    assert verdicts()
+    assert "the callback Verdict" not in verdicts()
 
 
 def test_a_shape_that_keeps_changing():
