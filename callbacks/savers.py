@@ -102,10 +102,8 @@ class MinSaver(Builtin):
     def trigger(self) -> None:
         # The chief's value decides, since all processes must save together.
         stats = self._run.stats
-        weights, latest = (
-            stats.origins.get(self._stat),
-            self._run.is_chief and stats.latest(self._stat),
-        )
+        weights = stats.origins.get(self._stat)
+        latest = self._run.is_chief and stats.latest(self._stat)
         latests, known = zip(*processes.gather([latest, weights is not None]), strict=True)
         step, value = latests[0] or (None, math.nan)
         is_better = math.isfinite(value) and self._sign * (self._best - value) > 0

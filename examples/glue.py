@@ -60,6 +60,7 @@ METRICS = {
 }
 MODEL, LENGTHS = "google-bert/bert-base-cased", [12, 16, 24, 48, 80, 128]
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.txt"]
+MODEL_FILES = ["config.json", "model.safetensors", *TOKENIZER_FILES]
 
 
 def read_rows(path: Path) -> list[tuple[int, list[str]]]:
@@ -120,8 +121,7 @@ def splits(folder: Path, task: str) -> dict[str, list[Path]]:
 def model_folder(name: str) -> Path:
     if Path(name).is_dir():
         return Path(name)
-    files = ["config.json", "model.safetensors", *TOKENIZER_FILES]
-    return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+    return Path(huggingface_hub.snapshot_download(name, allow_patterns=MODEL_FILES))
 
 
 def dataflow(paths: list[Path], folder: Path, args: Any, shuffle: bool) -> BucketByLength:
@@ -297,7 +297,7 @@ def main() -> None:
         export(trainer.params, source, trainer.evaluate(), args)
     if args.push_to_hub:
         repo = huggingface_hub.create_repo(args.push_to_hub, private=True, exist_ok=True)
-        files = ["README.md", "config.json", "model.safetensors", *TOKENIZER_FILES]
+        files = ["README.md", *MODEL_FILES]
         huggingface_hub.upload_folder(
             repo_id=repo.repo_id, folder_path=args.export, allow_patterns=files
         )

@@ -198,10 +198,8 @@ def _described(error: BaseException) -> str:
 
 def send_test(target: str, secret: str | None) -> None:
     stats = dict.fromkeys(placeholders(from_environment(target.strip())), 0.0)
-    courier, lines = (
-        Courier(target_for(target, [*stats], secret)),
-        {"<": "Notifications reach you here."},
-    )
+    courier = Courier(target_for(target, [*stats], secret))
+    lines = {"<": "Notifications reach you here."}
     courier.send(Message("test", "flowtrain: test", lines, {"latest": stats}))
     courier.flush(60)
     if courier.last_problem:

@@ -190,5 +190,5 @@ def _end_by_signal(run: Run) -> None:
 
 def _leave(run: Run, signals: Sequence[signal.Signals]) -> None:
     if run.is_chief and run.saving.regular is not None:
-        slurm.requeue_if_due([*signals])
+        slurm.requeue_if_due(signals)
     raise exception_for(signals[0])

@@ -34,10 +34,9 @@ class Start:
         self.restored = snapshot.Restored(run, self._source) if self._source else None
         if self._source is not None:
             logger.info("Restored step %d from %s.", run.clock.step, self._source.path)
-            for callback in (
-                [] if self._belongs_to_run(self._source) else run.hooks.of_type(Builtin)
-            ):
-                callback._forked()
+            if not self._belongs_to_run(self._source):
+                for callback in run.hooks.of_type(Builtin):
+                    callback._forked()
         if init is not None and not self._obeys:
             logger.info("The run has used %s already, so its own checkpoint wins.", init)
 
