@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from ..dataflow.core.checks import whole_number
+from flowtrain._util.checks import whole_number
+
 from ..run.callback import Builtin, Monitor, Record
 
 _WINDOW, _LEAST_HISTORY = 100, 20

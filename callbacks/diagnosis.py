@@ -7,7 +7,8 @@ from collections.abc import Mapping
 
 import jax
 
-from ..dataflow.core.checks import usable_cores, whole_number
+from flowtrain._util.checks import usable_cores, whole_number
+
 from ..run.callback import Builtin
 from ..run.log import FILE_ONLY, logger
 from ..run.timer import COMPILING, DATA, DEVICE, SAVING

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Mapping
 
-from ..dataflow.core.checks import whole_number
+from flowtrain._util.checks import whole_number
+
 from ..device import processes
 from ..run.callback import Builtin
 from ..run.log import logger

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..dataflow.core import checks
+from flowtrain._util import checks
+
 from ..device import hyperparams, processes
 from ..remote.text import parse_setting, read_text
 from ..run.callback import Builtin

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from ..dataflow.core.checks import whole_number
+from flowtrain._util.checks import whole_number
+
 from ..run.callback import StopTraining
 from .watching import StatWatcher
 

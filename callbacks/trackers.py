@@ -6,7 +6,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..dataflow.core.checks import optional_import
+from flowtrain._util.checks import optional_import
+
 from ..run.callback import Builtin, Monitor, Record
 from ..run.log import logger
 

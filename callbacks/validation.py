@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from flowtrain._util import checks
+
 from ..dataflow.base import node_of
-from ..dataflow.core import checks
 from ..dataflow.core.node import WHOLE
 from ..dataflow.reader import Reader
 from ..model.desc import Forward

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from flowtrain._util import checks
+
 from .base import Stage, node_of
-from .core import checks, datapoints
+from .core import datapoints
 from .core.chunk import Chunk
 from .core.datapoints import Field
 from .core.keys import Indices

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from flowtrain._util import checks
+
 from .base import Stage, node_of
-from .core import checks
 from .core.combinators import Concat, Interleave, Repeat, Window, Zip
 from .core.node import Node
 

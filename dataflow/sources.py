@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from flowtrain._util import checks
+
 from .base import DataFlow, Stage, UserStream, indexable, node_of
-from .core import checks, datapoints
+from .core import datapoints
 from .core.chunk import Chunk, Cursor
 from .core.keys import Keys, generator
 from .core.node import Context, Node

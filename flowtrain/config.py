@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from flowtrain._util.checks import choices, whole_number
+
 from .callbacks import (
     Callback,
     JSONWriter,
@@ -16,7 +18,6 @@ from .callbacks import (
     TFEventWriter,
     Verdict,
 )
-from .dataflow.core.checks import choices, whole_number
 from .device.learner import PRECISIONS
 from .model.desc import ModelDesc, check_model
 from .storage.restore import ParamRestore, SaverRestore, check_session_init

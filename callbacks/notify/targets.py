@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import SplitResult, parse_qs, unquote, urlsplit
 
-from ...dataflow.core.checks import choices, optional_import
+from flowtrain._util.checks import choices, optional_import
+
 from .delivery import Refused, Target, keep_urls_out_of
 from .message import Message
 from .ntfy import Ntfy

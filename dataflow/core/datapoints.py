@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .checks import choices
+from flowtrain._util.checks import choices
 
 Field = str | int
 

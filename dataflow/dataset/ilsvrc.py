@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..core.checks import optional_import
+from flowtrain._util.checks import optional_import
+
 from ..images import ImageFromFile, by_class, image_files, subfolders
 from . import files
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core import checks
+from flowtrain._util import checks
+
 from ..core.keys import Indices, Keys, generator, spread, uniform
 from .sample import Array, Sample, merge
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..core import checks
+from flowtrain._util import checks
+
 from ..core.keys import Keys, uniform
 from .base import Augmentor, probability
 from .sample import Array, Sample

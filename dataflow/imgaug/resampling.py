@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core import checks
+from flowtrain._util import checks
+
 from ..core.decoding import EncodedImage
 from ..core.keys import Keys, uniform
 from .base import Augmentor

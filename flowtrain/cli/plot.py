@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
 
-from ..dataflow.core.checks import choices
+from flowtrain._util.checks import choices
+
 from ..remote import curves, status
 from .watch import headline
 

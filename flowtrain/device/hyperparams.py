@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from ..dataflow.core.checks import choices
+from flowtrain._util.checks import choices
+
 from .gradients import equations
 from .optimizers import Optimizers
 from .state import named

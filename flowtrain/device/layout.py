@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..dataflow.core import checks, datapoints
+from flowtrain._util import checks
+
+from ..dataflow.core import datapoints
 from ..dataflow.core.datapoints import Share
 from ..model.desc import AXIS
 from ..model.inputs import numeric_part

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import optax
 
-from ..dataflow.core.checks import choices
+from flowtrain._util.checks import choices
+
 from .state import matching, named, with_named
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ..dataflow.core.checks import choices, whole_number
+from flowtrain._util.checks import choices, whole_number
+
 from ..model.networks import as_one_device
 from .layout import Devices, Layout, choose_devices
 from .state import compile_patterns, describe, matching, named, with_named

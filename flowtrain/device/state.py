@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ..dataflow.core.checks import choices
+from flowtrain._util.checks import choices
 
 
 class TrainState(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..dataflow.core.checks import optional_import
+from flowtrain._util.checks import optional_import
 
 Curve = tuple[Sequence[float], Sequence[float]]
 """Steps, and the values at them."""

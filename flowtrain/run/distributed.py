@@ -10,7 +10,8 @@ from typing import Any
 
 import jax
 
-from ..dataflow.core.checks import whole_number
+from flowtrain._util.checks import whole_number
+
 from ..device import processes
 from . import slurm
 from .log import logger

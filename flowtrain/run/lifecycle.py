@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..dataflow.core.checks import whole_number
+from flowtrain._util.checks import whole_number
+
 from ..device import processes
 from ..remote.text import duration
 from . import distributed, slurm, snapshot

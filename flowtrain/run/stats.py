@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ..dataflow.core.checks import choices
+from flowtrain._util.checks import choices
+
 from ..device.learner import IN_FLIGHT, Learner
 from ..device.state import TrainState
 from ..device.step import Packed
