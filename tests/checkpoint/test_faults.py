@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from flowtrain.callbacks import Inferencer, InferenceRunner, ModelSaver
-from tests.checkpoints import experiment
+from tests.checkpoint import experiment
 from tests.helpers import environment, flow, hooks, trained, trainer, wait_until
 
 KILLS = int(os.environ.get("FLOWTRAIN_KILLS", 4))

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from flowtrain import ParamRestore, Predictor, init_distributed
-from tests.checkpoints import job
 from tests.helpers import Mlp, arrays, assert_close, environment, numpy_loss, stats_rows
+from tests.parallel import job
 
 
 def launch(**options):

@@ -1,4 +1,4 @@
-"""One process of a job: python -m tests.checkpoints.job '{"rank": 0, "port": 1234, ...}'.
+"""One process of a job: python -m tests.parallel.job '{"rank": 0, "port": 1234, ...}'.
 
 Without "rank" it joins through Slurm, if at all. It leaves what it saw in rank-<n>.json.
 """

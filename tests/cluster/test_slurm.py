@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.checkpoints import experiment
-from tests.checkpoints import job as two_ranks
+from tests.checkpoint import experiment
 from tests.helpers import ROOT, assert_close, environment, stats_rows, wait_until, write_script
+from tests.parallel import job as two_ranks
 
 pytestmark = pytest.mark.slurm
 LOCAL_SLURM = Path(__file__).with_name("local-slurm")

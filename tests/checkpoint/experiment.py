@@ -1,6 +1,6 @@
 """A run that uses every kind of state, for tests that break it and compare it with a whole one.
 
-As a script: python -m tests.checkpoints.experiment FOLDER KIND SECONDS_A_STEP
+As a script: python -m tests.checkpoint.experiment FOLDER KIND SECONDS_A_STEP
 It prints where it is, so that a test can aim its signal.
 """
 

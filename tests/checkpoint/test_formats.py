@@ -1,0 +1,26 @@
+"""Runs written in each format resume here, and end where their own code ended them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.checkpoint import released_runs
+from tests.helpers import assert_close
+
+HERE = Path(__file__).parent
+SIXTEEN_BITS = ("fp16", "frozen_bfloat16")  # JAX's versions round these differently
+
+
+@pytest.mark.parametrize("build", released_runs.RUNS, ids=lambda build: build.__name__)
+def test_a_run_of_format_1_ends_on_its_recorded_values(build, monkeypatch):
+    shutil.unpack_archive(HERE / "format-1-runs.tar.gz", filter="data")
+    monkeypatch.chdir(build.__name__)
+    run = build(cut=False)
+    assert 0 < run.global_step < 12
+    run.train()
+    assert "WARNING" not in Path("run/log.log").read_text()
+    expected = json.loads(Path("ending.json").read_text())
+    tolerance = 2e-3 if build.__name__ in SIXTEEN_BITS else 1e-5
+    assert_close(released_runs.ending(run), expected, tolerance)
