@@ -1,10 +1,21 @@
 """Callbacks: what happens around the training steps."""
 
-from ..run.callback import Callback, Monitor, StopTraining
+from .base import (
+    Callback,
+    Event,
+    Inferencer,
+    Monitor,
+    PauseTraining,
+    Record,
+    Step,
+    StepCallback,
+    StopTraining,
+)
 from .checks import DivergenceGuard, NaNCheck
 from .diagnosis import Profiler, Verdict
 from .events import TFEventWriter
-from .inferencers import ClassificationError, Inferencer, SavePredictions, ScalarStats
+from .inferencers import ClassificationError, SavePredictions, ScalarStats
+from .layers import LayerStats
 from .notify.sender import SendStat
 from .progress import ProgressBar
 from .savers import MaxSaver, MinSaver, ModelSaver
@@ -14,7 +25,7 @@ from .setters import (
     ScheduledHyperParamSetter,
     StatMonitorParamSetter,
 )
-from .stopping import EarlyStopping
+from .stopping import EarlyStopping, TimeLimit
 from .table import ParamTable
 from .trackers import MLflowMonitor, WandbMonitor
 from .triggers import PeriodicTrigger
@@ -26,11 +37,13 @@ __all__ = [
     "ClassificationError",
     "DivergenceGuard",
     "EarlyStopping",
+    "Event",
     "HumanHyperParamSetter",
     "HyperParamSetterWithFunc",
     "InferenceRunner",
     "Inferencer",
     "JSONWriter",
+    "LayerStats",
     "MLflowMonitor",
     "MaxSaver",
     "MinSaver",
@@ -38,16 +51,21 @@ __all__ = [
     "Monitor",
     "NaNCheck",
     "ParamTable",
+    "PauseTraining",
     "PeriodicTrigger",
     "Profiler",
     "ProgressBar",
+    "Record",
     "SavePredictions",
     "ScalarStats",
     "ScheduledHyperParamSetter",
     "SendStat",
     "StatMonitorParamSetter",
+    "Step",
+    "StepCallback",
     "StopTraining",
     "TFEventWriter",
+    "TimeLimit",
     "Verdict",
     "WandbMonitor",
 ]

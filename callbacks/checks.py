@@ -7,60 +7,64 @@ from typing import Any
 
 from flowtrain._util.checks import whole_number
 
-from ..run.callback import Builtin, Monitor, Record
+from .base import Event, Monitor, Record
 
 _WINDOW, _LEAST_HISTORY = 100, 20
 
 
-class NaNCheck(Builtin, Monitor):
+class NaNCheck(Monitor):
     """Ends the run with a `FloatingPointError` if the loss is NaN or infinite.
 
-    It hears a few steps late, but always before the next validation or checkpoint.
+    It learns of that a few steps late, but always before the next validation or checkpoint. With a
+    `DivergenceGuard`, the run is rolled back instead.
     """
 
     def process_scalars(self, records: Sequence[Record]) -> None:
         for step, _, scalars in records:
             if not math.isfinite(loss := scalars.get("loss", 0.0)):
-                self._run.diverged(f"The loss is {loss} at step {step}.", step)
+                self.trainer.report_divergence(step, f"The loss is {loss} at step {step}.")
 
 
-class DivergenceGuard(Builtin, Monitor):
+class DivergenceGuard(Monitor):
     """On NaN or a loss spike, goes back to a healthy checkpoint and skips the batches to blame.
 
-    Those are the last `skip_batches` up to the bad step: a bad update shows only in the next loss.
-    A spike exceeds the highest of the last 100 losses by `spike` times their range; None ignores
-    spikes. After `max_tries` rollbacks in a run, the next divergence is an error.
+    It needs a `ModelSaver` that keeps two checkpoints or more.
+
+    Args:
+        max_tries: After so many rollbacks in a run, the next divergence is an error.
+        spike: A loss is a spike if it exceeds the highest of the last 100 by this many times
+            their range. With None, only NaN and infinity count.
+        skip_batches: How many batches to leave out, up to and including the bad step's. A bad
+            update shows only in the next step's loss, hence the default of 2.
     """
+
+    state_per_run = True
 
     def __init__(
         self, *, max_tries: int = 3, spike: float | None = 10.0, skip_batches: int = 2
     ) -> None:
         if spike is not None and not spike > 0:
             raise ValueError(f"spike must be above 0, or None, but it is {spike}.")
-        self._policy = (
-            whole_number("skip_batches", skip_batches),
-            whole_number("max_tries", max_tries),
-        )
-        self._spike = spike
+        self._skip = whole_number("skip_batches", skip_batches)
+        self._max_tries, self._spike = whole_number("max_tries", max_tries), spike
         self._recent: deque[float] = deque(maxlen=_WINDOW)
 
-    def _prepare(self) -> None:
-        self._run.guard = self._policy
-
     def before_train(self) -> None:
-        if self._run.saving.regular is None or self._run.saving.regular.keep == 1:
+        checkpoints = self.trainer.checkpoints
+        if not checkpoints.enabled or checkpoints.max_to_keep == 1:
             raise ValueError(
                 "DivergenceGuard needs checkpoints, of which the newest may be spoilt. Add a "
                 "ModelSaver to the callbacks, with max_to_keep of 2 or more."
             )
-        self._run.saving.unsaved |= not self.global_step  # a checkpoint to go back to
+        if not self.global_step:
+            self.trainer.request_save()  # to have one to go back to
 
     def process_scalars(self, records: Sequence[Record]) -> None:
         for step, _, scalars in records:
             if (loss := scalars.get("loss")) is None:
                 continue
             if not math.isfinite(loss) or self._is_spike(loss):
-                self._run.diverged(f"The loss is {loss:.4g} at step {step}.", step)
+                self.trainer.report_divergence(step, f"The loss is {loss:.4g} at step {step}.")
             self._recent.append(loss)
 
     def _is_spike(self, loss: float) -> bool:
@@ -68,6 +72,16 @@ class DivergenceGuard(Builtin, Monitor):
             return False
         low, high = min(self._recent), max(self._recent)
         return loss > high + self._spike * max(high - low, 0.1 * abs(high), 1e-8)
+
+    def on_event(self, event: Event) -> None:
+        if event.kind != "divergence":
+            return
+        if (tries := self.trainer.progress.rollbacks) >= self._max_tries:
+            raise FloatingPointError(
+                f"{event.text} Giving up after {tries} rollback(s). Try a lower learning rate or "
+                "gradient clipping, then run the same command to resume."
+            )
+        self.trainer.request_rollback(event.step, self._skip, event.text)
 
     def state_dict(self) -> Any:
         return list(self._recent)

@@ -3,61 +3,49 @@
 import io
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from ..dataflow.core import datapoints
-from ..device.state import named
-from ..model.losses import RunningMean
-from ..remote import durable
-from ..storage.folder import PREDICTIONS, file_name
+from flowtrain._util import durable
+from flowtrain._util.filenames import PREDICTIONS, file_name
+from flowtrain._util.trees import named
+from flowtrain.dataflow.core import datapoints
+
+from .base import Inferencer, Weighted
 from .watching import stat_names
 
-if TYPE_CHECKING:
-    from .validation import InferenceRunner
 
+class ScalarStats(Inferencer):
+    """Logs the exact mean of some of the values that `loss` returns, as `<prefix>_<name>`.
 
-class Inferencer:
-    """Sees each validation batch once, as NumPy arrays and without padding."""
+    Args:
+        names: The name of a value, or several.
+        prefix: By default the runner's, which is "validation".
 
-    def reset(self) -> None:
-        """Before each pass."""
-
-    def update(self, outputs: Any, values: Mapping[str, Any], batch: Any) -> None:
-        """Takes the results of `forward` and of `loss` for one batch, and the batch."""
-        raise NotImplementedError(
-            f"{type(self).__name__} must define update(self, outputs, values, batch)."
-        )
-
-    def result(self) -> Mapping[str, float]:
-        """After each pass: the stats to log, under exactly these names."""
-        raise NotImplementedError(f"{type(self).__name__} must define result(self).")
-
-
-class StockInferencer(Inferencer):
-    _runner: "InferenceRunner"
-    _reads_outputs = False  # if none does, the outputs stay on the devices
-
-
-class ScalarStats(StockInferencer):
-    """Logs the mean of each named value of `loss` as `<prefix>_<name>`.
-
-    The prefix is the runner's, by default "validation".
+    Examples:
+        >>> stats = ScalarStats("loss")
+        >>> stats.reset()
+        >>> stats.update(None, {"loss": np.array([1.0, 2.0])}, np.zeros(2))
+        >>> stats.update(None, {"loss": np.array([6.0])}, np.zeros(1))
+        >>> stats.result()
+        {'validation_loss': 3.0}
     """
+
+    reads_outputs = False
 
     def __init__(self, names: str | Sequence[str] = "loss", prefix: str | None = None) -> None:
         self._names, self._prefix = stat_names(names), prefix
 
     def reset(self) -> None:
-        self._means = {name: RunningMean() for name in self._names}
+        self._means = {name: _RunningMean() for name in self._names}
 
     def update(self, outputs: Any, values: Mapping[str, Any], batch: Any) -> None:
         for name, mean in self._means.items():
             mean.add(values[name], datapoints.batch_size(batch))
 
     def _stat(self, name: str) -> str:
-        prefix = self._runner._prefix if self._prefix is None else self._prefix
+        prefix = self.runner_prefix if self._prefix is None else self._prefix
         return f"{prefix}_{name}" if prefix else name
 
     def result(self) -> Mapping[str, float]:
@@ -67,7 +55,16 @@ class ScalarStats(StockInferencer):
 class ClassificationError(ScalarStats):
     """Logs the mean of a value of `loss` that is true for each wrong example.
 
-    The stat is `summary_name`, by default `<prefix>_error`.
+    Args:
+        wrong: The name of that value.
+        summary_name: The stat's name, by default `<prefix>_error`.
+
+    Examples:
+        >>> error = ClassificationError("wrong", "val-error")
+        >>> error.reset()
+        >>> error.update(None, {"wrong": np.array([True, False, False, False])}, np.zeros(4))
+        >>> error.result()
+        {'val-error': 0.25}
     """
 
     def __init__(self, wrong: str, summary_name: str | None = None) -> None:
@@ -78,14 +75,13 @@ class ClassificationError(ScalarStats):
         return self._summary_name or super()._stat("error")
 
 
-class SavePredictions(StockInferencer):
+class SavePredictions(Inferencer):
     """Writes each validation's outputs to `<log_dir>/predictions/<prefix>-step-<step>.npz`.
 
-    `outputs` chooses among `forward`'s, by default all. The batch's `fields`, such as an id or the
-    label, are written too, as "batch/<field>".
+    Args:
+        outputs: The names of the outputs of `forward` to write. By default, all of them.
+        fields: Fields of the batch to write too, such as an id. They are named "batch/<field>".
     """
-
-    _reads_outputs = True
 
     def __init__(
         self, outputs: str | Sequence[str] | None = None, fields: Sequence[str | int] = ()
@@ -107,21 +103,42 @@ class SavePredictions(StockInferencer):
             self._parts[name].append(array.astype(plain))
 
     def result(self) -> Mapping[str, float]:
-        runner = self._runner
-        if not runner._trying and runner._run.is_chief:
+        if self.trainer.is_chief and not self.in_trial:
             file = io.BytesIO()
             arrays: dict[str, Any] = {name: _joined(parts) for name, parts in self._parts.items()}
             np.savez(file, **arrays)
-            folder = runner._run.folder.path / PREDICTIONS
+            folder = self.trainer.log_dir / PREDICTIONS
             folder.mkdir(parents=True, exist_ok=True)
-            name = f"{file_name(runner._prefix)}-step-{runner.global_step}.npz"
+            name = f"{file_name(self.runner_prefix)}-step-{self.trainer.global_step}.npz"
             durable.write(folder / name, file.getvalue())
         self.reset()
         return {}
 
 
+class _RunningMean:
+    """The mean of one value of `loss` over many batches, in float64."""
+
+    def __init__(self) -> None:
+        self._totals: Any = 0.0  # a row of sum and weight for each term of the value
+
+    def add(self, value: Any, batch_size: int) -> None:
+        terms = value if isinstance(value, list) else [value]
+        self._totals += np.array([_sum_and_weight(term, batch_size) for term in terms])
+
+    def result(self) -> float:
+        return float(sum(total / weight for total, weight in self._totals if weight))
+
+
+def _sum_and_weight(term: Any, batch_size: int) -> tuple[float, float]:
+    if isinstance(term, Weighted):
+        values, weights = (np.asarray(array, np.float64) for array in term)
+        return (np.where(weights != 0, values, 0) * weights).sum(), weights.sum()
+    values = np.asarray(term, np.float64)
+    return (values.sum(), values.size) if values.ndim else (float(values) * batch_size, batch_size)
+
+
 def _joined(parts: list[Any]) -> Any:
-    """Batches end to end. Those of a shorter bucket are padded with zeros."""
+    """Concatenates the batches. Those of a shorter bucket are padded with zeros."""
     shape = np.max([part.shape for part in parts], axis=0)
     widths = [[(0, 0), *((0, gap) for gap in (shape - part.shape)[1:])] for part in parts]
     return np.concatenate([np.pad(p, w) for p, w in zip(parts, widths, strict=True)])

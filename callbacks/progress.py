@@ -9,9 +9,10 @@ from typing import Any, Protocol
 from rich import progress
 from rich.console import Console
 
-from ..remote.text import duration
-from ..run.callback import Builtin, Monitor, Record
-from ..run.log import logger
+from flowtrain._util.log import logger
+from flowtrain._util.text import duration
+
+from .base import Monitor, Record
 
 
 class _Display(Protocol):
@@ -80,8 +81,13 @@ def _display() -> _Display:
     return _Terminal() if sys.stdout.isatty() and Console().is_interactive else _Lines()
 
 
-class ProgressBar(Builtin, Monitor):
-    """Shows progress and the time left. Logs each epoch's stats, the model's as epoch means."""
+class ProgressBar(Monitor):
+    """Shows progress and the time left, and logs a line with each epoch's stats.
+
+    In that line, the model's values are their means over the epoch.
+    """
+
+    state_per_run = True
 
     def __init__(self) -> None:
         self._display: _Display | None = None
@@ -89,46 +95,60 @@ class ProgressBar(Builtin, Monitor):
         self._others: dict[str, float] = {}
         self._steps = 0
 
-    def before_train(self) -> None:
-        self._display = _display() if self._run.is_chief else None
+    def on_setup(self) -> None:
+        settings = {"loss_scale", *self.trainer.hyperparams}
+        self._averaged = set(self.trainer.monitors.step_metrics) - settings
         self._epoch_began = self._shown = time.monotonic()
 
+    def before_train(self) -> None:
+        self._display = _display() if self.trainer.is_chief else None
+        self._epoch_began = time.monotonic()
+
     def process_scalars(self, records: Sequence[Record]) -> None:
-        averaged, loss = self._run.learner.value_names, None
+        is_quiet, loss = self.trainer.monitors.is_quiet, None
         for _, _, scalars in records:
             if "loss" in scalars:
                 self._steps, loss = self._steps + 1, scalars["loss"]
             for name, value in scalars.items():
-                if name in averaged:
+                if name in self._averaged:
                     self._sums[name] = self._sums.get(name, 0.0) + value
-                else:
+                elif not is_quiet(name):
                     self._others[name] = value
-        clock, now = self._run.clock, time.monotonic()
-        if loss is not None and self._display is not None and now > self._shown:
-            self._shown = now + 0.1
-            done = max(0, clock.steps_per_epoch - (clock.epoch_end - clock.step))
-            details = f"{done}/{clock.steps_per_epoch}  loss {loss:.4g}{self._pace()}"
-            self._display.show(self._title(clock.epoch), done / clock.steps_per_epoch, details)
+        if loss is not None and self._display is not None and time.monotonic() > self._shown:
+            self._shown, run = time.monotonic() + 0.1, self.trainer.progress
+            done = max(0, run.steps_per_epoch - run.steps_left_in_epoch)
+            details = f"{done}/{run.steps_per_epoch}  loss {loss:.4g}{self._pace()}"
+            self._display.show(self._title(self.epoch_num), done / run.steps_per_epoch, details)
 
     def _title(self, epoch: int) -> str:
-        last = self._run.clock.max_epoch
+        last = self.trainer.progress.max_epoch
         return f"epoch {epoch}/{last}" if last else f"epoch {epoch}"
 
     def _pace(self) -> str:
-        rate, left = self._run.timer.steps_per_second(), self._run.timer.seconds_left()
+        run = self.trainer.progress
+        rate, left = run.steps_per_second, run.seconds_left
         speed = f"  {rate:.{1 if rate >= 1 else 3}f} steps/s" if rate else ""
         return speed + (f"  ETA {duration(left)}" if left else "")
 
     def trigger_epoch(self) -> None:
         step, epoch = self.global_step, self.epoch_num
-        self._run.stats.then(lambda: self._summarise(step, epoch))
 
-    def _summarise(self, step: int, epoch: int) -> None:
+        def end_epoch() -> None:
+            self._log_line(step, epoch)
+            self._sums, self._others, self._steps = {}, {}, 0
+            self._epoch_began = time.monotonic()
+
+        self.trainer.monitors.when_delivered(end_epoch)
+
+    def after_train(self) -> None:
+        if self._steps:  # the run has ended in mid-epoch
+            self._log_line(self.global_step, self.epoch_num)
+
+    def _log_line(self, step: int, epoch: int) -> None:
         stats = {name: total / self._steps for name, total in self._sums.items()} | self._others
         values = "  ".join(f"{name} {value:.4g}" for name, value in stats.items())
         took = duration(time.monotonic() - self._epoch_began)
         logger.info("%s  step %d  %s  (%s%s)", self._title(epoch), step, values, took, self._pace())
-        self._sums, self._others, self._steps, self._epoch_began = {}, {}, 0, time.monotonic()
 
     def state_dict(self) -> Any:
         return {"sums": self._sums, "others": self._others, "steps": self._steps}
@@ -136,7 +156,7 @@ class ProgressBar(Builtin, Monitor):
     def load_state_dict(self, state: Any) -> None:
         self._sums, self._others, self._steps = state["sums"], state["others"], state["steps"]
 
-    def _close(self) -> None:
+    def on_close(self) -> None:
         display, self._display = self._display, None
         if display is not None:
             display.close()

@@ -8,45 +8,43 @@ from typing import Any
 import numpy as np
 
 from flowtrain._util import checks
+from flowtrain._util.log import logger
+from flowtrain._util.text import parse_setting, read_text
 
-from ..device import hyperparams, processes
-from ..remote.text import parse_setting, read_text
-from ..run.callback import Builtin
-from ..run.log import logger
+from .base import Callback, Event
 from .watching import StatWatcher
 
 
-class _Setter(Builtin):
+class _Setter(Callback):
     phase = "decide"
+    provides: Sequence[str] | None = ()
     _param: str
 
-    def _prepare(self) -> None:
-        self._run.learner.hyperparam(self._param)
-        self._run.stats.declared.add(self._param)
+    def on_setup(self) -> None:
+        self.trainer.hyperparams.check(self._param)
 
     def _set(self, value: float, quietly: bool = False) -> None:
-        if not hasattr(value, "__float__") or not math.isfinite(value):
-            raise ValueError(
-                f"{type(self).__name__} got {value!r} for {self._param}, not a finite number."
-            )
-        learner = self._run.learner
-        if not quietly and not math.isclose(
-            old := learner.hyperparam(self._param), value, rel_tol=1e-7
-        ):
-            logger.info(
-                "After step %d, %s goes from %g to %g.", self.global_step, self._param, old, value
-            )
-        learner.set_hyperparam(self._param, value)
-        if self._param not in learner.metric_names:
-            self.trainer.monitors.put_scalar(self._param, value)
+        name, hyperparams = self._param, self.trainer.hyperparams
+        old = value if quietly else hyperparams[name]  # reading it waits for the device
+        hyperparams[name] = value
+        if not math.isclose(old, value, rel_tol=1e-7):
+            logger.info("After step %d, %s goes from %g to %g.", self.global_step, name, old, value)
+        if name not in self.trainer.monitors.step_metrics:
+            self.trainer.monitors.put_scalar(name, value)
 
 
 class ScheduledHyperParamSetter(_Setter):
-    """Follows `[(epoch, value), ...]`: `(30, x)` applies after epoch 30, `(0, x)` from the start.
+    """Sets a hyperparameter according to a schedule.
 
-    With `step_based`, the points are steps. With `interp="linear"`, values between them are
-    interpolated.
+    Args:
+        param: Its name in `optax.inject_hyperparams`, such as "learning_rate".
+        schedule: Pairs of an epoch and a value. `(30, x)` applies after epoch 30, and `(0, x)`
+            from the start.
+        interp: With "linear", the values between the points are interpolated.
+        step_based: The points are steps, and not epochs.
     """
+
+    state_per_run = True
 
     def __init__(
         self,
@@ -58,7 +56,7 @@ class ScheduledHyperParamSetter(_Setter):
     ) -> None:
         if interp not in (None, "linear"):
             raise ValueError(f"interp must be None or 'linear', but it is {interp!r}.")
-        self._param = self._subject = param
+        self._param, self.state_key = param, f"{self.state_key}({param})"
         self._times = [
             checks.whole_number("A schedule's time", at, 0) for at, _ in sorted(schedule)
         ]
@@ -73,7 +71,7 @@ class ScheduledHyperParamSetter(_Setter):
     def before_train(self) -> None:
         self.trigger()
 
-    def _next_step(self) -> float:
+    def next_trigger_step(self) -> float:
         passed = bisect.bisect_right(self._times, self.global_step)
         if not self._step_based or passed == len(self._times):
             return math.inf
@@ -84,10 +82,12 @@ class ScheduledHyperParamSetter(_Setter):
             self.trigger()
 
     def _now(self) -> int:
-        return self.global_step if self._step_based else self._run.clock.epochs_done
+        return self.global_step if self._step_based else self.trainer.progress.epochs_done
 
-    def _dictates(self, hyperparam: str) -> bool:
-        return hyperparam == self._param and self._now() >= self._times[0]
+    def on_event(self, event: Event) -> None:
+        # Once the schedule has begun, a new initial value in the script must not undo it.
+        if self._param in event.replaced and self._now() >= self._times[0]:
+            self.trainer.hyperparams[self._param] = event.replaced[self._param]
 
     def trigger(self) -> None:
         now = self._now()
@@ -108,23 +108,38 @@ class ScheduledHyperParamSetter(_Setter):
 
 
 class HyperParamSetterWithFunc(_Setter):
-    """After each epoch, sets the hyperparameter to `func(epoch_num, old_value)`."""
+    """After each epoch, sets a hyperparameter to what a function returns.
+
+    Args:
+        param: Its name in `optax.inject_hyperparams`, such as "learning_rate".
+        func: `func(epoch_num, old_value)` returns the new value.
+    """
 
     def __init__(self, param: str, func: Callable[[int, float], float]) -> None:
         checks.function("func", func)
-        self._param = self._subject = param
+        self._param, self.state_key = param, f"{self.state_key}({param})"
         self._func = func
 
     def trigger(self) -> None:
-        self._set(self._func(self.epoch_num, self._run.learner.hyperparam(self._param)))
+        self._set(self._func(self.epoch_num, self.trainer.hyperparams[self._param]))
 
 
 class StatMonitorParamSetter(_Setter, StatWatcher):
-    """Sets the hyperparameter to `value_func(old_value)` when a stat has stopped falling.
+    """Changes a hyperparameter whenever a stat has stopped improving.
 
-    That is when none of its `last_k` values is more than `threshold` below the first of them; the
-    count then starts anew. With `reverse`, the stat should rise.
+    That is when none of the stat's last `last_k` values is more than `threshold` below the first
+    of them. The count then starts anew.
+
+    Args:
+        param: Its name in `optax.inject_hyperparams`, such as "learning_rate".
+        stat_name: The stat to watch.
+        value_func: Maps the old value to the new one.
+        threshold: The least fall that counts as an improvement.
+        last_k: How many values to look at.
+        reverse: The stat should rise, and not fall.
     """
+
+    state_per_run = True
 
     def __init__(
         self,
@@ -138,18 +153,19 @@ class StatMonitorParamSetter(_Setter, StatWatcher):
     ) -> None:
         StatWatcher.__init__(self, [stat_name])
         checks.function("value_func", value_func)
-        self._param, self._subject, self._func = param, f"{param}, {stat_name}", value_func
+        self.state_key = f"{type(self).__name__}({param}, {stat_name})"
+        self._param, self._func = param, value_func
         self._threshold, self._last_k = threshold, checks.whole_number("last_k", last_k, 2)
         self._sign = -1 if reverse else 1
         self._recent: list[float] = []
 
     def trigger(self) -> None:
-        for value in self._fresh(lambda _: self._sign).values():
+        for value in self._new_values(lambda _: self._sign).values():
             self._recent = [*self._recent, value][-self._last_k :]
             first, *later = (math.inf if math.isnan(x) else self._sign * x for x in self._recent)
             if len(self._recent) == self._last_k and not min(later) < first - self._threshold:
                 self._recent = []
-                self._set(self._func(self._run.learner.hyperparam(self._param)))
+                self._set(self._func(self.trainer.hyperparams[self._param]))
 
     def state_dict(self) -> Any:
         return {**super().state_dict(), "recent": self._recent}
@@ -160,23 +176,31 @@ class StatMonitorParamSetter(_Setter, StatWatcher):
 
 
 class HumanHyperParamSetter(_Setter):
-    """After each epoch, applies the new `name: value` lines of a file in the run's folder.
+    """After each epoch, applies the `name: value` lines that have changed in a file.
 
-    With `param`, only that name is taken. A bad line is reported once, and the run goes on.
+    A bad line is reported once, and the run goes on.
+
+    Args:
+        param: Takes only this name. By default, any hyperparameter.
+        file_name: The file, in the run's folder.
     """
 
+    state_per_run = True
+
     def __init__(self, param: str | None = None, file_name: str = "hyper.txt") -> None:
-        self._only, self._file_name, self._subject = param, file_name, param or ""
+        self.state_key = f"{self.state_key}({param})" if param else self.state_key
+        self._only, self._file_name = param, file_name
         self._applied: dict[str, float] = {}
         self._reported: set[str] = set()
 
-    def _prepare(self) -> None:
-        names = hyperparams.find(self._run.learner.state.opt_state)
-        if self._only is not None or not names:
-            self._run.learner.hyperparam(self._only or "learning_rate")
+    def on_setup(self) -> None:
+        if self._only is not None or not self.trainer.hyperparams:
+            self.trainer.hyperparams.check(self._only or "learning_rate")
 
     def trigger(self) -> None:
-        wanted = processes.gather(self._read() if self._run.is_chief else None)[0]
+        if not self.trainer.is_chief:  # what the chief sets reaches the other processes
+            return
+        wanted = self._read()
         for name, value in wanted.items():
             if self._applied.get(name) != value:
                 self._param = name
@@ -184,7 +208,7 @@ class HumanHyperParamSetter(_Setter):
         self._applied = wanted
 
     def _read(self) -> dict[str, float]:
-        path, wanted, problems = self._run.folder.path / self._file_name, {}, []
+        path, wanted, problems = self.trainer.log_dir / self._file_name, {}, []
         try:
             lines = read_text(path).splitlines() if path.exists() else []
         except OSError as error:
@@ -194,7 +218,7 @@ class HumanHyperParamSetter(_Setter):
             try:
                 if content := line.partition("#")[0].strip():
                     name, value = parse_setting(content)
-                    self._run.learner.hyperparam(name)
+                    self.trainer.hyperparams.check(name)
                     if self._only in (None, name):
                         wanted[name] = value
             except ValueError as error:

@@ -1,22 +1,30 @@
-"""Ending a run that no longer improves."""
+"""Ending a run that no longer improves, and pausing one that is out of time."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from flowtrain._util.checks import whole_number
+from flowtrain._util.text import duration
 
-from ..run.callback import StopTraining
+from .base import Callback, PauseTraining, StopTraining
 from .watching import StatWatcher
 
 
 class EarlyStopping(StatWatcher):
-    """Stops after `patience` epochs in a row in which a stat does not beat its best by `min_delta`.
+    """Finishes the run once a stat has stopped improving.
 
-    Only epochs with a new value count, and NaN is never better. Unless `maximize` says, lower is
-    better, except for a `MaxSaver`'s stat or a telling name such as "val-accuracy".
+    Only epochs with a new value count, and NaN is never an improvement.
+
+    Args:
+        stat: The stat's name, such as "val-error".
+        patience: How many epochs in a row may pass without an improvement.
+        min_delta: By how much a value must beat the best so far to count as one.
+        maximize: True if higher is better. By default lower is, except for a `MaxSaver`'s stat
+            and for a name such as "val-accuracy".
     """
 
-    phase = "decide"
+    phase, state_per_run = "decide", True
 
     def __init__(
         self, stat: str, patience: int, min_delta: float = 0.0, *, maximize: bool | None = None
@@ -25,24 +33,25 @@ class EarlyStopping(StatWatcher):
         if not min_delta >= 0:
             raise ValueError(f"min_delta must be at least 0, but it is {min_delta}.")
         self._patience, self._min_delta = whole_number("patience", patience), min_delta
-        self._maximize = maximize
+        self._stat, self._maximize = stat, maximize
         self._best, self._failures = math.nan, 0
 
-    def _prepare(self) -> None:
+    def on_setup(self) -> None:
         if self._maximize is not None:
-            self._run.stats.history.directions[self._subject] = -1 if self._maximize else 1
+            self.trainer.monitors.set_direction(self._stat, maximize=self._maximize)
+
+    def before_train(self) -> None:
+        # For "best" in messages. The savers have declared their directions by now.
+        if not self.trainer.monitors.direction(self._stat):
+            self.trainer.monitors.set_direction(self._stat, maximize=False)
 
     def _sign(self, name: str) -> int:
         if self._maximize is not None:
             return -1 if self._maximize else 1
-        history = self._run.stats.history
-        return history.directions.setdefault(name, history.direction(name) or 1)
-
-    def before_train(self) -> None:
-        self._sign(self._subject)  # for "best" in messages, once the savers have had their say
+        return self.trainer.monitors.direction(name) or 1
 
     def trigger(self) -> None:
-        for name, value in self._fresh(self._sign).items():
+        for name, value in self._new_values(self._sign).items():
             gain = self._sign(name) * (self._best - value)  # NaN while there is no best
             if math.isfinite(value) and not gain <= self._min_delta:
                 self._best, self._failures = value, 0
@@ -59,3 +68,47 @@ class EarlyStopping(StatWatcher):
     def load_state_dict(self, state: Any) -> None:
         super().load_state_dict(state)
         self._best, self._failures = state["best"], state["failures"]
+
+
+class TimeLimit(Callback):
+    """Saves the run and returns from `train` once this launch has trained for so long.
+
+    The same command resumes, with the same time again. The time counts from `before_train`, so
+    leave room for starting up, for a validation that is under way, and for the checkpoint.
+
+    Args:
+        seconds: The time. The three arguments are added up.
+        minutes: More time.
+        hours: More time.
+
+    Examples:
+        >>> TimeLimit(hours=3, minutes=50).seconds
+        13800
+    """
+
+    phase, provides = "decide", ()
+
+    def __init__(self, seconds: float = 0, *, minutes: float = 0, hours: float = 0) -> None:
+        self.seconds = seconds + 60 * minutes + 3600 * hours
+        if not self.seconds > 0:
+            raise ValueError(
+                f"The time limit must be above 0, but it is {self.seconds} seconds. Write it like "
+                "this: TimeLimit(hours=3, minutes=50)."
+            )
+
+    def before_train(self) -> None:
+        self._deadline = self.trainer.progress.clock + self.seconds
+
+    def _is_over(self) -> bool:
+        return self.trainer.progress.clock >= self._deadline
+
+    def next_trigger_step(self) -> float:
+        return self.global_step + 1 if self._is_over() else math.inf
+
+    def trigger_step(self, metrics: Mapping[str, float]) -> None:
+        if self._is_over():
+            raise PauseTraining(f"it reached its time limit of {duration(self.seconds)}")
+
+    def after_train(self) -> None:
+        if not self.trainer.checkpoints.enabled:  # or a relaunch would go on from the last pause
+            self.trainer.request_save()

@@ -1,18 +1,22 @@
 """Monitors for experiment trackers. A resumed run goes on in the tracker's same run."""
 
 import contextlib
+import html
 import re
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from flowtrain._util.checks import optional_import
+from flowtrain._util.filenames import file_name
+from flowtrain._util.log import logger
 
-from ..run.callback import Builtin, Monitor, Record
-from ..run.log import logger
+from .base import Event, Monitor, Record
 
 
-class _Tracker(Builtin, Monitor):
+class _Tracker(Monitor):
+    state_per_run = True
     _id: str | None = None
     _failed = _warned = False
 
@@ -31,8 +35,9 @@ class _Tracker(Builtin, Monitor):
     def on_error(self, error: BaseException) -> None:
         self._failed = isinstance(error, Exception)
 
-    def _forked(self) -> None:
-        self._id = None
+    def on_event(self, event: Event) -> None:
+        if event.kind == "branch":
+            self._id = None
 
     def state_dict(self) -> Any:
         return {"id": self._id}
@@ -42,15 +47,19 @@ class _Tracker(Builtin, Monitor):
 
 
 class WandbMonitor(_Tracker):
-    """Logs scalars and images to Weights & Biases. `options` go to `wandb.init`."""
+    """Logs scalars, images, histograms and texts to Weights & Biases. It needs the "wandb" extra.
+
+    Args:
+        **options: Passed to `wandb.init`, such as `project=`.
+    """
 
     def __init__(self, **options: Any) -> None:
         self._wandb, self._options = optional_import("wandb", "wandb"), options
         self._session: Any = None
 
     def before_train(self) -> None:
-        if self._run.is_chief:
-            folder = self._run.folder.path
+        if self.trainer.is_chief:
+            folder = self.trainer.log_dir
             resume = {"id": self._id, "resume": "allow"} if self._id else {}
             self._session = self._wandb.init(
                 **{"name": folder.name, "dir": folder, **self._options, **resume}
@@ -68,7 +77,17 @@ class WandbMonitor(_Tracker):
         with self._tolerant():
             self._session.log({name: self._wandb.Image(image), "global_step": step})
 
-    def _close(self) -> None:
+    def process_histogram(self, name: str, step: int, counts: Any, edges: Any) -> None:
+        with self._tolerant():
+            histogram = self._wandb.Histogram(np_histogram=(counts, edges))
+            self._session.log({name: histogram, "global_step": step})
+
+    def process_text(self, name: str, step: int, text: str) -> None:
+        with self._tolerant():
+            page = self._wandb.Html(f"<pre>{html.escape(text)}</pre>")
+            self._session.log({name: page, "global_step": step})
+
+    def on_close(self) -> None:
         session, self._session = self._session, None
         if session is not None:
             with self._tolerant():
@@ -76,7 +95,14 @@ class WandbMonitor(_Tracker):
 
 
 class MLflowMonitor(_Tracker):
-    """Logs scalars to an MLflow experiment, at `tracking_uri` or where MLflow's settings say."""
+    """Logs to MLflow. It needs the "mlflow" extra.
+
+    Scalars are metrics. Images, histograms and texts are artifacts, named `<name>/step-<step>`.
+
+    Args:
+        experiment: The experiment's name. It is created if need be.
+        tracking_uri: The server or store. By default, what MLflow's own settings say.
+    """
 
     def __init__(self, experiment: str = "Default", tracking_uri: str | None = None) -> None:
         self._mlflow = optional_import("mlflow", "mlflow")
@@ -84,17 +110,16 @@ class MLflowMonitor(_Tracker):
         self._client: Any = None
 
     def before_train(self) -> None:
-        if not self._run.is_chief:
+        if not self.trainer.is_chief:
             return
         self._client = client = self._mlflow.MlflowClient(self._uri)
+        self._uploads = ThreadPoolExecutor(1, thread_name_prefix="flowtrain-mlflow")
         if self._id is None:
             found = client.get_experiment_by_name(self._experiment)
             experiment = (
                 found.experiment_id if found else client.create_experiment(self._experiment)
             )
-            self._id = client.create_run(
-                experiment, run_name=self._run.folder.path.name
-            ).info.run_id
+            self._id = client.create_run(experiment, run_name=self.trainer.log_dir.name).info.run_id
         else:
             client.update_run(self._id, status="RUNNING")
 
@@ -108,8 +133,30 @@ class MLflowMonitor(_Tracker):
         with self._tolerant():
             self._client.log_batch(self._id, metrics, synchronous=False)
 
-    def _close(self) -> None:
+    def process_image(self, name: str, step: int, image: Any) -> None:
+        self._upload("log_image", image, name, step, "png")
+
+    def process_histogram(self, name: str, step: int, counts: Any, edges: Any) -> None:
+        content = {"counts": counts.tolist(), "edges": edges.tolist()}
+        self._upload("log_dict", content, name, step, "json")
+
+    def process_text(self, name: str, step: int, text: str) -> None:
+        self._upload("log_text", text, name, step, "txt")
+
+    def _upload(self, method: str, content: Any, name: str, step: int, suffix: str) -> None:
+        """On a thread, since MLflow's client would hold training up until the upload is done."""
+        client, path = self._client, f"{file_name(name).lstrip('.') or '_'}/step-{step}.{suffix}"
+
+        def upload() -> None:
+            with self._tolerant():
+                getattr(client, method)(self._id, content, path)
+
+        with self._tolerant():
+            self._uploads.submit(upload)
+
+    def on_close(self) -> None:
         client, self._client = self._client, None
         if client is not None:
+            self._uploads.shutdown()
             with self._tolerant():
                 client.set_terminated(self._id, "FAILED" if self._failed else "FINISHED")

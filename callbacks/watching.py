@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..run.callback import Builtin
+from .base import Callback
 
 
 def stat_names(names: str | Sequence[str]) -> list[str]:
@@ -14,26 +14,31 @@ def stat_names(names: str | Sequence[str]) -> list[str]:
     return [str(name) for name in listed]
 
 
-class StatWatcher(Builtin):
+class StatWatcher(Callback):
+    """Remembers, across restarts, up to which step it has seen each of the stats it requires."""
+
+    provides: Sequence[str] | None = ()
+    state_per_run = True
+
     def __init__(self, names: str | Sequence[str]) -> None:
-        self._needs = stat_names(names)
-        self._subject = ", ".join(self._needs)
+        self.requires = stat_names(names)
+        self.state_key = f"{self.state_key}({', '.join(self.requires)})"
         self._seen: dict[str, int] = {}
 
-    def _fresh(self, direction: Callable[[str], int]) -> dict[str, float]:
+    def _new_values(self, direction: Callable[[str], int]) -> dict[str, float]:
         """The stats that have been logged since this was last called.
 
         Each has its best value since then or, if it is a step's metric, its newest.
         """
-        fresh, stats = {}, self._run.stats
-        for name in self._needs:
-            latest, seen = stats.latest(name), self._seen.get(name, -1)
-            if latest is not None and latest[0] != seen:
-                since = stats.history.after(name, seen) if name in stats.put_at else []
-                finite, sign = filter(math.isfinite, since), direction(name)
-                fresh[name] = (max if sign < 0 else min)(finite, default=latest[1])
-                self._seen[name] = latest[0]
-        return fresh
+        found, monitors = {}, self.trainer.monitors
+        for name in self.requires:
+            is_metric, seen = name in monitors.step_metrics, self._seen.get(name, -1)
+            after = max(seen, self.global_step - 1) if is_metric else seen
+            if pairs := monitors.get_history(name, after):
+                self._seen[name], newest = pairs[-1]
+                finite = [value for _, value in pairs if math.isfinite(value)]
+                found[name] = (max if direction(name) < 0 else min)(finite, default=newest)
+        return found
 
     def state_dict(self) -> Any:
         return {"seen": self._seen}

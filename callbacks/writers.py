@@ -6,29 +6,32 @@ import shutil
 from collections.abc import Sequence
 from typing import Any, BinaryIO
 
-from ..remote.text import json_safe
-from ..run.callback import Builtin, Monitor, Record
-from ..storage.folder import ABANDONED_STATS, STATS
+from flowtrain._util.filenames import ABANDONED_STATS, STATS
+from flowtrain._util.text import json_safe
+
+from .base import Monitor, Record
 
 
-class JSONWriter(Builtin, Monitor):
+class JSONWriter(Monitor):
     """Appends one line to stats.jsonl for each step, with all that was logged at it.
 
     A resume moves the lines written after its checkpoint to stats.abandoned.jsonl.
     """
+
+    state_per_run = True
 
     def __init__(self) -> None:
         self._file: BinaryIO | None = None
         self._size: int | None = None  # of the finished lines
         self._row: dict[str, Any] = {}  # the newest step's, to which more may be added
 
-    def _prepare(self) -> None:
+    def on_setup(self) -> None:
         if not self.global_step:
             self._size, self._row = None, {}
 
     def _opened(self) -> BinaryIO:
         if self._file is None:
-            folder = self._run.folder.path
+            folder = self.trainer.log_dir
             file = self._file = (folder / STATS).open("a+b")
             if self._size is not None and file.tell() > self._size:
                 last_line = self._line()
@@ -42,7 +45,7 @@ class JSONWriter(Builtin, Monitor):
         return self._file
 
     def before_train(self) -> None:
-        if self._run.is_chief:
+        if self.trainer.is_chief:
             self._opened()
 
     def _line(self) -> bytes:
@@ -66,6 +69,9 @@ class JSONWriter(Builtin, Monitor):
     def load_state_dict(self, state: Any) -> None:
         self._close()  # in a rollback, it is open
         self._size, self._row = state["size"], state["row"]
+
+    def on_close(self) -> None:
+        self._close()
 
     def _close(self) -> None:
         file, self._file = self._file, None

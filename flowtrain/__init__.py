@@ -7,20 +7,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .checkpoint.restore import ParamRestore, SaverRestore, SmartInit
+    from .checkpoint.weights import export_weights
+    from .cluster.distributed import init_distributed
     from .config import TrainConfig
+    from .loop.callback import PauseTraining, StopTraining
     from .model.desc import FunctionalModel, ModelDesc
     from .model.losses import Weighted
+    from .model.state import PerExample
     from .predictor import Predictor
-    from .run.callback import StopTraining
-    from .run.distributed import init_distributed
-    from .storage.restore import ParamRestore, SaverRestore, SmartInit
-    from .storage.weights import export_weights
     from .trainers import ShardedTrainer, SyncMultiDeviceTrainer
 
 __all__ = [
     "FunctionalModel",
     "ModelDesc",
     "ParamRestore",
+    "PauseTraining",
+    "PerExample",
     "Predictor",
     "SaverRestore",
     "ShardedTrainer",
@@ -36,17 +39,19 @@ __all__ = [
 _MODULES = {
     "FunctionalModel": ".model.desc",
     "ModelDesc": ".model.desc",
-    "ParamRestore": ".storage.restore",
+    "ParamRestore": ".checkpoint.restore",
+    "PauseTraining": ".loop.callback",
+    "PerExample": ".model.state",
     "Predictor": ".predictor",
-    "SaverRestore": ".storage.restore",
+    "SaverRestore": ".checkpoint.restore",
     "ShardedTrainer": ".trainers",
-    "SmartInit": ".storage.restore",
-    "StopTraining": ".run.callback",
+    "SmartInit": ".checkpoint.restore",
+    "StopTraining": ".loop.callback",
     "SyncMultiDeviceTrainer": ".trainers",
     "TrainConfig": ".config",
     "Weighted": ".model.losses",
-    "export_weights": ".storage.weights",
-    "init_distributed": ".run.distributed",
+    "export_weights": ".checkpoint.weights",
+    "init_distributed": ".cluster.distributed",
 }
 
 

@@ -8,8 +8,8 @@ import jax
 from . import config, trainers
 from .callbacks import Callback
 from .dataflow import PrefetchData
-from .device.layout import Devices
 from .model import desc
+from .parallel.layout import Devices
 
 __all__ = [
     "Callbacks",
@@ -29,17 +29,40 @@ _MOVED = {
 
 
 def Callbacks(cbs: Iterable[Callback]) -> list[Callback]:
-    """The list itself. Phases, not the list, decide the order."""
+    """Returns the callbacks as a list. Their phases, and not the list, decide their order.
+
+    Args:
+        cbs: The callbacks.
+
+    Examples:
+        >>> Callbacks(())
+        []
+    """
     return list(cbs)
 
 
 def InputVar(type: Any, shape: Sequence[int | None], name: str) -> jax.ShapeDtypeStruct:
-    """One field of a batch, with None for any size. Fields go by their order, not by `name`."""
+    """Declares one field of a batch.
+
+    Args:
+        type: Its dtype.
+        shape: Its shape, with None for any size.
+        name: Ignored: fields are matched by their order.
+
+    Examples:
+        >>> InputVar("float32", [None, 28, 28], "image").shape
+        (-1, 28, 28)
+    """
     return jax.ShapeDtypeStruct(tuple(-1 if size is None else size for size in shape), type)
 
 
 def PrefetchDataZMQ(ds: Any, nr_proc: int = 1) -> PrefetchData:
-    """`PrefetchData` on `nr_proc` processes, which share one pass and do not each read a copy."""
+    """`PrefetchData` on processes. They share one pass, and do not each read a copy of the data.
+
+    Args:
+        ds: The dataflow.
+        nr_proc: The number of processes.
+    """
     return PrefetchData(ds, nr_proc, processes=True)
 
 
@@ -54,7 +77,13 @@ class ModelDesc(desc.ModelDesc):
 
 
 class TrainConfig(config.TrainConfig):
-    """A `TrainConfig` that also takes `dataset`, `step_per_epoch` and `nr_tower`."""
+    """A `flowtrain.TrainConfig` that also takes Tensorpack's names.
+
+    Args:
+        nr_tower: The number of devices for `SyncMultiGPUTrainer`.
+        **fields: Those of `flowtrain.TrainConfig`. `dataset` stands for `dataflow`, and
+            `step_per_epoch` for `steps_per_epoch`.
+    """
 
     __slots__ = ("nr_tower",)
 
@@ -76,7 +105,12 @@ class TrainConfig(config.TrainConfig):
 
 
 class SyncMultiGPUTrainer(trainers.SyncMultiDeviceTrainer):
-    """`SyncMultiDeviceTrainer` on `config.nr_tower` devices. They split each batch among them."""
+    """`SyncMultiDeviceTrainer` under its old name. The devices split each batch among them.
+
+    Args:
+        config: What to train.
+        devices: A count or a list. By default, the config's `nr_tower`.
+    """
 
     def __init__(self, config: config.TrainConfig, devices: Devices = None) -> None:
         super().__init__(config, getattr(config, "nr_tower", None) if devices is None else devices)

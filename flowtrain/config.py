@@ -18,9 +18,9 @@ from .callbacks import (
     TFEventWriter,
     Verdict,
 )
-from .device.learner import PRECISIONS
+from .checkpoint.restore import ParamRestore, SaverRestore, check_session_init
 from .model.desc import ModelDesc, check_model
-from .storage.restore import ParamRestore, SaverRestore, check_session_init
+from .model.precision import PRECISIONS
 
 
 def _default_callbacks() -> list[Callback]:
@@ -37,13 +37,14 @@ def _default_log_dir() -> Path:
 class TrainConfig:
     """What to train, on what, and what to do along the way.
 
-    Attributes:
+    Args:
         model: A `ModelDesc`.
         dataflow: The training batches.
         callbacks: Savers, validation, notifications and your own.
         default_callbacks: The parameter table, progress, the verdict, stats.jsonl, TensorBoard
             and the NaN check, unless replaced.
-        max_epoch: The last epoch. With None, the run goes on until it is stopped.
+        max_epoch: The last epoch. With no limit, the run goes on until it is stopped.
+        max_steps: The last step. Whichever of the two limits comes first ends the run.
         steps_per_epoch: By default, the full batches in one pass of the dataflow.
         log_dir: The run's folder; by default `train_log/<script>`.
         seed: Decides the initial weights, the data's order and every random draw.
@@ -56,6 +57,16 @@ class TrainConfig:
         remat: Whether to recompute activations for the gradient, or a `jax.checkpoint` policy.
         log_grad_norm: Whether to log the gradient's norm at each step.
         steps_per_call: The most steps in one call to the devices. By default it suits the model.
+
+    Examples:
+        >>> from flowtrain.callbacks import ModelSaver
+        >>> from flowtrain.dataflow import BatchData, DataFromArrays
+        >>> data = BatchData(DataFromArrays({"x": [0.0, 1.0, 2.0, 3.0]}), 2)
+        >>> config = TrainConfig(
+        ...     model=ModelDesc(), dataflow=data, callbacks=[ModelSaver()], max_steps=1000
+        ... )
+        >>> config.max_steps, config.resume
+        (1000, True)
     """
 
     model: ModelDesc
@@ -75,6 +86,7 @@ class TrainConfig:
     remat: bool | Callable[..., Any] = False
     log_grad_norm: bool = False
     steps_per_call: int | None = None
+    max_steps: int | None = None
 
     def __post_init__(self) -> None:
         check_config(self)
@@ -83,7 +95,7 @@ class TrainConfig:
 def check_config(config: TrainConfig) -> None:
     check_model(config.model)
     check_session_init(config.session_init)
-    for name in ("max_epoch", "steps_per_epoch", "steps_per_call"):
+    for name in ("max_epoch", "max_steps", "steps_per_epoch", "steps_per_call"):
         if getattr(config, name) is not None:
             whole_number(name, getattr(config, name))
     if whole_number("seed", config.seed, minimum=0) >= 2**32:

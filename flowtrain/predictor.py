@@ -1,25 +1,44 @@
 """Using a trained model."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
+import jax
+
+from ._util import log
+from ._util.classes import overrides
+from .checkpoint.restore import ParamRestore, SaverRestore, check_session_init
 from .dataflow.reader import Reader
-from .device import processes
-from .device.layout import Devices
-from .device.learner import LiveModel
-from .device.sharding import Unsplit
-from .model.desc import Forward, ModelDesc, check_model
+from .model.context import Forward
+from .model.desc import ModelDesc, check_model
 from .model.inputs import check_inputs
-from .run import log
-from .storage.restore import ParamRestore, SaverRestore, check_session_init
+from .model.state import Batch
+from .parallel import processes
+from .parallel.inference import pipelined
+from .parallel.layout import Devices
+from .parallel.live_model import LiveModel
+from .parallel.sharding import Unsplit
 
 
 class Predictor:
-    """A model with restored weights, in evaluation mode and on all devices. It needs no labels.
+    """Runs a model with restored weights, in evaluation mode and on all devices.
 
-    `fn(net, batch, ctx)` replaces the model's `forward`, for example to generate text. Its keys
-    come from `seed` and the batch's number in the dataflow.
+    Args:
+        model: The model that was trained.
+        session_init: Where its weights come from.
+        fn: `fn(net, batch, ctx)` replaces the model's `forward`, for example to generate text.
+        devices: A count, or a list from `jax.devices()`. By default, all of them.
+        seed: With a batch's number in the dataflow, it decides the random keys.
+
+    Examples:
+        >>> import numpy as np
+        >>> from flowtrain import FunctionalModel
+        >>> model = FunctionalModel({"w": 0.0}, lambda p, x, ctx: p["w"] * x, None, None)
+        >>> Predictor(model, ParamRestore({"w": 2.0}))(np.arange(3.0))  # doctest: +ELLIPSIS
+        Loaded 1 of the model's 1 arrays ...
+        array([0., 2., 4.], dtype=float32)
     """
 
     def __init__(
@@ -42,42 +61,53 @@ class Predictor:
         self._loaded: LiveModel | None = None
         log.to_console(processes.is_chief())
 
-    def __call__(self, batch: Any) -> Any:
-        """The NumPy outputs for one batch, of any size."""
+    def __call__(self, batch: Batch) -> Any:
+        """Returns the NumPy outputs for one batch.
+
+        Args:
+            batch: It may have any size, and needs no labels.
+        """
         live = self._live(batch)
         return live.inference(self._fn)(live.state, batch)[0]
 
     def map(self, ds: Any) -> Iterator[Any]:
-        """The outputs for each batch of a dataflow's pass 0, in order."""
+        """Yields the outputs for each batch of a dataflow, in order.
+
+        Args:
+            ds: Batches, of which pass 0 is used.
+        """
         with contextlib.closing(Reader(ds, self._seed)) as reader:
             live = self._live(reader.first_batch(training=False))
-            for outputs, _, _ in live.inference(self._fn).each(
-                live.state, reader.evaluation_batches()
-            ):
-                yield outputs
+            start = partial(live.inference(self._fn).start, live.state)
+            for fetch, _ in pipelined(self._layout, reader.evaluation_batches(), start):
+                yield fetch()[0]
 
-    def _live(self, batch: Any) -> LiveModel:
+    def _live(self, batch: Batch) -> LiveModel:
         """The model, built at first use, since a Linen module takes its shapes from a batch."""
         check_inputs(self._model, batch, allow_missing=True)
         if self._loaded is None:
             live = self._initialised(batch)
-            arrays, report = self._weights._select(live.weights())
-            if report.missing:
-                raise ValueError(
-                    f"{self._weights} lacks {report.missing[:10]}, so predictions would come from "
-                    "random weights. Map names with rename=, or accept that with ignore=."
-                )
-            live.load_weights(arrays)
+            live.load(self._weights._select_all(live.weights()), "params", "model_state")
+            if overrides(self._model, "init_extra", ModelDesc):
+                place = partial(self._layout.place, sharding=self._layout.replicated)
+                live.state = live.state._replace(extra=jax.tree.map(place, self._weights._extra()))
             self._loaded = live
         return self._loaded
 
-    def _initialised(self, batch: Any) -> LiveModel:
-        arguments = self._model, self._layout, self._seed, batch
-        try:
-            return LiveModel(*arguments, self._model.forward, training=False)
-        except Exception:
-            # A batch of prompts may not suit `forward`. It is tried first because Linen cannot
-            # create parameters inside the loops that a generating `fn` tends to have.
-            if self._fn is None:
-                raise
-            return LiveModel(*arguments, self._fn, training=False)
+    def _initialised(self, batch: Batch) -> LiveModel:
+        """Linen creates its parameters by running a function: `forward` or `fn`.
+
+        Each has one way of being unfit. A batch of prompts may lack a field that `forward` reads,
+        and a generating `fn` may first use a layer inside a loop, where none can be created.
+        """
+        build = partial(LiveModel, self._model, self._layout, self._seed, batch, training=False)
+        forward, fn = self._model.forward, self._fn
+        if fn is None:
+            return build(forward)
+        if isinstance(batch, Mapping):
+            with contextlib.suppress(KeyError):
+                return build(forward)
+            return build(fn)
+        with contextlib.suppress(jax.errors.UnexpectedTracerError):
+            return build(fn)
+        return build(forward)

@@ -10,7 +10,8 @@ from typing import Any
 
 import requests
 
-from ...run.log import logger
+from flowtrain._util.log import logger
+
 from .message import URGENT, Message
 
 _TIMEOUT, _PAUSES, _LONGEST_PAUSE = 10.0, (0.5, 2.0, 8.0), 300.0

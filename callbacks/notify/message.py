@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from ...remote import curves
-from ...run.log import logger
+from flowtrain._util import curves
+from flowtrain._util.log import logger
 
-URGENT = ("crashed", "diverged", "stalled")
+URGENT = ("crashed", "diverged", "stalled", "alert")
 
 
 @dataclass

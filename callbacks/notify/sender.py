@@ -1,6 +1,7 @@
 """`SendStat`: stats and alerts on their way to a phone or a server."""
 
 import math
+import signal
 import sys
 import threading
 import time
@@ -9,8 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...remote.text import duration, json_safe
-from ...run.log import logger
+from flowtrain._util.log import logger
+from flowtrain._util.text import duration, json_safe
+
+from ..base import Event
 from ..watching import StatWatcher
 from .delivery import THREAD, Courier
 from .message import Message
@@ -18,6 +21,7 @@ from .ntfy import Ntfy
 from .targets import from_environment, placeholders, target_for
 
 _FLUSH_SECONDS = 10.0
+_EVENT_ALERTS = {"rollback": "diverged", "alert": "alert"}
 
 
 class SendStat(StatWatcher):
@@ -29,13 +33,13 @@ class SendStat(StatWatcher):
         names: The stats.
         only_improved: Send only when one of them reaches a new best.
         min_seconds: Send stats at most this often.
-        alerts: Also report the end, a crash, divergence, a signal and a stall.
+        alerts: Also report the end, a crash, divergence, a signal, a stall and `trainer.alert`.
         stall_seconds: How long with no progress is a stall.
         buttons: Put "Save" and "Stop" on ntfy messages.
         secret: Signs a webhook's messages, as Standard Webhooks describes. It may be "$NAME".
     """
 
-    phase = "report"
+    phase, state_per_run = "report", True
 
     def __init__(
         self,
@@ -50,7 +54,7 @@ class SendStat(StatWatcher):
         secret: str | None = None,
     ) -> None:
         super().__init__(names)
-        self._target = target_for(target, self._needs, secret)
+        self._target = target_for(target, self.requires, secret)
         if buttons and not isinstance(self._target, Ntfy):
             raise ValueError("Only ntfy messages can have buttons. Remove buttons=True.")
         if not (min_seconds >= 0 and stall_seconds > 0):
@@ -64,30 +68,30 @@ class SendStat(StatWatcher):
 
     def before_train(self) -> None:
         self._over = over = threading.Event()
-        if self._only_improved and not any(map(self._run.stats.history.direction, self._needs)):
+        if self._only_improved and not any(map(self.trainer.monitors.direction, self.requires)):
             raise ValueError(
-                f"only_improved cannot tell whether higher or lower is better for {self._subject}. "
-                "Add a MinSaver, MaxSaver or EarlyStopping for it."
+                f"only_improved cannot tell whether higher or lower is better for "
+                f"{', '.join(self.requires)}. Add a MinSaver, MaxSaver or EarlyStopping for it."
             )
-        if self._run.is_chief and self._alerts:
+        if self.trainer.is_chief and self._alerts:
             arguments = threading.get_ident(), over
             threading.Thread(target=self._watch, args=arguments, name=THREAD, daemon=True).start()
-        if self._run.is_chief and self._buttons and isinstance(self._target, Ntfy):
-            self._target.listen(self._run.steering.mailbox.post, over)
+        if self.trainer.is_chief and self._buttons and isinstance(self._target, Ntfy):
+            self._target.listen(self.trainer.send_command, over)
 
     def trigger(self) -> None:
-        fresh = self._fresh(self._run.stats.history.direction)
+        fresh = self._new_values(self.trainer.monitors.direction)
         improved = [name for name, value in fresh.items() if self._improves(name, value)]
         self._bests |= {name: fresh[name] for name in improved}
         if improved or not self._only_improved:
-            self._held = [name for name in self._needs if name in fresh or name in self._held]
+            self._held = [name for name in self.requires if name in fresh or name in self._held]
         if self._held and time.time() >= self._sent_at + self._min_seconds:
-            left = self._run.timer.seconds_left()
+            left = self.trainer.progress.seconds_left
             self._send("stats", self._held, after=f"ETA {duration(left)}" if left else "")
             self._held, self._sent_at = [], time.time()
 
     def _improves(self, name: str, value: float) -> bool:
-        sign = self._run.stats.history.direction(name)
+        sign = self.trainer.monitors.direction(name)
         return (
             bool(sign)
             and math.isfinite(value)
@@ -95,36 +99,35 @@ class SendStat(StatWatcher):
         )
 
     def _send(self, kind: str, names: Sequence[str], before: str = "", after: str = "") -> None:
-        run, clock = self._run, self._run.clock
-        if not run.is_chief:
+        if not self.trainer.is_chief:
             return
-        known = run.stats.history.newest()
+        monitors, max_epoch = self.trainer.monitors, self.trainer.progress.max_epoch
+        known = monitors.peek()
         stats = {name: known[name] for name in names if name in known}
-        bests = {name: best for name in stats if (best := run.stats.history.best(name)) is not None}
+        bests = {name: best for name in stats if (best := monitors.peek_best(name)) is not None}
         lines = {name: _line(name, value, bests.get(name)) for name, value in stats.items()}
         lines = {key: line for key, line in {"<": before, **lines, ">": after}.items() if line}
         data = {
-            "run": run.folder.path.name,
-            "epoch_num": clock.epoch,
-            "global_step": clock.step,
+            "run": self.trainer.log_dir.name,
+            "epoch_num": self.epoch_num,
+            "global_step": self.global_step,
             "stats": json_safe(stats),
-            "latest": json_safe({name: known.get(name, math.nan) for name in self._needs}),
+            "latest": json_safe({name: known.get(name, math.nan) for name in self.requires}),
             "best": bests,
         }
-        epoch = f"epoch {clock.epoch}" + (f"/{clock.max_epoch}" if clock.max_epoch else "")
+        epoch = f"epoch {self.epoch_num}" + (f"/{max_epoch}" if max_epoch else "")
         title = f"{data['run']}: {epoch if kind == 'stats' else f'{kind} in {epoch}'}"
-        history = {name: run.stats.history.curve(name) for name in stats}
+        history = {name: monitors.peek_curve(name) for name in stats}
         self._courier.send(Message(kind, title, lines, data, history))
 
     def _alert(self, kind: str, text: str) -> None:
         if self._alerts:
-            self._send(kind, self._needs, before=text)
+            self._send(kind, self.requires, before=text)
 
     def after_train(self) -> None:
-        clock = self._run.clock
-        self._alert(
-            "stopped" if clock.paused else "finished", f"At step {clock.step}: {clock.end_reason}."
-        )
+        run = self.trainer.progress
+        kind = "finished" if run.finished else "stopped"
+        self._alert(kind, f"At step {self.global_step}: {run.end_reason}.")
 
     def on_error(self, error: BaseException) -> None:
         if isinstance(error, Exception):
@@ -133,31 +136,33 @@ class SendStat(StatWatcher):
                 _described(error),
             )
             return
-        signals = self._run.consensus.signals
-        saved = (
-            "It is saved."
-            if self._run.saving.regular and not self._run.saving.unsaved
-            else "It is not saved."
+        saved = "It is saved." if self.trainer.checkpoints.is_current else "It is not saved."
+        number = (
+            signal.SIGINT if isinstance(error, KeyboardInterrupt) else getattr(error, "signal", 0)
         )
-        cause = signals[0].name if signals else type(error).__name__
+        cause = signal.Signals(number).name if number else type(error).__name__
         self._alert("stopped", f"Got {cause} at step {self.global_step}. {saved}")
 
-    def _failed_to_start(self, folder: Path, error: Exception) -> None:
-        if self._alerts:
-            title = f"{folder.name}: crashed at the start"
-            self._courier.send(
-                Message("crashed", title, {"<": _described(error)}, {"run": folder.name})
-            )
+    def on_event(self, event: Event) -> None:
+        if event.kind in _EVENT_ALERTS:
+            self._alert(_EVENT_ALERTS[event.kind], event.text)
+        elif (
+            event.kind == "failed_start" and event.error and self._alerts and self.trainer.is_chief
+        ):
+            name, lines = self.trainer.log_dir.name, {"<": _described(event.error)}
+            title = f"{name}: crashed at the start"
+            self._courier.send(Message("crashed", title, lines, {"run": name}))
             self._courier.flush(_FLUSH_SECONDS)
 
     def _watch(self, training_thread: int, over: threading.Event) -> None:
         """One alert for each stall, from a thread that a hanging main thread does not stop."""
         beats, since = -1, math.inf
         while not over.wait(min(self._stall_seconds / 4, 10)):
-            if self._run.timer.beats != beats:
-                beats, since = self._run.timer.beats, time.monotonic()
+            if self.trainer.progress.heartbeats != beats:
+                beats, since = self.trainer.progress.heartbeats, time.monotonic()
             elif time.monotonic() - since >= self._stall_seconds:
-                where = _place(traceback.extract_stack(sys._current_frames().get(training_thread)))
+                frame = sys._current_frames().get(training_thread)  # noqa: SLF001
+                where = _place(traceback.extract_stack(frame))
                 waited = duration(time.monotonic() - since)
                 text = f"No progress for {waited} at step {self.global_step}, {where}."
                 logger.warning("%s", text)
@@ -172,7 +177,7 @@ class SendStat(StatWatcher):
         super().load_state_dict(state)
         self._held, self._bests, self._sent_at = state["held"], state["bests"], state["sent_at"]
 
-    def _close(self) -> None:
+    def on_close(self) -> None:
         self._over.set()
         self._courier.flush(_FLUSH_SECONDS)
 

@@ -11,10 +11,11 @@ import cloudpickle
 import jsonargparse
 import yaml
 
-from ..remote.text import read_text
-from ..run.distributed import init_distributed
-from ..run.log import logger
-from ..trainers import SyncMultiDeviceTrainer, Trainer
+from .._util.log import logger
+from .._util.text import read_text
+from ..cluster.distributed import init_distributed
+from ..loop.trainer import Trainer
+from ..trainers import SyncMultiDeviceTrainer
 
 
 def run(script: Path, arguments: Sequence[str]) -> int:

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..remote.mailbox import VERBS
-from ..remote.text import printable
+from .._util.text import printable
+from ..rundir.mailbox import VERBS
 from . import watch
 
 
@@ -72,7 +72,7 @@ def _tool(args: argparse.Namespace) -> int:
 
         plot(args.runs, args.output, args.stats)
     elif args.command == "export":
-        from ..storage.weights import export_weights
+        from ..checkpoint.weights import export_weights
 
         export_weights(args.source, args.output, args.dtype, averaged=not args.raw)
     else:

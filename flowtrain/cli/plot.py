@@ -11,7 +11,8 @@ from pathlib import Path
 
 from flowtrain._util.checks import choices
 
-from ..remote import curves, status
+from .._util import curves
+from ..rundir import status
 from .watch import headline
 
 _STYLE = """

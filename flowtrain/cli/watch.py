@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..remote import status
-from ..remote.mailbox import Mailbox
-from ..remote.text import duration, parse_setting, printable
+from .._util.text import duration, parse_setting, printable
+from ..rundir import status
+from ..rundir.mailbox import Mailbox
 
 
 def headline(report: dict[str, Any]) -> str:

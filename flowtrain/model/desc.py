@@ -1,71 +1,121 @@
 """How a user describes a model."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import jax
-
-if TYPE_CHECKING:
-    from ..device.state import TrainState
-    from ..device.step import StepContext
-
-AXIS = "batch"
-
-
-class Context:
-    """What `forward` and `loss` know besides the batch.
-
-    `training` is a Python bool, `step` the number of finished updates as a traced integer, and
-    `params` the parameters, through which gradients flow. `dtype` is the type that the config's
-    `precision` computes in.
-    """
-
-    def __init__(self, training: bool, step: Any, params: Any, key: jax.Array, dtype: Any) -> None:
-        self.dtype = dtype or jax.numpy.float32
-        self.training, self.step, self.params = training, step, params
-        self._key, self._draws = key, 0
-
-    def rng(self) -> jax.Array:
-        """A fresh key at each call, which also differs between steps and devices."""
-        self._draws += 1
-        return jax.random.fold_in(self._key, self._draws)
-
-
-Forward = Callable[[Any, Any, Context], Any]
+from .context import Context, Forward, Step, StepContext
+from .state import Batch, Params, TrainState, Tree
 
 
 class ModelDesc:
-    """A network, how to run it, its loss and its optimizer. Subclasses define four methods."""
+    """Describes a model: how to build its network, run it, score it and optimise it.
+
+    A subclass defines `build`, `forward`, `loss` and `optimizer`. The other methods are optional.
+
+    Examples:
+        >>> import flax.linen as nn
+        >>> import optax
+        >>> class Regression(ModelDesc):
+        ...     def build(self, rngs):
+        ...         return nn.Dense(1)
+        ...
+        ...     def forward(self, net, batch, ctx):
+        ...         return net(batch["x"])[:, 0]
+        ...
+        ...     def loss(self, outputs, batch, ctx):
+        ...         return {"loss": (outputs - batch["y"]) ** 2}
+        ...
+        ...     def optimizer(self):
+        ...         return optax.adam(1e-3)
+        >>> Regression().loss(3.0, {"y": 1.0}, None)
+        {'loss': 4.0}
+    """
 
     def build(self, rngs: Any) -> Any:
-        """Returns a Flax Linen or NNX module. `rngs` is an `nnx.Rngs`, which Linen ignores."""
+        """Returns the network, a Flax Linen or NNX module.
+
+        Args:
+            rngs: An `nnx.Rngs` to initialise an NNX module with. Linen does not need it.
+        """
         raise self._missing("build(self, rngs)")
 
-    def forward(self, net: Any, batch: Any, ctx: Context) -> Any:
-        """Runs the bound module `net`. It should need no labels, since prediction uses it too."""
+    def forward(self, net: Any, batch: Batch, ctx: Context) -> Tree:
+        """Runs the network and returns its outputs. Use no labels: prediction calls this too.
+
+        Args:
+            net: The module, bound to the current weights.
+            batch: This device's slice of the batch.
+            ctx: The mode, random keys and extra state.
+        """
         raise self._missing("forward(self, net, batch, ctx)")
 
-    def loss(self, outputs: Any, batch: Any, ctx: Context) -> Mapping[str, Any]:
-        """Returns named values. "loss" is minimised, and all are logged.
+    def loss(self, outputs: Tree, batch: Batch, ctx: Context) -> Mapping[str, Any]:
+        """Returns named values. The mean of "loss" is minimised, and every mean is logged.
 
-        Each is a per-example array, a scalar (read as the batch's mean), a `Weighted`, or a list
-        of those, whose means are added.
+        A value is an array with an entry for each example, a scalar (taken as the batch's mean),
+        a `Weighted`, or a list of those, whose means are added.
+
+        Args:
+            outputs: What `forward` returned.
+            batch: The same slice of the batch.
+            ctx: The same context.
         """
         raise self._missing("loss(self, outputs, batch, ctx)")
 
     def optimizer(self) -> Any:
-        """Returns an Optax optimizer, or a dict of them by patterns of parameter paths."""
+        """Returns an Optax optimizer, or a dict of them whose keys match parameters' paths."""
         raise self._missing("optimizer(self)")
 
     def train_step(
-        self, state: "TrainState", batch: Any, ctx: "StepContext"
-    ) -> tuple["TrainState", Mapping[str, Any]]:
-        """One update, and the values to log. Override it for a GAN, say, or for DP-SGD."""
+        self, state: TrainState, batch: Batch, ctx: StepContext
+    ) -> tuple[TrainState, Mapping[str, Any]]:
+        """Makes one update. Override it for a GAN, say, or for DP-SGD.
+
+        Args:
+            state: The state before the update.
+            batch: This device's slice of the batch.
+            ctx: Computes gradients and applies them.
+
+        Returns:
+            The new state, and the values to log, one of them "loss".
+        """
         grads, values, state = ctx.gradient(state, batch)
         return ctx.apply(state, grads, value=values["loss"]), values
 
+    def init_extra(self, params: Params, batch: Batch) -> Tree:
+        """Returns state of your own, such as a teacher's weights. `forward` has it as `ctx.extra`.
+
+        It is saved, sharded and rolled back with the weights. This method is traced.
+
+        Args:
+            params: The initial parameters, after any `ParamRestore`. While Linen is still
+                creating them they are None, and `ctx.call(None, fn)` uses the live network.
+            batch: A batch, from which `PerExample` state takes its size.
+        """
+        return None
+
+    def update_extra(self, extra: Tree, step: Step) -> Tree:
+        """Returns the extra state for the next step. It is traced, and runs after each update.
+
+        Args:
+            extra: The state so far. `PerExample` arrays are whole.
+            step: The step's batch, outputs, gradients and new parameters.
+        """
+        return extra
+
+    def evaluation_params(self, state: TrainState) -> Params:
+        """Returns the weights to validate and export: by default their moving average, if any.
+
+        Args:
+            state: The current state, with `params`, `opt_state`, `average` and `extra`.
+        """
+        return state.params if state.average is None else state.average
+
     def inputs(self) -> Any:
-        """Optionally, a `jax.ShapeDtypeStruct` for each field of a batch; -1 is any size."""
+        """Optionally returns a `jax.ShapeDtypeStruct` for each field, to check the data against.
+
+        A size of -1 matches any size.
+        """
         return None
 
     def _missing(self, method: str) -> NotImplementedError:
@@ -75,26 +125,49 @@ class ModelDesc:
 class FunctionalModel(ModelDesc):
     """A model whose parameters are any pytree: Haiku's, an Equinox module or plain arrays.
 
-    `forward(params, batch, ctx)` and `loss(outputs, batch, ctx)` are as in `ModelDesc`.
-    Floating-point arrays are trained, and other leaves stay as they are.
+    Args:
+        params: The initial parameters. Floating-point arrays are trained, and other leaves stay.
+        forward: `forward(params, batch, ctx)`, as in `ModelDesc`.
+        loss: `loss(outputs, batch, ctx)`, as in `ModelDesc`.
+        optimizer: An Optax optimizer, a dict of them, or a function that returns either.
+        state: Arrays that `forward` reads and assigns as `ctx.state`, such as BatchNorm's
+            statistics. New values are averaged over the devices, and kept only in training.
+
+    Examples:
+        >>> import numpy as np
+        >>> import optax
+        >>> from flowtrain import SyncMultiDeviceTrainer, TrainConfig
+        >>> model = FunctionalModel(
+        ...     params={"slope": 2.0},
+        ...     forward=lambda params, batch, ctx: params["slope"] * batch["x"],
+        ...     loss=lambda outputs, batch, ctx: {"loss": (outputs - batch["y"]) ** 2},
+        ...     optimizer=optax.sgd(0.1),
+        ... )
+        >>> batch = {"x": np.arange(3.0), "y": np.zeros(3)}
+        >>> SyncMultiDeviceTrainer(TrainConfig(model=model, dataflow=[batch]), 1).predict(batch)
+        array([0., 2., 4.], dtype=float32)
     """
+
+    _initial_state: Tree = None
 
     def __init__(
         self,
-        params: Any,
+        params: Params,
         forward: Forward,
-        loss: Callable[[Any, Any, Context], Mapping[str, Any]],
+        loss: Callable[[Tree, Batch, Context], Mapping[str, Any]],
         optimizer: Any,
+        state: Tree = None,
     ) -> None:
         self._params, self._forward, self._loss, self._optimizer = params, forward, loss, optimizer
+        self._initial_state = state
 
-    def build(self, rngs: Any) -> Any:
+    def build(self, rngs: Any) -> Params:
         return self._params
 
-    def forward(self, net: Any, batch: Any, ctx: Context) -> Any:
+    def forward(self, net: Params, batch: Batch, ctx: Context) -> Tree:
         return self._forward(net, batch, ctx)
 
-    def loss(self, outputs: Any, batch: Any, ctx: Context) -> Mapping[str, Any]:
+    def loss(self, outputs: Tree, batch: Batch, ctx: Context) -> Mapping[str, Any]:
         return self._loss(outputs, batch, ctx)
 
     def optimizer(self) -> Any:

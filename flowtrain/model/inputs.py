@@ -7,9 +7,10 @@ from jax.dtypes import canonicalize_dtype
 
 from ..dataflow.core import datapoints
 from .desc import ModelDesc
+from .state import Batch
 
 
-def numeric_part(batch: Any) -> Any:
+def numeric_part(batch: Batch) -> Batch:
     """The batch as arrays, with None for the fields that no device can hold, such as text."""
     if type(batch) is dict and all(
         type(x) is np.ndarray and x.dtype.kind in "biuf" for x in batch.values()
@@ -25,7 +26,7 @@ def numeric_part(batch: Any) -> Any:
     )
 
 
-def check_inputs(model: ModelDesc, batch: Any, allow_missing: bool = False) -> None:
+def check_inputs(model: ModelDesc, batch: Batch, allow_missing: bool = False) -> None:
     """Compares a batch with what `model.inputs()` declares."""
     if (declared := model.inputs()) is None:
         return

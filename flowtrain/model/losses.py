@@ -11,8 +11,19 @@ import numpy as np
 class Weighted(NamedTuple):
     """A value whose mean is `sum(values * weights) / sum(weights)` over the global batch.
 
-    The two broadcast together. Weights must not depend on parameters. Where a weight is 0 the
-    value is ignored, and if all are 0 the mean is 0.
+    Use it for a loss over padded sequences, so that every token counts equally however the batch
+    is split. Where a weight is 0 the value is ignored, and if all are 0 the mean is 0.
+
+    Args:
+        values: An array, such as each token's loss.
+        weights: An array that broadcasts with it, such as a mask. It must not depend on the
+            parameters.
+
+    Examples:
+        >>> def loss(nats, batch, ctx):
+        ...     return {"loss": Weighted(nats, batch["next"] != -1)}
+        >>> loss(np.array([0.5, 9.0]), {"next": np.array([7, -1])}, None)["loss"].weights
+        array([ True, False])
     """
 
     values: Any
@@ -68,7 +79,10 @@ def weights(values: Mapping[str, Any]) -> dict[str, list[Any]]:
 
 
 def shares(values: Mapping[str, Any], totals: Mapping[str, Any], parts: int) -> dict[str, Any]:
-    """What one of a batch's equal `parts` adds to each mean, given the weights' `totals`."""
+    """One slice's contribution to each mean. Summed over the slices, they give the batch's means.
+
+    The batch has `parts` equal slices, and `totals` are the sums of its weights.
+    """
     return {
         name: sum(_share(*pair, parts) for pair in zip(terms(value), totals[name], strict=True))
         for name, value in values.items()
@@ -85,24 +99,3 @@ def _share(term: Any, total: Any, parts: int) -> Any:
 
 def _widened(array: jax.Array) -> jax.Array:
     return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
-
-
-class RunningMean:
-    """The mean of one value over many batches, on the host and in float64."""
-
-    def __init__(self) -> None:
-        self._totals: Any = 0.0  # a row of sum and weight for each term
-
-    def add(self, value: Any, batch_size: int) -> None:
-        self._totals += np.array([_sum_and_weight(term, batch_size) for term in terms(value)])
-
-    def result(self) -> float:
-        return float(sum(total / weight for total, weight in self._totals if weight))
-
-
-def _sum_and_weight(term: Any, batch_size: int) -> tuple[float, float]:
-    if isinstance(term, Weighted):
-        values, weights = (np.asarray(array, np.float64) for array in term)
-        return (np.where(weights != 0, values, 0) * weights).sum(), weights.sum()
-    values = np.asarray(term, np.float64)
-    return (values.sum(), values.size) if values.ndim else (float(values) * batch_size, batch_size)

@@ -1,7 +1,6 @@
 """Linen modules, NNX modules and plain pytrees behind one pair of pure functions."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,58 +10,75 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx, traverse_util
 
-from .desc import AXIS, Context, Forward, FunctionalModel, ModelDesc
+from .._util.trees import named
+from .axis import as_one_device
+from .context import Context, Forward
+from .desc import FunctionalModel, ModelDesc
+from .precision import cast_floats, set_layer_dtype
+from .state import Batch, Params, TrainState, Tree, unwrap_extra
 
 
 class Network:
-    """`dtype` is the 16-bit type to compute in, or None for the model's own."""
+    """Initialises and runs a model's network, whichever library it is written in.
 
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
+    `dtype` is the 16-bit type to compute in, or None for the model's own.
+    """
+
+    def __init__(self, model: ModelDesc, dtype: Any) -> None:
+        self.model, self.dtype = model, dtype
         self.annotations: dict[str, Any] = {}  # Flax's partition names by path, known after `init`
 
-    def init(self, fn: Forward, batch: Any, key: jax.Array, training: bool) -> tuple[Any, Any]:
-        """The first parameters and model state, such as BatchNorm's statistics. It is traced."""
+    def init(
+        self, fn: Forward, batch: Batch, key: jax.Array, training: bool
+    ) -> tuple[Params, Tree]:
+        """Returns the initial parameters and model state. It is traced."""
         raise NotImplementedError
 
-    def apply(self, fn: Forward, model_state: Any, batch: Any, ctx: Context) -> tuple[Any, Any]:
-        """The result of `fn(net, batch, ctx)` with `ctx.params`, and the model state after it."""
+    def apply(self, fn: Forward, model_state: Tree, batch: Batch, ctx: Context) -> tuple[Any, Tree]:
+        """Returns `fn(net, batch, ctx)` with `ctx.params`, and the model state after it."""
         outputs, after = self._apply(fn, model_state, batch, ctx)
-        return _cast(outputs, jnp.float32) if self.dtype else outputs, after
+        return cast_floats(outputs, jnp.float32) if self.dtype else outputs, after
 
-    def _apply(self, fn: Forward, model_state: Any, batch: Any, ctx: Context) -> tuple[Any, Any]:
+    def _apply(
+        self, fn: Forward, model_state: Tree, batch: Batch, ctx: Context
+    ) -> tuple[Any, Tree]:
         raise NotImplementedError
 
-    def _lower_precision(self, layer: Any) -> None:
-        """Flax's layers cast their own inputs and parameters, and keep statistics in float32."""
-        is_flax = any(kind.__module__.startswith(_FLAX_LAYERS) for kind in type(layer).__mro__)
-        if self.dtype and is_flax and getattr(layer, "dtype", False) is None:
-            object.__setattr__(layer, "dtype", self.dtype)
+    def context(
+        self, state: TrainState, key: jax.Array, training: bool, extra: Callable[[], Tree]
+    ) -> Context:
+        """Makes the `ctx` for `forward` and `loss`. `extra` is called if they read `ctx.extra`."""
+
+        def call(params: Params, fn: Callable[[Any], Any], training: bool) -> Any:
+            check_like_params("ctx.call was given", params, state.params)
+            other = state._replace(params=jax.lax.stop_gradient(params))
+            inner = self.context(other, ctx.rng(), training, extra)
+            return self.apply(lambda net, *_: fn(net), state.model_state, None, inner)[0]
+
+        ctx = Context(training, state.step, state.params, key, self.dtype, extra, call)
+        return ctx
 
 
-_FLAX_LAYERS = tuple(
-    f"flax.{package}.{module}"
-    for package in ("linen", "nnx.nn")
-    for module in ("linear", "normalization", "attention", "lora")
-)
-
-
-def _cast(tree: Any, dtype: Any) -> Any:
-    def cast(x: Any) -> Any:
-        is_float = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating)
-        return x.astype(dtype) if is_float else x
-
-    return jax.tree.map(cast, tree)
+def check_like_params(source: str, given: Params, params: Params) -> None:
+    """Checks that a tree has the parameters' names and shapes. `source` begins the error."""
+    found, wanted = ({n: np.shape(x) for n, x in named(t).items()} for t in (given, params))
+    for name in {**wanted, **found}:
+        if found.get(name) != wanted.get(name):
+            raise ValueError(
+                f"{source} a tree in which {name!r} is {found.get(name, 'absent')}, but in the "
+                f"model's parameters it is {wanted.get(name, 'absent')}. It needs all of the "
+                "parameters, in their structure and with their shapes."
+            )
 
 
 def network_of(model: ModelDesc, dtype: Any) -> Network:
     if isinstance(model, FunctionalModel):
-        return _Pytree(model.build(None), dtype)
+        return _Pytree(model, dtype)
     built = []
     with nnx.use_eager_sharding(False):  # abstractly, since an NNX module may not fit on a device
         jax.eval_shape(lambda: built.append(type(model.build(nnx.Rngs(0)))))
     if issubclass(built[0], nn.Module):
-        return _Linen(model.build(nnx.Rngs(0)), dtype)
+        return _Linen(model, dtype)
     if issubclass(built[0], nnx.Module):
         return _Nnx(model, dtype)
     raise TypeError(
@@ -71,33 +87,29 @@ def network_of(model: ModelDesc, dtype: Any) -> Network:
     )
 
 
-def as_one_device(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` with the axis "batch" bound at size 1, so that users' collectives still work."""
-
-    @functools.wraps(fn)
-    def bound(*args: Any) -> Any:
-        mapped = jax.vmap(lambda: fn(*args), axis_name=AXIS, axis_size=1)()
-        return jax.tree.map(lambda array: array[0], mapped)
-
-    return bound
-
-
 def _joined(path: tuple[Any, ...]) -> str:
     return "/".join(map(str, path))
 
 
 class _Linen(Network):
-    def __init__(self, module: nn.Module, dtype: Any) -> None:
-        super().__init__(dtype)
-        self.module = module
+    def __init__(self, model: ModelDesc, dtype: Any) -> None:
+        super().__init__(model, dtype)
+        self.module = model.build(nnx.Rngs(0))
 
-    def init(self, fn: Forward, batch: Any, key: jax.Array, training: bool) -> tuple[Any, Any]:
-        def variables() -> Any:
-            ctx = Context(training, jnp.int32(0), None, key, self.dtype)
-            return nn.init(lambda net: fn(net, batch, ctx), self.module)(key)
+    def init(
+        self, fn: Forward, batch: Batch, key: jax.Array, training: bool
+    ) -> tuple[Params, Tree]:
+        def extra() -> Tree:
+            return unwrap_extra(self.model.init_extra(None, batch))[0]
+
+        def run(net: nn.Module) -> Any:
+            # There are no parameters yet, so `ctx.call` uses the network that is creating them.
+            step = jnp.int32(0)
+            ctx = Context(training, step, None, key, self.dtype, extra, lambda _, f, __: f(net))
+            return fn(net, batch, ctx)
 
         with _no_constraints():
-            found = dict(as_one_device(variables)())
+            found = dict(as_one_device(lambda: nn.init(run, self.module)(key))())
         for path, leaf in traverse_util.flatten_dict(found.get("params", {})).items():
             if isinstance(leaf, nn.Partitioned):
                 self.annotations[_joined(path)] = leaf.names
@@ -105,9 +117,11 @@ class _Linen(Network):
         params = found.pop("params", {})
         return params, {name: tree for name, tree in found.items() if not _is_sown(tree)}
 
-    def _apply(self, fn: Forward, model_state: Any, batch: Any, ctx: Context) -> tuple[Any, Any]:
+    def _apply(
+        self, fn: Forward, model_state: Tree, batch: Batch, ctx: Context
+    ) -> tuple[Any, Tree]:
         def intercept(method: Any, args: Any, kwargs: Any, call: Any) -> Any:
-            self._lower_precision(call.module)
+            set_layer_dtype(call.module, self.dtype)
             return method(*args, **kwargs)
 
         run = nn.apply(lambda net: fn(net, batch, ctx), self.module, nn.DenyList("params"))
@@ -132,11 +146,9 @@ def _is_sown(collection: Any) -> bool:
 
 
 class _Nnx(Network):
-    def __init__(self, model: ModelDesc, dtype: Any) -> None:
-        super().__init__(dtype)
-        self.model = model
-
-    def init(self, fn: Forward, batch: Any, key: jax.Array, training: bool) -> tuple[Any, Any]:
+    def init(
+        self, fn: Forward, batch: Batch, key: jax.Array, training: bool
+    ) -> tuple[Params, Tree]:
         with nnx.use_eager_sharding(False):
             module = nnx.clone(self.model.build(nnx.Rngs(key)))
         self._set_training_mode(module)
@@ -144,7 +156,7 @@ class _Nnx(Network):
         module.eval()
         self.graphs = {True: graph, False: nnx.graphdef(module)}
         flat = nnx.to_flat_state(state)
-        self.forms: dict[Any, Any] = {path: jax.tree.structure(leaf) for path, leaf in flat}
+        self.structures: dict[Any, Any] = {path: jax.tree.structure(leaf) for path, leaf in flat}
         self.keys = {p: v.shape for p, v in flat if isinstance(v, nnx.RngKey)}
         self.counts = {p: (v.shape, v.dtype) for p, v in flat if isinstance(v, nnx.RngCount)}
         for path, leaf in flat:
@@ -160,16 +172,20 @@ class _Nnx(Network):
         for layer in frozen:
             layer.use_running_average = True
         for layer in layers:
-            self._lower_precision(layer)
+            set_layer_dtype(layer, self.dtype)
 
-    def _apply(self, fn: Forward, model_state: Any, batch: Any, ctx: Context) -> tuple[Any, Any]:
+    def _apply(
+        self, fn: Forward, model_state: Tree, batch: Batch, ctx: Context
+    ) -> tuple[Any, Tree]:
         kept = traverse_util.flatten_dict(model_state)
         values = {**traverse_util.flatten_dict(ctx.params), **kept}
         for path, shape in self.keys.items():
             values[path] = jax.random.split(ctx.rng(), shape)
         for path, (shape, dtype) in self.counts.items():
             values[path] = jnp.zeros(shape, dtype)
-        flat = {p: form.unflatten(jax.tree.leaves(values[p])) for p, form in self.forms.items()}
+        flat = {
+            p: tree.unflatten(jax.tree.leaves(values[p])) for p, tree in self.structures.items()
+        }
         net = nnx.merge(self.graphs[ctx.training], nnx.from_flat_state(flat), copy=True)
         outputs = fn(net, batch, ctx)
         after = traverse_util.flatten_dict(_weights(net)[1])
@@ -182,24 +198,50 @@ def _weights(module: nnx.Module) -> tuple[Any, Any]:
 
 
 class _Pytree(Network):
-    def __init__(self, tree: Any, dtype: Any) -> None:
-        super().__init__(dtype)
-        self.form: Any
-        flat, self.form = jax.tree.flatten_with_path(tree)
+    def __init__(self, model: FunctionalModel, dtype: Any) -> None:
+        super().__init__(model, dtype)
+        self.initial_state = model._initial_state
+        self.structure: Any
+        flat, self.structure = jax.tree.flatten_with_path(model.build(None))
         self.leaves = [(leaf, _is_trained(path, leaf)) for path, leaf in flat]
 
-    def init(self, fn: Forward, batch: Any, key: jax.Array, training: bool) -> tuple[Any, Any]:
+    def init(
+        self, fn: Forward, batch: Batch, key: jax.Array, training: bool
+    ) -> tuple[Params, Tree]:
         arrays = [np.float32(x) if isinstance(x, float) else x for x, _ in self.leaves]
         pairs = zip(arrays, self.leaves, strict=True)
-        return self.form.unflatten([x if trained else None for x, (_, trained) in pairs]), {}
+        params = self.structure.unflatten([x if trained else None for x, (_, trained) in pairs])
+        if clash := sorted(named(params).keys() & named(self.initial_state).keys()):
+            raise ValueError(
+                f"The params and the state both have an array at {clash[0]!r}, so a weights file "
+                'could not hold both. Put the state under a name: state={"stats": state}.'
+            )
+        state = jax.tree.map(jnp.asarray, self.initial_state)
+        return params, {} if state is None else state
 
-    def _apply(self, fn: Forward, model_state: Any, batch: Any, ctx: Context) -> tuple[Any, Any]:
+    def _apply(
+        self, fn: Forward, model_state: Tree, batch: Batch, ctx: Context
+    ) -> tuple[Any, Tree]:
         params, batch = (
-            _cast((ctx.params, batch), self.dtype) if self.dtype else (ctx.params, batch)
+            cast_floats((ctx.params, batch), self.dtype) if self.dtype else (ctx.params, batch)
         )
         live = iter(jax.tree.leaves(params))
-        tree = self.form.unflatten([next(live) if trained else x for x, trained in self.leaves])
-        return fn(tree, batch, ctx), model_state
+        tree = self.structure.unflatten(
+            [next(live) if trained else x for x, trained in self.leaves]
+        )
+        if self.initial_state is None:
+            return fn(tree, batch, ctx), model_state
+        # New containers, since Equinox invalidates a state once it has been updated.
+        ctx.state = jax.tree.map(lambda array: array, model_state)
+        outputs = fn(tree, batch, ctx)
+        found: Any
+        found, wanted = map(jax.tree.structure, (ctx.state, model_state))
+        if found != wanted:
+            raise ValueError(
+                f"forward() left {found} in ctx.state, but the model's state is {wanted}. "
+                "Assign the whole state, in the structure that it came in."
+            )
+        return outputs, ctx.state
 
 
 def _is_trained(path: Any, leaf: Any) -> bool:

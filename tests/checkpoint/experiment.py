@@ -26,8 +26,8 @@ from flowtrain.callbacks import (
     ScheduledHyperParamSetter,
     StatMonitorParamSetter,
 )
+from flowtrain.checkpoint.store import open_checkpoint
 from flowtrain.dataflow import BatchData, DataFromArrays, PrefetchData, RandomMapData
-from flowtrain.storage.store import open_checkpoint
 from tests.helpers import Mlp, arrays, flow, injected, stats_rows, tensorboard, trainer
 
 
@@ -121,7 +121,7 @@ def outcome(folder):
         found[name] = [{k: v.tobytes() for k, v in checkpoint.read(p).items()} for p in parts]
         run = checkpoint.contents["run"]
         states = {k: v for k, v in run["callbacks"].items() if not k.startswith("Periodic")}
-        found[name] += [run["clock"], states]
+        found[name] += [run["progress"], run["journal"], states]
     return found
 
 

@@ -100,7 +100,7 @@ def test_a_newer_format_is_not_taken_for_damage():
     trained(ModelSaver())
     folder = Path("run/checkpoints/step-8")
     old = (folder / "checkpoint.json").read_bytes()
-    new = old.replace(b'"format": 1', b'"format": 99')
+    new = old.replace(b'"format": 2', b'"format": 99')
     (folder / "checkpoint.json").write_bytes(new)
     sums = (
         (folder / "SHA256SUMS")
@@ -144,7 +144,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(monkeypatch):
 
 
 def test_retention_keeps_the_last_few_and_one_every_so_many_hours(monkeypatch):
-    from flowtrain.storage import checkpoint
+    from flowtrain.checkpoint import checkpoint
 
     hours = itertools.count(1)
     monkeypatch.setattr(checkpoint, "time", type("Clock", (), {"time": lambda: 3600 * next(hours)}))

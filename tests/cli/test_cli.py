@@ -23,7 +23,7 @@ from flowtrain.callbacks import (
     ScheduledHyperParamSetter,
 )
 from flowtrain.cli.main import main
-from flowtrain.run import steering
+from flowtrain.loop import steering
 from tests.helpers import (
     Crash,
     assert_close,

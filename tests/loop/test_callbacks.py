@@ -91,10 +91,10 @@ def test_every_order_of_saver_runner_callback_and_sendstat_gives_one_result(serv
 
 
 def test_periodic_triggers(monkeypatch):
-    from flowtrain.run import consensus
+    from flowtrain.loop import actions
 
     now, fired = [0.0], {"steps": [], "epochs": [], "both": [], "seconds": []}
-    monkeypatch.setattr(consensus, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr(actions, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
 
     def note(key):
         return hooks(trigger=lambda self: fired[key].append(self.global_step))
@@ -111,7 +111,7 @@ def test_periodic_triggers(monkeypatch):
         "steps": [3, 6, 9, 12, 15],
         "epochs": [8, 16],
         "both": [4, 6, 8, 12, 16],
-        "seconds": [5, 10, 15],
+        "seconds": [6, 12],  # steps 6 and 12 are the first to begin 4.5 s after the last trigger
     }
 
 

@@ -134,7 +134,7 @@ def test_stop_training_in_one_stops_both_at_that_step():
     ],
 )
 def test_a_slurm_task_takes_its_part_of_the_nodes_gpus(settings, gpus, monkeypatch):
-    from flowtrain.run import slurm
+    from flowtrain.cluster import slurm
 
     common = {"SLURM_NODEID": "1", "SLURM_LOCALID": "1", "CUDA_VISIBLE_DEVICES": "0,1,2,3"}
     for name, value in {**common, **settings}.items():

@@ -14,7 +14,7 @@ import pytest
 
 from flowtrain.callbacks import MinSaver, ModelSaver, PeriodicTrigger, ScheduledHyperParamSetter
 from flowtrain.dataflow import MapData
-from flowtrain.device.learner import Learner
+from flowtrain.parallel.learner import Learner
 from tests.helpers import (
     Mlp,
     arrays,
@@ -36,14 +36,14 @@ from tests.helpers import (
 @pytest.fixture
 def calls(monkeypatch):
     """The number of steps in each call to the devices."""
-    from flowtrain.run import feed
+    from flowtrain.loop import feed
 
     sizes, update = [], Learner.update
     monkeypatch.setattr(feed, "_GATHERING_SECONDS", 60)
     monkeypatch.setattr(
         Learner,
         "update",
-        lambda self, b, start, stop: sizes.append(stop - start) or update(self, b, start, stop),
+        lambda self, b, i, j, step: sizes.append(j - i) or update(self, b, i, j, step),
     )
     return sizes
 

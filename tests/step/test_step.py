@@ -184,8 +184,8 @@ def test_the_step_compiles_once_and_donates_its_state(kind, caplog):
 
 def test_with_default_callbacks_the_loop_never_waits_for_the_newest_step(monkeypatch):
     """Every way to wait for or read an array is watched, and each read is matched to its step."""
-    from flowtrain.run import stats
-    from flowtrain.run.timer import Timer
+    from flowtrain.loop import stats
+    from flowtrain.loop.timer import Timer
 
     monkeypatch.setattr(stats, "_SECONDS", 0)  # deliver as eagerly as possible
 
@@ -199,8 +199,8 @@ def test_with_default_callbacks_the_loop_never_waits_for_the_newest_step(monkeyp
 
     def note(array):
         if 0 < run.global_step < 40:
-            assert array.shape == (3,), "something other than metrics was read"
-            lags.append(run.global_step - plain_value.fget(array)[1])
+            assert array.shape == (1, 3), "something other than metrics was read"
+            lags.append(run.global_step - plain_value.fget(array)[0, 1])
 
     def watched(method):
         return lambda self, *args, **kwargs: (note(self), method(self, *args, **kwargs))[1]

@@ -124,9 +124,9 @@ def test_sixteen_bits_compute_on_float32_weights(kind, precision, dtype):
 
 
 def test_fp16_skips_an_overflow_saves_small_gradients_and_resumes_its_scale(train, monkeypatch):
-    from flowtrain.device import step
+    from flowtrain.step import loss_scale
 
-    monkeypatch.setattr(step, "_STEPS_BEFORE_GROWTH", 3)
+    monkeypatch.setattr(loss_scale, "_STEPS_BEFORE_GROWTH", 3)
 
     def loss(total, batch, ctx):
         return {"loss": total * jnp.where(ctx.step == 1, 1e3, 2.0**-30)}  # fp16 ends at 2**-24

@@ -1,0 +1,60 @@
+"""flowtrain's own logger: to standard output, and during a run to log.log as well."""
+
+import contextlib
+import logging
+import logging.handlers
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+logger = logging.getLogger("flowtrain")
+FILE_ONLY = {"file_only": True}
+"""Pass it as `extra=` to keep a message off the console."""
+
+
+class _Console(logging.Handler):
+    """Looks up `sys.stdout` each time: a progress bar or a notebook may have replaced it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not hasattr(record, "file_only"):
+            level = f"{record.levelname}: " if record.levelno > logging.INFO else ""
+            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+            text = (level + self.format(record)).encode(encoding, "replace").decode(encoding)
+            with contextlib.suppress(OSError):  # a closed pipe or terminal must not end the run
+                print(text, flush=True)
+
+
+def to_console(is_chief: bool) -> None:
+    """Gives the logger its handler, unless the user has. Only the chief shows more than errors."""
+    if not logger.handlers:
+        logger.addHandler(_Console(logging.NOTSET if is_chief else logging.ERROR))
+        logger.propagate = False
+        logger.setLevel(logger.level or logging.INFO)
+
+
+class FileLog:
+    """Collects messages from the start, and writes them once the run's folder is ready."""
+
+    def __init__(self) -> None:
+        self._buffer = logging.handlers.MemoryHandler(capacity=1)
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        """It may be nested. The outermost closes the file."""
+        with contextlib.ExitStack() as stack:
+            if self._buffer not in logger.handlers:
+                logger.addHandler(self._buffer)
+                stack.callback(self._close)
+            yield
+
+    def open(self, path: Path) -> None:
+        handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self._buffer.setTarget(handler)
+        self._buffer.flush()
+
+    def _close(self) -> None:
+        logger.removeHandler(self._buffer)
+        if self._buffer.target is not None:
+            self._buffer.target.close()
+            self._buffer.setTarget(None)

@@ -1,0 +1,1 @@
+"""Saving and resuming runs, and reading and writing weight files."""

@@ -1,0 +1,107 @@
+"""Named arrays on disk. This is the only module that imports Orbax.
+
+Arrays on the devices go to Orbax, each process writing its own shards. Those that only the chief
+need have, such as the stats, go to one safetensors file.
+"""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from ..dataflow.core.pool import root_logger_kept
+from ..parallel import processes
+
+with root_logger_kept():
+    import orbax.checkpoint as ocp
+
+Index = dict[str, dict[str, Any]]
+"""For each name: where the array is, its key there, its shape and its dtype."""
+
+_ORBAX, _HOST = "arrays", "host.safetensors"
+
+
+def start_writing(folder: Path, arrays: Mapping[str, Any]) -> tuple[Index, Callable[[], None]]:
+    """Copies the arrays off the devices and returns, so that they may be donated at once.
+
+    An array that has several names is written once. The function returned waits until all are
+    written, and raises what went wrong.
+    """
+    index: Index = {}
+    trees: dict[str, dict[str, Any]] = {_ORBAX: {}, _HOST: {}}
+    first_names: dict[int, str] = {}
+    for name, array in arrays.items():
+        if (first := first_names.setdefault(id(array), name)) != name:
+            index[name] = index[first]
+            continue
+        entry = index[name] = {"shape": list(array.shape), "dtype": str(array.dtype)}
+        if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
+            entry["prng"], array = str(jax.random.key_impl(array)), jax.random.key_data(array)
+        shared = isinstance(array, jax.Array) and (
+            processes.is_alone() or not array.is_fully_addressable
+        )
+        place = _ORBAX if shared and array.size else _HOST  # Orbax refuses empty arrays
+        key = str(len(trees[place]))
+        entry.update({"in": place, "key": key})
+        trees[place][key] = array if place == _ORBAX else _plain(array)
+    options = ocp.options.MultiprocessingOptions(barrier_sync_key_prefix=folder.name)
+    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=options)
+    checkpointer = ocp.AsyncCheckpointer(handler, multiprocessing_options=options)
+    checkpointer.save((folder / _ORBAX).absolute(), args=ocp.args.PyTreeSave(trees[_ORBAX]))
+
+    def wait() -> None:
+        checkpointer.close()
+        if processes.is_chief():
+            (folder / _HOST).write_bytes(safetensors.numpy.save(trees[_HOST]))
+
+    return index, wait
+
+
+def _plain(array: Any) -> Any:
+    """The array's bytes, since safetensors does not know every type."""
+    return (
+        np.array(array, order="C").reshape(-1).view(np.uint8)
+        if array.size
+        else np.zeros(0, np.uint8)
+    )
+
+
+def read(folder: Path, index: Index, shardings: Mapping[str, Any]) -> dict[str, Any]:
+    """The arrays of `index`: straight into their `shardings`, or else as NumPy arrays."""
+    found = _from_orbax(folder, {n: e for n, e in index.items() if e["in"] == _ORBAX}, shardings)
+    with safetensors.safe_open(folder / _HOST, "numpy") as file:
+        for name, entry in index.items():
+            if entry["in"] == _HOST:
+                dtype, tail = ("uint32", [-1]) if "prng" in entry else (entry["dtype"], [])
+                found[name] = (
+                    file.get_tensor(entry["key"]).view(dtype).reshape(entry["shape"] + tail)
+                )
+                if name in shardings:
+                    found[name] = jax.device_put(found[name], shardings[name])
+    return {
+        name: jax.random.wrap_key_data(found[name], impl=e["prng"]) if "prng" in e else found[name]
+        for name, e in index.items()
+    }
+
+
+def _from_orbax(folder: Path, index: Index, shardings: Mapping[str, Any]) -> dict[str, Any]:
+    if not index:
+        return {}
+    as_numpy = ocp.RestoreArgs(restore_type=np.ndarray)
+    wanted = {
+        entry["key"]: ocp.ArrayRestoreArgs(sharding=shardings[name])
+        if name in shardings
+        else as_numpy
+        for name, entry in index.items()
+    }
+    arguments = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), wanted, partial_restore=True)
+    me = jax.process_index()  # reading waits for no other process, so one may do it alone
+    options = ocp.options.MultiprocessingOptions(me, {me}, barrier_sync_key_prefix=f"read{me}")
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=options)
+    with ocp.Checkpointer(handler, multiprocessing_options=options) as reader:
+        tree = reader.restore((folder / _ORBAX).absolute(), args=arguments)
+    return {name: tree[entry["key"]] for name, entry in index.items()}

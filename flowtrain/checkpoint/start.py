@@ -1,0 +1,96 @@
+"""Where a run starts from: afresh, from its own newest checkpoint, or from `session_init`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .._util.log import logger
+from ..cluster import slurm
+from ..parallel import processes
+from ..rundir.folder import RunFolder
+from . import format2
+from .checkpoint import Checkpoint
+from .restore import ParamRestore, SaverRestore, spellings
+from .store import CHECKPOINTS, RunCheckpoints, open_checkpoint
+
+
+class Start:
+    """Chooses the starting point, and writes nothing until `arrange_folder` is called.
+
+    Attributes:
+        checkpoint: The checkpoint to restore the whole run from, if any.
+        uses_init: True if `session_init` is new to this run. One that it has used is ignored.
+        origin: What checkpoints record, so that a later launch can tell that.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        stores: RunCheckpoints,
+        init: SaverRestore | ParamRestore | None,
+        resume: bool,
+    ) -> None:
+        self._folder, self._stores, self._init, self._resume = folder, stores, init, resume
+        self._own = self._own_checkpoint()
+        used = _origin(self._own)["session_inits"] if self._own else []
+        names = spellings(init, folder.path) if init else []
+        self.uses_init = init is not None and not set(names) & set(used)
+        used += [name for name in names if name not in used]
+        self.origin = format2.Origin(session_inits=used, slurm_job=slurm.job_id())
+        self.checkpoint = None if self.uses_init else self._own
+        if self.uses_init and isinstance(init, SaverRestore):
+            self.checkpoint = open_checkpoint(init.path)
+        if init is not None and not self.uses_init:
+            logger.info("The run has used %s already, so its own checkpoint wins.", init)
+
+    def pretrained(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        """The arrays of a `ParamRestore` that replace some of the model's initial `weights`."""
+        if self.uses_init and isinstance(self._init, ParamRestore):
+            return self._init._select(weights)[0]
+        return {}
+
+    @property
+    def continues_own_run(self) -> bool:
+        """True if the checkpoint belongs to the run in this folder, and not to another."""
+        return self.checkpoint is not None and (
+            self.checkpoint is self._own
+            or self.checkpoint.path.resolve().parent.parent == self._folder.path.resolve()
+        )
+
+    def _own_checkpoint(self) -> Checkpoint | None:
+        if self._resume:
+            return self._stores.regular.newest_good()
+        # A requeued job runs the same command, which must not start over each time.
+        newest = slurm.is_restart_of(slurm.job_id()) and self._stores.regular.newest_good()
+        return newest if newest and slurm.is_restart_of(_origin(newest)["slurm_job"]) else None
+
+    def arrange_folder(self) -> None:
+        """Makes the locked folder agree with the start. It deletes nothing but unfinished saves."""
+        processes.barrier()  # every process has read what it needs
+        if processes.is_chief():
+            self._arrange()
+        processes.barrier()
+
+    def _arrange(self) -> None:
+        stores, source = self._stores, self.checkpoint
+        if self._own is not None and source is None:
+            raise ValueError(
+                f"{self._folder.path} holds a run that did not begin with {self._init}. To resume "
+                "it, remove session_init; to start anew, use another log_dir or resume=False."
+            )
+        stores.regular.remove_unfinished()
+        for checkpoint in stores.regular.checkpoints():
+            if self._own is not None and checkpoint.order > self._own.order:
+                stores.regular.set_aside_damaged(checkpoint)
+        if source is None or not self.continues_own_run:
+            if aside := stores.move_run_aside(with_commands=source is not None or not self._resume):
+                logger.warning("Moved the earlier run to %s.", aside)
+        elif self.uses_init:
+            step, number = source.order
+            is_regular = source.path.parent.name == CHECKPOINTS
+            if aside := stores.move_later_aside((step, number if is_regular else 0)):
+                logger.warning("Moved the checkpoints after step %d to %s.", step, aside)
+            self._folder.unmark_finished()
+
+
+def _origin(checkpoint: Checkpoint) -> format2.Origin:
+    return checkpoint.saved_run().origin

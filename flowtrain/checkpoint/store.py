@@ -1,0 +1,165 @@
+"""Folders of checkpoints: finding the newest good one, and keeping only some."""
+
+import contextlib
+import math
+import shutil
+from pathlib import Path
+
+from .._util import durable
+from .._util.filenames import file_name
+from .._util.log import logger
+from ..rundir.folder import RunFolder, unused
+from .checkpoint import NAME, Checkpoint, DamagedCheckpoint
+from .format2 import BEST
+
+CHECKPOINTS = "checkpoints"
+
+
+class Store:
+    """A folder of checkpoints, each named for its step."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Oldest first."""
+        found = [Checkpoint(p) for p in self.path.glob("step-*") if NAME.fullmatch(p.name)]
+        return sorted(found, key=lambda checkpoint: checkpoint.order)
+
+    def newest_good(self, up_to: float = math.inf) -> Checkpoint | None:
+        """The newest undamaged checkpoint up to a step, or None if there are no checkpoints.
+
+        Damaged ones are reported. If all are damaged, that is an error.
+        """
+        problems = []
+        for checkpoint in [c for c in reversed(self.checkpoints()) if c.order[0] <= up_to]:
+            try:
+                checkpoint.verify()
+            except DamagedCheckpoint as error:
+                problems.append(str(error))
+                continue
+            for problem in problems:
+                logger.warning("%s Using %s instead.", problem, checkpoint.path.name)
+            return checkpoint
+        if problems:
+            raise DamagedCheckpoint(
+                f"No checkpoint in {self.path} is whole. {' '.join(problems)} Copy one back from "
+                "a backup, or start over with resume=False, which moves these aside."
+            )
+        return None
+
+    def best_value(self, maximize: bool) -> float | None:
+        """For a folder of best checkpoints: tidies it, and returns the value of the one kept."""
+        found = []
+        # There are two if a kill came between saving a new best and removing the old one.
+        for checkpoint in self.checkpoints():
+            try:
+                found.append((checkpoint.verify().contents[BEST]["value"], checkpoint))
+            except DamagedCheckpoint as error:
+                logger.warning("%s It is kept, but no longer counts as the best.", error)
+                self.set_aside_damaged(checkpoint)
+        self.remove_unfinished()
+        if not found:
+            return None
+        value, best = (max if maximize else min)(found, key=lambda pair: pair[0])
+        self.retain(best.path, 1, None)
+        return float(value)
+
+    def remove_unfinished(self) -> None:
+        for path in self.path.glob(".partial-*"):
+            shutil.rmtree(path, ignore_errors=True)
+
+    def set_aside_damaged(self, checkpoint: Checkpoint) -> None:
+        """Keeps it for inspection, under a name that neither a resume nor retention looks at."""
+        checkpoint.path.rename(unused(self.path / f"damaged-{checkpoint.path.name}"))
+
+    def name_for(self, step: int) -> Path:
+        saves = [
+            checkpoint.order[1] for checkpoint in self.checkpoints() if checkpoint.order[0] == step
+        ]
+        return self.path / (f"step-{step}.{max(saves) + 1}" if saves else f"step-{step}")
+
+    def retain(self, newest: Path, count: int | None, hours: float | None) -> None:
+        """Keeps `newest`, the last `count` steps in all, and one checkpoint every `hours`."""
+        everything = self.checkpoints()
+        by_step = {checkpoint.order[0]: checkpoint for checkpoint in everything}
+        others = [checkpoint for checkpoint in by_step.values() if checkpoint.path != newest]
+        kept = others if count is None else others[max(0, len(others) - count + 1) :]
+        kept = kept + (_spaced(others, hours) if hours is not None else [])
+        for checkpoint in everything:
+            if checkpoint.path != newest and checkpoint not in kept:
+                # Renamed first, so that a half-deleted checkpoint is never taken for a damaged one.
+                shutil.rmtree(
+                    checkpoint.path.rename(durable.partial_name(self.path)), ignore_errors=True
+                )
+
+
+def _spaced(checkpoints: list[Checkpoint], hours: float) -> list[Checkpoint]:
+    kept, due = [], 0.0
+    for checkpoint in checkpoints:
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            if checkpoint.contents["time"] >= due:
+                kept.append(checkpoint)
+                due = checkpoint.contents["time"] + 3600 * hours
+    return kept
+
+
+class RunCheckpoints:
+    """All the checkpoints of one run: the regular ones, and the best for each watched stat."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder, self.regular = folder, Store(folder.path / CHECKPOINTS)
+        self.note_newest()
+
+    def best(self, stat: str, maximize: bool) -> Store:
+        return Store(self._folder.path / f"{'max' if maximize else 'min'}-{file_name(stat)}")
+
+    def _best_stores(self) -> list[Store]:
+        paths = [path for kind in ("min", "max") for path in self._folder.path.glob(f"{kind}-*")]
+        return list(map(Store, paths))
+
+    def _newest(self) -> list[tuple[str, int]]:
+        paths = [checkpoint.path for checkpoint in self.regular.checkpoints()[-1:]]
+        with contextlib.suppress(FileNotFoundError):  # another process is at work there
+            return [(path.name, path.stat().st_mtime_ns) for path in paths]
+        return []
+
+    def note_newest(self) -> None:
+        """Remembers the newest checkpoint, for `check_unchanged`."""
+        self._noted = self._newest()
+
+    def check_unchanged(self) -> None:
+        if self._newest() != self._noted:
+            raise RuntimeError(
+                f"The checkpoints in {self._folder.path} changed after this trainer had loaded "
+                "its state. Make a new trainer."
+            )
+
+    def move_run_aside(self, with_commands: bool) -> Path | None:
+        """Moves all that flowtrain wrote, and none of the user's files. Returns where to."""
+        # The checkpoints go first: should this be cut short, the rest cannot pass for a run.
+        stores = [s.path for s in (self.regular, *self._best_stores()) if s.checkpoints()]
+        return self._folder.move_aside([*stores, *self._folder.own_files(with_commands)])
+
+    def move_later_aside(self, order: tuple[int, int]) -> Path | None:
+        """Moves the checkpoints that came after `order`, when the run goes back to it."""
+        later = [c for c in self.regular.checkpoints() if c.order > order]
+        for store in self._best_stores():
+            later += [c for c in store.checkpoints() if c.order[0] > order[0]]
+        return self._folder.move_aside([checkpoint.path for checkpoint in later])
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """The verified checkpoint that a user means by a run folder, a store or one checkpoint."""
+    if not path.is_dir():
+        above = next((parent for parent in path.parents if parent.is_dir()), path)
+        siblings = sorted(p.name for p in above.glob("m??-*") if p.is_dir())
+        hint = f" Beside it are: {', '.join(siblings)}." if siblings else ""
+        raise FileNotFoundError(f"There is no run or checkpoint folder at {path}.{hint}")
+    found = Store(path / CHECKPOINTS).newest_good() or Store(path).newest_good()
+    if found is None and not Checkpoint.is_at(path):
+        raise FileNotFoundError(
+            f"{path} holds no checkpoint. Expected the folder of a run that had a ModelSaver, "
+            "its min-<stat> or max-<stat> folder, or one step-<number> folder."
+        )
+    return found or Checkpoint(path).verify()

@@ -1,0 +1,1 @@
+"""Running as a job: signals, Slurm, and joining other processes."""

@@ -1,0 +1,142 @@
+"""Joining a job of several processes, and ending all of it when one fails."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from flowtrain._util.checks import whole_number
+
+from .._util.log import logger
+from ..parallel import processes
+from . import slurm
+
+_FAILURE = ".failure"
+_GRACE_SECONDS = 15.0  # for on_error hooks and their messages, before a stuck process is ended
+
+
+def init_distributed(
+    coordinator: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+    *,
+    local_devices: Sequence[int] | None = None,
+    heartbeat_seconds: int = 30,
+) -> None:
+    """Joins this process to its job. Call it at the top of the script, before JAX does any work.
+
+    Under `srun` with several tasks it needs no arguments, and in a single process it does nothing.
+    Anywhere else, give the first three arguments.
+
+    Args:
+        coordinator: Where process 0 listens, as "host:port".
+        num_processes: The number of processes in the job.
+        process_id: This one's number, from 0.
+        local_devices: The numbers of the GPUs that this process should use.
+        heartbeat_seconds: A process that is silent for so long counts as dead.
+
+    Examples:
+        >>> init_distributed()  # on a laptop there is nothing to join
+        >>> jax.process_count()
+        1
+    """
+    given = [value is not None for value in (coordinator, num_processes, process_id)]
+    if any(given) and not all(given):
+        raise ValueError("Give all of coordinator, num_processes and process_id, or none of them.")
+    if not any(given):
+        if (step := slurm.step_of_several_tasks()) is None:
+            return
+        coordinator, num_processes, process_id, devices = step
+        local_devices = devices if local_devices is None else local_devices
+    count = whole_number("num_processes", num_processes)
+    if whole_number("process_id", process_id, minimum=0) >= count:
+        raise ValueError(f"process_id must be from 0 to {count - 1}, but it is {process_id}.")
+    if count == 1 or jax.distributed.is_initialized():
+        return
+    host, _, port = str(coordinator).rpartition(":")
+    if not host or not port.isdecimal():
+        raise ValueError(f"coordinator must be 'host:port', but it is {coordinator!r}.")
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    jax.distributed.initialize(
+        coordinator,
+        count,
+        process_id,
+        local_devices,
+        cluster_detection_method="deactivate",  # some detectors call cloud metadata servers
+        coordinator_bind_address=coordinator if host in ("localhost", "127.0.0.1") else None,
+        heartbeat_timeout_seconds=heartbeat_seconds,
+    )
+    _exit_at_once_on_error()
+
+
+def _exit_at_once_on_error() -> None:
+    """At a normal exit, JAX would wait five minutes for processes that are stuck waiting for us."""
+    show = sys.excepthook
+
+    def show_and_exit(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        show(kind, error, traceback)
+        _exit(130 if kind is KeyboardInterrupt else 1)
+
+    sys.excepthook = show_and_exit
+
+
+def _exit(status: int) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
+
+
+@contextlib.contextmanager
+def failing_together(folder: Path) -> Iterator[None]:
+    """The first process to fail leaves the cause in the run's folder, where the others find it."""
+    if processes.is_alone():
+        yield
+        return
+    path, over = folder / _FAILURE, threading.Event()
+    if processes.is_chief():
+        path.unlink(missing_ok=True)
+    processes.barrier()
+    threading.Thread(target=_watch, args=(path, over), name="flowtrain-peers", daemon=True).start()
+    try:
+        yield
+    except Exception as error:
+        report_failure(folder, error)
+        raise
+    finally:
+        over.set()
+
+
+def report_failure(folder: Path, error: BaseException) -> None:
+    """Tells the others of `error` or, if it follows from theirs, adds their cause to it."""
+    if processes.is_alone() or hasattr(error, "_flowtrain_reported"):
+        return
+    vars(error)["_flowtrain_reported"] = True
+    if cause := _cause(folder / _FAILURE):
+        error.add_note(cause)
+        return
+    if "gloo" in str(error).lower() or "nccl" in str(error).lower():
+        error.add_note("Another process of the job has probably died: look at its output.")
+    with contextlib.suppress(OSError), (folder / _FAILURE).open("x", errors="replace") as file:
+        file.write(f"Process {jax.process_index()} failed: {type(error).__name__}: {error}")
+
+
+def _cause(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _watch(path: Path, over: threading.Event) -> None:
+    """A collective with a dead process may never return, so this thread ends the process."""
+    while not over.wait(0.5):
+        if cause := _cause(path):
+            logger.error("%s", cause)
+            if not over.wait(_GRACE_SECONDS):
+                _exit(1)

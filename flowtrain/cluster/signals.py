@@ -1,0 +1,55 @@
+"""Catching signals, so that the run can save before it ends."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+
+class Terminated(SystemExit):
+    """Ends the process with the status that a shell gives to death by this signal."""
+
+    def __init__(self, number: signal.Signals) -> None:
+        super().__init__(128 + number)
+        self.signal = number
+
+    def __str__(self) -> str:
+        return f"stopped by {self.signal.name}"
+
+
+class Signals:
+    """Hands signals to `handle` rather than letting them end the process."""
+
+    def __init__(self, handle: Callable[[int], None]) -> None:
+        self._handle, self._had_ctrl_c = handle, False
+        self.aborted = False  # by a second Ctrl-C, which may have come in the middle of a step
+
+    @contextlib.contextmanager
+    def caught(self) -> Iterator[None]:
+        self._had_ctrl_c = False
+        numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        previous = {number: signal.signal(number, self._receive) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _receive(self, number: int, frame: Any) -> None:
+        if number == signal.SIGINT:
+            if self._had_ctrl_c:
+                self.aborted = True
+                raise KeyboardInterrupt
+            self._had_ctrl_c = True
+            with contextlib.suppress(OSError):  # not `print`, which the signal may have interrupted
+                os.write(2, b"\nStopping after this step. Press Ctrl-C again to abort at once.\n")
+        self._handle(number)
+
+
+def exception_for(number: signal.Signals) -> BaseException:
+    """What `train` raises once the run is saved."""
+    return KeyboardInterrupt() if number == signal.SIGINT else Terminated(number)

@@ -1,1 +1,0 @@
-"""What lives and runs on the devices: the state and the compiled programs."""

@@ -1,0 +1,1 @@
+"""The training loop, the callback protocol, and everything that happens between steps."""

@@ -1,0 +1,85 @@
+"""The one way to change a run: a queue of actions, on which all processes agree."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..parallel import processes
+
+KINDS = ("rollback", "set", "command", "stop", "pause", "signal", "save_best", "save")
+"""The actions of one step are applied in this order."""
+
+_SECONDS, _MOST_STEPS = 1.0, 100  # how rarely processes compare their queues, at the least
+
+
+class Action(NamedTuple):
+    kind: str
+    arguments: dict[str, Any]  # JSON, since they may be sent to other processes
+
+
+class Actions:
+    """Signals, commands and callbacks queue actions here, and the loop applies them between steps.
+
+    A single process acts on them at once. Several processes first exchange their queues, so that
+    all do the same. That waits for the devices, so it happens only after a hook has run, and
+    otherwise about once a second.
+    """
+
+    def __init__(self) -> None:
+        self._alone = processes.is_alone()
+        self._queued: deque[Action] = deque()
+        self._agreed: list[Action] = []
+        self._shared_time, self._last_time = 0.0, time.monotonic()
+        self._last_step = self._next_step = 0
+
+    def put(self, kind: str, **arguments: Any) -> None:
+        """Queues an action for all processes. Any thread, and a signal handler, may call it."""
+        self._queued.append(Action(kind, arguments))
+
+    def now(self) -> float:
+        """Monotonic seconds. With several processes, it is the chief's at the last exchange."""
+        return time.monotonic() if self._alone else self._shared_time
+
+    def agreed(self, step: int, exchange: bool) -> Iterator[Action]:
+        """Yields what to do now. `exchange` must be the same in every process."""
+        self._exchange_if_due(step, exchange)
+        while self._agreed:
+            action = self._agreed[0]
+            yield action
+            self._agreed = [other for other in self._agreed if other is not action]
+
+    def must_interrupt(self, step: int, exchange: bool) -> bool:
+        """True if there is a signal or a rollback, which should not wait for a long validation."""
+        self._exchange_if_due(step, exchange)
+        return any(action.kind in ("signal", "rollback") for action in self._agreed)
+
+    def exchange(self, step: int) -> None:
+        """Makes everything that any process has queued so far agreed. All must call it."""
+        self._exchange_if_due(step, True)
+
+    def holds(self, kind: str) -> bool:
+        """True if this process knows of such an action that has not been fully applied."""
+        return any(action.kind == kind for action in (*self._queued.copy(), *self._agreed))
+
+    def discard(self, *kinds: str) -> None:
+        self._agreed = [action for action in self._agreed if action.kind not in kinds]
+        for action in self._queued.copy():
+            if action.kind in kinds:
+                self._queued.remove(action)
+
+    def _exchange_if_due(self, step: int, exchange: bool) -> None:
+        if not (self._queued if self._alone else exchange or step >= self._next_step):
+            return
+        queued = [self._queued.popleft() for _ in range(len(self._queued))]
+        self._agreed += queued if self._alone else self._gather(step, queued)
+        self._agreed.sort(key=lambda action: KINDS.index(action.kind))
+
+    def _gather(self, step: int, queued: list[Action]) -> list[Action]:
+        now = time.monotonic()
+        rate = int(_SECONDS * (step - self._last_step) / (now - self._last_time + 1e-9))
+        queues, times, rates = zip(*processes.gather([queued, now, rate]), strict=True)
+        self._shared_time, self._last_time, self._last_step = times[0], now, step
+        self._next_step = step + max(1, min(*rates, _MOST_STEPS))
+        # The chief's come last, so its value wins where processes set a hyperparameter differently.
+        return [Action(*action) for queue in reversed(queues) for action in queue]

@@ -1,0 +1,51 @@
+"""Obeying the commands of `flowtrain ctl`."""
+
+from collections.abc import Callable
+from functools import partial
+
+from .._util.log import logger
+from .._util.text import parse_setting
+from ..rundir.mailbox import VERBS
+from .run import Run
+
+_REMEMBERED = 200
+
+
+def obey(run: Run, name: str, command: str) -> Callable[[], None]:
+    """Carries out a command. Returns a function that sends its answer."""
+    verb, *arguments = command.split() or [""]
+    settings: dict[str, float] = {}
+    try:
+        if verb not in VERBS or bool(arguments) != (verb == "set"):
+            raise ValueError(
+                "not understood. The commands are stop, save, eval and set name=value."
+            )
+        wanted = dict(map(parse_setting, arguments))
+        answer, done, settings = _carry_out(run, verb, wanted), True, wanted
+    except ValueError as error:
+        answer, done = str(error), False
+    logger.info("Command %r at step %d: %s", command, run.progress.step, answer)
+    # The journal keeps a command from being obeyed twice, and a rollback from undoing it.
+    journal = run.progress.journal
+    journal["commands"] = dict([*journal["commands"].items(), (name, settings)][-_REMEMBERED:])
+    return partial(run.steering.mailbox.answer, name, command, answer, done)
+
+
+def _carry_out(run: Run, verb: str, settings: dict[str, float]) -> str:
+    if verb == "eval":
+        stats = run.run_evaluators(lambda callback: callback.answers_eval)
+        return ", ".join(f"{name} {value:.6g}" for name, value in stats.items())
+    if verb == "save" and not run.saving.enabled:
+        raise ValueError("the run has no ModelSaver.")
+    for name in settings:
+        run.hyperparams.check(name)
+    changes = [
+        f"{name} went from {run.hyperparams[name]:g} to {x:g}" for name, x in settings.items()
+    ]
+    for name, value in settings.items():
+        run.learner.set_hyperparam(name, value)
+    if verb == "stop":
+        run.progress.pause_reason = "it was told to stop"
+    run.saving.request_if_unsaved()
+    done = ", ".join(changes) or {"save": "saved", "stop": "stopped"}[verb]
+    return f"{done} at step {run.progress.step}"

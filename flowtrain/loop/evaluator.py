@@ -1,0 +1,158 @@
+"""Running the model over a dataflow, for inferencers."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from .._util.checks import choices
+from .._util.classes import describes
+from .._util.trees import named
+from ..dataflow.base import node_of
+from ..dataflow.core.node import WHOLE
+from ..dataflow.reader import Reader
+from ..model.context import Forward
+from ..model.inputs import check_inputs, numeric_part
+from ..model.state import Batch, TrainState
+from ..parallel import processes
+from ..parallel.inference import pipelined
+from ..parallel.learner import Learner
+from .inferencer import Inferencer
+
+_MOST_READERS = 8
+
+
+class _Values(Mapping[str, Any]):
+    """The results of `loss`, computed when they are first read."""
+
+    def __init__(self, compute: Callable[[], dict[str, Any]]) -> None:
+        self._compute = compute
+
+    @cached_property
+    def _values(self) -> dict[str, Any]:
+        return self._compute()
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._values:
+            raise KeyError(f"loss() returns no {name!r}. {choices(name, self._values)}")
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
+class Evaluator:
+    """Makes validation passes. `between_batches(number)` may raise to interrupt one."""
+
+    def __init__(
+        self, learner: Learner, training_batch: Batch, between_batches: Callable[[int], None]
+    ) -> None:
+        self._learner, self._between_batches = learner, between_batches
+        self._training_fields = named(numeric_part(training_batch)).keys()
+        self._readers: dict[tuple[int, bool], tuple[Any, Reader]] = {}
+
+    def run(
+        self,
+        ds: Any,
+        inferencers: Sequence[Inferencer],
+        state: TrainState,
+        fn: Forward | None,
+        first_batch_only: bool,
+    ) -> dict[str, float]:
+        keep_outputs = any(
+            one.reads_outputs or not describes(one, "reads_outputs", "update")
+            for one in inferencers
+        )
+        reader = self._reader(ds, keep_outputs)
+        first = reader.first_batch(training=False)
+        check_inputs(self._learner.model, first, allow_missing=True)
+        batches = [first] if first_batch_only else reader.evaluation_batches()
+        # `loss` may not suit this data or `fn`, so it waits until it is needed. Several processes
+        # cannot wait if they can help it, since one alone may be the one that needs it.
+        suits_loss = fn is None and named(numeric_part(first)).keys() >= self._training_fields
+        with_loss = not keep_outputs or (suits_loss and not processes.is_alone())
+        for inferencer in inferencers:
+            inferencer.reset()
+        with contextlib.closing(self._results(state, batches, fn, with_loss, keep_outputs)) as each:
+            for number, results in enumerate(each):
+                self._between_batches(number)
+                for inferencer in inferencers:
+                    inferencer.update(*results)
+        return _merged_results(inferencers)
+
+    def _results(
+        self,
+        state: TrainState,
+        batches: Iterable[Batch],
+        fn: Forward | None,
+        with_loss: bool,
+        keep_outputs: bool,
+    ) -> Any:
+        """Yields each batch's outputs, values and data. Once values are read, `loss` runs ahead."""
+
+        def run(inputs: Batch, index: int) -> Callable[[], Any]:
+            return self._learner.inference(fn, with_loss, keep_outputs).start(state, inputs, index)
+
+        def start(inputs: Batch, index: int) -> Callable[[], Any]:
+            fetch, has_values = run(inputs, index), with_loss
+
+            def run_again_with_loss() -> Any:
+                nonlocal with_loss
+                with_loss = True
+                return run(inputs, index)()[1]
+
+            def results() -> Any:
+                outputs, values = fetch()
+                return outputs, _Values((lambda: values) if has_values else run_again_with_loss)
+
+            return results
+
+        for results, batch in pipelined(self._learner.layout, batches, start):
+            yield *results(), batch
+
+    def _reader(self, ds: Any, whole_batches: bool) -> Reader:
+        """Readers are kept, so that their worker processes live from pass to pass."""
+        if (key := (id(ds), whole_batches)) not in self._readers:
+            if node_of(ds).endless:
+                raise ValueError(
+                    "The validation data repeats for ever. Remove RepeatedData(ds, -1)."
+                )
+            if len(self._readers) == _MOST_READERS:
+                self._readers.pop(next(iter(self._readers)))[1].close()
+            share = WHOLE if whole_batches else self._learner.layout.share
+            self._readers[key] = ds, Reader(ds, self._learner.seed, share)
+        return self._readers[key][1]
+
+    def close(self) -> None:
+        while self._readers:
+            self._readers.popitem()[1][1].close()
+
+
+def check_inferencers(given: Any) -> list[Inferencer]:
+    listed = list(given) if isinstance(given, Sequence) else [given]
+    if not listed or not all(isinstance(item, Inferencer) for item in listed):
+        raise TypeError(
+            "Validation needs instances of Inferencer, such as [ScalarStats('loss')], "
+            f"but got {given!r:.80}."
+        )
+    return listed
+
+
+def _merged_results(inferencers: Sequence[Inferencer]) -> dict[str, float]:
+    stats: dict[str, float] = {}
+    for inferencer in inferencers:
+        result = inferencer.result()
+        try:
+            numbers = {name: float(value) for name, value in result.items()}
+        except (AttributeError, TypeError, ValueError):
+            raise TypeError(
+                f"{type(inferencer).__name__}.result() must return a dict of numbers, such as "
+                f"{{'accuracy': 0.9}}, but it returned {result!r:.80}."
+            ) from None
+        if repeated := sorted(numbers.keys() & stats.keys()):
+            raise ValueError(f"Two inferencers log a stat named {repeated[0]!r}. Rename one.")
+        stats |= numbers
+    return stats

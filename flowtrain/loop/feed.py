@@ -1,0 +1,81 @@
+"""Training batches on their way to the devices, read and sent by another thread."""
+
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..dataflow.core import datapoints
+from ..dataflow.core.pool import map_ahead
+from ..dataflow.reader import Position, Reader
+from ..model.inputs import numeric_part
+from ..model.state import Batch
+from ..parallel import processes
+from ..parallel.learner import Learner
+
+_GATHERING_SECONDS = 0.05  # a slow loader's batches do not wait for a full stack
+
+
+class Stack(NamedTuple):
+    """Batches of one shape on the devices, each with the position that follows it."""
+
+    batches: Batch
+    positions: list[Position]
+    shape: Any
+
+
+class Feed:
+    """Hands the loop its batches, stacked so that one call can take several steps."""
+
+    def __init__(self, reader: Reader, learner: Learner, start: Position) -> None:
+        self._learner = learner
+        self._stacks = map_ahead(
+            self._sent,
+            self._grouped(reader.training_batches(start, learner.steps_per_call)),
+            threads=1,
+        )
+        self._stack, self._used = Stack(None, [], None), 0
+
+    def take(self, most: int) -> tuple[Stack, int, int]:
+        """Returns a stack and the range of the next batches in it: at least one, up to `most`."""
+        if self._used == len(self._stack.positions):
+            self._stack, self._used = next(self._stacks), 0
+        start, self._used = self._used, min(self._used + most, len(self._stack.positions))
+        return self._stack, start, self._used
+
+    def close(self) -> None:
+        self._stacks.close()
+
+    def _grouped(self, items: Iterator[tuple[Any, Position]]) -> Iterator[tuple[list[Any], Any]]:
+        # Processes must all make the same stacks, so only a single process may go by the time.
+        patience = _GATHERING_SECONDS if processes.is_alone() else np.inf
+        group: list[Any] = []
+        shape, due = None, time.monotonic() + patience
+        try:
+            for item in items:
+                if (own := _shape(item[0])) != shape and group:
+                    yield group, shape
+                    group = []
+                group.append(item)
+                shape = own
+                if len(group) == self._learner.steps_per_call or time.monotonic() > due:
+                    yield group, shape
+                    group, due = [], time.monotonic() + patience
+        except Exception:
+            if group:  # the steps before a bad batch are still taken
+                yield group, shape
+            raise
+
+    def _sent(self, grouped: tuple[list[Any], Any]) -> Stack:
+        batches, positions = zip(*grouped[0], strict=True)
+        return Stack(self._learner.put_batches(batches), list(positions), grouped[1])
+
+
+def _shape(batch: Any) -> Any:
+    """What the compiled step depends on."""
+    if type(batch) is dict and all(type(x) is np.ndarray for x in batch.values()):
+        return tuple([(name, x.shape, x.dtype) for name, x in batch.items()])
+    arrays = jax.tree.leaves(numeric_part(batch))
+    return datapoints.batch_size(batch), tuple((x.shape, x.dtype) for x in arrays)

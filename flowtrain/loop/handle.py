@@ -1,0 +1,248 @@
+"""What a callback can do with its trainer."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+from .._util.checks import whole_number
+from .._util.log import logger
+from ..checkpoint.restore import ParamRestore
+from ..model.context import Forward
+from ..model.state import Batch, Params, TrainState
+from ..parallel import processes
+from ..parallel.learner import Learner
+from .actions import Actions
+from .events import Event
+from .hyperparams import Hyperparams
+from .monitors import Monitors
+from .progress import Progress
+from .saving import Checkpoints
+from .steering import Steering
+from .timer import Timer, Timings
+
+
+class RunStatus(NamedTuple):
+    """How far a run has come, at one moment. A trainer has it as `progress`.
+
+    Attributes:
+        steps_per_epoch: The length of an epoch.
+        steps_left_in_epoch: It is 0 in the hooks that follow an epoch's last step.
+        epochs_done: The number of finished epochs.
+        max_epoch: The last epoch, or None.
+        last_step: The step at which `max_epoch` or `max_steps` will end the run, or None.
+        rollbacks: How often the run has been rolled back, in all its launches.
+        end_reason: Once this launch is ending normally, why.
+        finished: True if the run is over, and not only paused.
+        clock: Seconds since an arbitrary moment. Decide by it, and not by `time.time()`, since it
+            is the same in every process.
+        steps_per_second: The speed of this launch, or None at its very start.
+        seconds_left: An estimate of the time to `last_step`, or None.
+        heartbeats: A count that grows with every call, hook and validation batch.
+    """
+
+    steps_per_epoch: int
+    steps_left_in_epoch: int
+    epochs_done: int
+    max_epoch: int | None
+    last_step: int | None
+    rollbacks: int
+    end_reason: str | None
+    finished: bool
+    clock: float
+    steps_per_second: float | None
+    seconds_left: float | None
+    heartbeats: int
+
+
+class Parts(Protocol):
+    learner: Learner
+    progress: Progress
+    actions: Actions
+    timer: Timer
+    monitors: Monitors
+    hyperparams: Hyperparams
+    checkpoints: Checkpoints
+    steering: Steering
+
+    def emit(self, event: Event) -> None: ...
+
+
+class TrainerHandle(ABC):
+    """The members of a trainer that callbacks use to read and change the run."""
+
+    config: Any
+
+    @property
+    @abstractmethod
+    def _run(self) -> Parts: ...
+
+    @abstractmethod
+    def evaluate(
+        self,
+        ds: Any = None,
+        inferencers: Any = None,
+        weights: ParamRestore | None = None,
+        *,
+        fn: Forward | None = None,
+        averaged: bool = True,
+        prefix: str = "validation",
+        trial: bool = False,
+    ) -> dict[str, float]: ...
+
+    def predict(self, batch: Batch, fn: Forward | None = None, averaged: bool = False) -> Any:
+        """Runs the model on a batch of any size, in evaluation mode. Returns NumPy outputs.
+
+        Args:
+            batch: It needs no labels.
+            fn: `fn(net, batch, ctx)` replaces the model's `forward`.
+            averaged: Uses the evaluation weights, such as the moving average, not the live ones.
+        """
+        learner = self._run.learner
+        self._run.timer.wait_for(learner.state.step)
+        return learner.inference(fn, False, True)(learner.inference_state(averaged), batch)[0]
+
+    @property
+    def global_step(self) -> int:
+        """The number of finished updates."""
+        return self._run.progress.step
+
+    @property
+    def epoch_num(self) -> int:
+        """The current epoch, from 1. Before the first it is 0."""
+        return self._run.progress.epoch
+
+    @property
+    def progress(self) -> RunStatus:
+        """The run's limits, speed and time left. Any thread may read it."""
+        run = self._run
+        progress, rate = run.progress, run.timer.steps_per_second()
+        return RunStatus(
+            steps_per_epoch=progress.steps_per_epoch,
+            steps_left_in_epoch=progress.epoch_end - progress.step,
+            epochs_done=progress.epochs_done,
+            max_epoch=progress.max_epoch,
+            last_step=progress.last_step,
+            rollbacks=len(progress.journal["skips"]),
+            end_reason=progress.end_reason,
+            finished=progress.finish_reason is not None,
+            clock=run.actions.now(),
+            steps_per_second=rate,
+            seconds_left=progress.seconds_left(rate),
+            heartbeats=run.timer.heartbeats,
+        )
+
+    @property
+    def timings(self) -> Timings:
+        """Where the time has gone in this launch."""
+        return self._run.timer.timings()
+
+    @property
+    def state(self) -> TrainState:
+        """The live arrays. The next step reuses their memory, so copy what you want to keep."""
+        return self._run.learner.state
+
+    @property
+    def params(self) -> Params:
+        """A NumPy copy of the parameters, safe to keep and change. Assign it to use it."""
+        self._run.timer.wait_for(self.state.step)
+        return jax.tree.map(processes.to_host, self.state.params)
+
+    @params.setter
+    def params(self, params: Params) -> None:
+        self._run.learner.assign_params(params)
+
+    @property
+    def frozen(self) -> frozenset[str]:
+        """The paths of the parameters that the config's `freeze` matches."""
+        return self._run.learner.frozen
+
+    @property
+    def batch_size(self) -> int:
+        """The number of examples in the first training batch, over all devices."""
+        return self._run.learner.batch_size
+
+    @property
+    def monitors(self) -> Monitors:
+        """Where to log stats and read them."""
+        return self._run.monitors
+
+    @property
+    def hyperparams(self) -> Hyperparams:
+        """The optimizer's injected values: `trainer.hyperparams["learning_rate"] *= 0.5`."""
+        return self._run.hyperparams
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        """Retention, and best checkpoints."""
+        return self._run.checkpoints
+
+    @property
+    @abstractmethod
+    def log_dir(self) -> Path:
+        """The run's folder, as an absolute path."""
+
+    @property
+    def is_chief(self) -> bool:
+        """True in the one process that should write files and send messages."""
+        return processes.is_chief()
+
+    def request_save(self) -> None:
+        """Asks for a checkpoint, which is taken once all hooks of this step have run."""
+        self._run.actions.put("save")
+
+    def request_rollback(self, step: int, skip_batches: int = 0, reason: str = "") -> None:
+        """Asks to go back to a checkpoint from before a bad step, and to train on from there.
+
+        Args:
+            step: The bad step.
+            skip_batches: How many batches to leave out this time, up to and including its batch.
+            reason: A sentence for the log and the alert.
+        """
+        whole_number("skip_batches", skip_batches, minimum=0)
+        self._run.actions.put("rollback", step=int(step), skip=int(skip_batches), reason=reason)
+
+    def report_divergence(self, step: int, problem: str) -> None:
+        """Sends a "divergence" event, and raises `FloatingPointError` if nobody asks to roll back.
+
+        Args:
+            step: The step at which training went wrong.
+            problem: A sentence that says what is wrong.
+        """
+        report_divergence(self._run, step, problem)
+
+    def alert(self, text: str) -> None:
+        """Logs a warning and sends an "alert" event, which a `SendStat` passes on to your phone.
+
+        Args:
+            text: The message.
+        """
+        logger.warning("%s", text)
+        self._run.emit(Event("alert", self.global_step, text))
+
+    def set_status(self, text: str) -> None:
+        """Sets the line that `flowtrain status` shows under a live run's headline.
+
+        Args:
+            text: The line.
+        """
+        self._run.steering.note = text
+
+    def send_command(self, command: str) -> None:
+        """Sends the run a command, as `flowtrain ctl` does. Any thread may call it.
+
+        Args:
+            command: "save", "eval", "stop" or "set name=value".
+        """
+        self._run.steering.mailbox.post(command)
+
+
+def report_divergence(run: Parts, step: int, problem: str) -> None:
+    if not run.actions.holds("rollback"):
+        run.emit(Event("divergence", step, problem))
+    if not run.actions.holds("rollback"):
+        raise FloatingPointError(
+            f"{problem} Try a lower learning rate or gradient clipping, and look for NaN in "
+            "the data. JAX_DEBUG_NANS=1 finds the operation; DivergenceGuard rolls back."
+        )

@@ -1,0 +1,61 @@
+"""The protocol for turning a validation pass into stats."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..model.state import Batch, Tree
+from .handle import TrainerHandle
+
+
+class Inferencer:
+    """Computes stats from a validation pass. It sees each batch once, in NumPy and unpadded.
+
+    Attributes:
+        trainer: The trainer. Log a picture or a text with `self.trainer.monitors`.
+        runner_prefix: The `prefix` of the runner that is using it.
+        in_trial: True during the trial on one batch before step 1. Nothing is logged then, and
+            no file should be written.
+        reads_outputs: Set it to False, in the class that defines `update`, if that reads only
+            `values`. The outputs then stay on the devices.
+
+    Examples:
+        >>> import numpy as np
+        >>> class Accuracy(Inferencer):
+        ...     def reset(self):
+        ...         self.right = []
+        ...
+        ...     def update(self, outputs, values, batch):
+        ...         self.right.extend(outputs.argmax(-1) == batch["label"])
+        ...
+        ...     def result(self):
+        ...         return {"accuracy": float(np.mean(self.right))}
+        >>> accuracy = Accuracy()
+        >>> accuracy.reset()
+        >>> accuracy.update(np.eye(2), {}, {"label": np.array([0, 0])})
+        >>> accuracy.result()
+        {'accuracy': 0.5}
+    """
+
+    trainer: TrainerHandle
+    runner_prefix: str = "validation"
+    in_trial: bool = False
+    reads_outputs: bool = True
+
+    def reset(self) -> None:
+        """Runs before each pass."""
+
+    def update(self, outputs: Tree, values: Mapping[str, Any], batch: Batch) -> None:
+        """Takes one batch.
+
+        Args:
+            outputs: What `forward` returned.
+            values: What `loss` returned. `loss` runs only if some inferencer reads them.
+            batch: The batch, with its text fields too.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} must define update(self, outputs, values, batch)."
+        )
+
+    def result(self) -> Mapping[str, float]:
+        """Runs after each pass. Returns the stats to log, under exactly these names."""
+        raise NotImplementedError(f"{type(self).__name__} must define result(self).")

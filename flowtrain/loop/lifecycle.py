@@ -1,0 +1,190 @@
+"""Around the loop: the checks before it, and each way in which it can end."""
+
+import contextlib
+import copy
+import signal
+import time
+from collections.abc import Iterator, Sequence
+
+from .._util.checks import whole_number
+from .._util.classes import describes, overrides
+from .._util.log import FILE_ONLY, logger
+from .._util.text import duration
+from ..cluster import distributed, slurm
+from ..cluster.signals import exception_for
+from ..parallel import processes
+from . import snapshot
+from .callback import Callback
+from .loop import Loop
+from .run import Run
+
+
+def set_epoch_length(run: Run, given: int | None, max_steps: int | None) -> None:
+    progress, before = run.progress, run.progress.steps_per_epoch
+    if given is None and progress.epoch_is_a_pass and run.reader.must_count:
+        return  # it was counted when the run began
+    with contextlib.closing(run.reader):
+        counted = None if given else run.reader.steps_per_pass()
+    if (steps := counted if counted is not None else given or max_steps) is None:
+        raise ValueError(
+            "The dataflow has no length, so an epoch has none. Set steps_per_epoch in the "
+            "TrainConfig, or declare the length: DataFromGenerator(fn, size=n), or __len__."
+        )
+    progress.steps_per_epoch = whole_number("The dataflow's number of full batches", steps)
+    progress.epoch_is_a_pass = counted is not None
+    if run.start.checkpoint is not None and steps != before:
+        logger.warning(
+            "An epoch had %d steps, and from the next one on has %d. If the data has changed, so "
+            "has its order.",
+            before,
+            steps,
+        )
+
+
+def check_stat_names(run: Run) -> None:
+    """Checks that no two callbacks log one stat, and that what they read will be logged."""
+    owners = dict.fromkeys(run.learner.metric_names, "the model")
+    owners |= dict.fromkeys(("global_step", "epoch_num"), "the trainer")
+    callbacks = run.hooks.callbacks
+    for key, callback in callbacks.items():
+        for name in _listed(callback.provides):
+            if name in owners:
+                raise ValueError(
+                    f"Both {owners[name]} and {key} log a stat named {name!r}. Rename one; "
+                    "a second InferenceRunner needs its own prefix=."
+                )
+            owners[name] = key
+            run.stats.declared.add(name)
+    # A callback that declares nothing might yet log any name: then first use decides.
+    if all(callback.provides is not None for callback in callbacks.values()):
+        for callback in callbacks.values():
+            for name in _listed(callback.requires):
+                if name not in run.stats.declared:
+                    raise KeyError(f"{type(callback).__name__}: {run.stats.unknown(name)}")
+
+
+def _listed(names: Sequence[str] | None) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names or ()
+
+
+def has_state_per_run(callback: Callback) -> bool:
+    return callback.state_per_run and describes(callback, "state_per_run", "state_dict")
+
+
+def is_finished(run: Run) -> bool:
+    """True if an earlier launch finished the run, which is then logged."""
+    marked = processes.gather(run.folder.is_marked_finished())[0]
+    if not (marked and run.progress.end_reason):
+        return False
+    logger.info(
+        "The run in %s is finished, at step %d: %s. Raise %s to train it further. "
+        "To start another, change log_dir or pass resume=False.",
+        run.folder.path,
+        run.progress.step,
+        run.progress.end_reason,
+        "max_steps"
+        if run.progress.max_steps == run.progress.last_step is not None
+        else "max_epoch",
+    )
+    return True
+
+
+def train(run: Run, restored: snapshot.Restored | None) -> None:
+    """One launch. `restored` is the checkpoint that was loaded for it, if any."""
+    progress = run.progress
+    if processes.is_chief():
+        run.folder.unmark_finished()
+    run.stats.monitors_listen, progress.signals = processes.is_chief(), []
+    try:
+        with run.steering.serving(), _finishing_saves(run):
+            _train(run, restored)
+    except BaseException as error:
+        if isinstance(error, Exception):
+            logger.error("Failed at step %d:", progress.step, exc_info=error, extra=FILE_ONLY)
+        run.hooks.fire_on_error(error)
+        raise
+    finally:
+        run.stats.monitors_listen, progress.pause_reason = False, None
+
+
+def exit_on_late_signal(run: Run) -> None:
+    """The run has ended anyway, but the script must not go on. SIGUSR1 is only a warning."""
+    if late := [number for number in run.progress.signals if number != signal.SIGUSR1]:
+        _exit(run, late)
+
+
+def _train(run: Run, restored: snapshot.Restored | None) -> None:
+    began, progress, loop = time.monotonic(), run.progress, Loop(run)
+    run.actions.exchange(progress.step)  # which starts the shared clock
+    logger.info("Batches of %d on %s.", run.learner.batch_size, run.learner.layout)
+    if restored is not None:
+        restored.announce(run, "resume" if run.start.continues_own_run else "branch")
+    _fire_before_train(run, restored)
+    if run.saving.enabled:
+        run.saving.reserve_memory()
+        run.stats.flush()
+        run.learner.is_finite()  # compiles now what each save will need
+        snapshot.take(run)  # a state_dict that cannot be saved fails now, not in an hour
+        if restored is not None and run.start.uses_init:
+            run.saving.request()  # it records that session_init was used, so no restart uses it
+    loop.run_until_ended()
+    if not progress.end_reason:
+        _end_by_signal(run)
+    run.hooks.fire("after_train")
+    loop.run_until_ended()  # it only saves what those hooks have changed
+    if processes.is_chief() and progress.finish_reason:
+        run.folder.mark_finished(progress.step, progress.finish_reason)
+    processes.barrier()
+    logger.info(
+        "Finished at step %d after %s: %s."
+        if progress.finish_reason
+        else "Paused at step %d after %s: %s. Run the same command to resume.",
+        progress.step,
+        duration(time.monotonic() - began),
+        progress.end_reason,
+    )
+
+
+def _fire_before_train(run: Run, restored: snapshot.Restored | None) -> None:
+    """Callbacks may set their starting values there, which must not undo their state."""
+    stateful = {
+        key: callback
+        for key, callback in run.hooks.callbacks.items()
+        if overrides(callback, "state_dict", Callback) and not has_state_per_run(callback)
+    }
+    going_on = restored is None and run.progress.epoch > 0
+    states = {key: copy.deepcopy(c.state_dict()) for key, c in stateful.items() if going_on}
+    run.hooks.fire("before_train")
+    for key, state in states.items():
+        stateful[key].load_state_dict(state)
+    if restored is not None:
+        restored.load_callbacks(stateful.items())
+
+
+@contextlib.contextmanager
+def _finishing_saves(run: Run) -> Iterator[None]:
+    """After a failure, lets the last stats and the save under way reach the disk."""
+    try:
+        yield
+    except Exception as failure:
+        distributed.report_failure(run.folder.path, failure)
+        for finish in (run.stats.flush, run.saving.writer.wait):
+            try:
+                finish()
+            except Exception as error:
+                logger.error("While ending the run: %s", error)
+        raise
+
+
+def _end_by_signal(run: Run) -> None:
+    signals, step = run.progress.signals, run.progress.step
+    saved = "Run the same command to resume."
+    advice = saved if run.saving.enabled else "With no ModelSaver, nothing is saved."
+    logger.warning("Stopped by %s at step %d. %s", signals[0].name, step, advice)
+    _exit(run, signals)
+
+
+def _exit(run: Run, signals: Sequence[signal.Signals]) -> None:
+    if processes.is_chief() and run.saving.enabled:
+        slurm.requeue_if_due(signals)
+    raise exception_for(signals[0])

@@ -1,0 +1,128 @@
+"""The training loop."""
+
+import contextlib
+import signal
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..parallel import processes
+from . import commands, snapshot
+from .actions import Action
+from .feed import Feed
+from .handle import report_divergence
+from .run import Interrupted, Run
+from .timer import COMPILING, DATA, DEVICE, SAVING
+
+
+class Loop:
+    """Drives a run for one launch: takes steps, runs hooks, and applies the queued actions."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._progress = run, run.progress
+        self._feed: Feed | None = None
+        self._shapes: set[Any] = set()  # of the batches that the step has been compiled for
+        self._answers: list[Callable[[], None]] = []
+
+    def run_until_ended(self) -> None:
+        """Returns once the run has finished, paused or had a signal, and is on the disk."""
+        run, progress = self._run, self._progress
+        try:
+            self._apply_actions(exchange=True)
+            while not progress.ended or not self._finish():
+                if progress.pending_hooks:  # a checkpoint was taken in the middle of them
+                    names = run.learner.metric_names
+                    self._run_hooks({name: run.monitors.get_latest(name) for name in names})
+                elif progress.epoch_over:
+                    progress.begin_epoch()
+                    run.hooks.fire("before_epoch")
+                    self._apply_actions(exchange=True)
+                else:
+                    self._run_hooks(self._take_steps())
+        finally:
+            self._close_feed()
+
+    def _take_steps(self) -> Mapping[str, float]:
+        """Makes one call to the devices, with as many steps as it may. It does not wait for it."""
+        run, progress, timer = self._run, self._progress, self._run.timer
+        most = progress.steps_until(run.hooks.next_step())
+        timer.switch(DATA)
+        self._feed = self._feed or Feed(run.reader, run.learner, progress.position)
+        for _ in range(progress.batches_to_skip):
+            self._feed.take(1)
+        stack, start, stop = self._feed.take(most)
+        timer.switch(DEVICE if stack.shape in self._shapes else COMPILING)
+        results = run.learner.update(stack.batches, start, stop, progress.step)
+        progress.advance(stop - start, stack.positions[stop - 1])
+        timer.steps += stop - start
+        timer.switch(DEVICE)
+        if not self._shapes:
+            timer.start()
+        self._shapes.add(stack.shape)
+        run.hooks.schedule()
+        return run.stats.put_steps(results, start, stop)
+
+    def _run_hooks(self, metrics: Mapping[str, float]) -> None:
+        run, has_hooks = self._run, bool(self._progress.pending_hooks)
+        if has_hooks:
+            run.stats.flush_observed()
+            with contextlib.suppress(Interrupted):
+                run.hooks.run_pending(metrics)
+        run.stats.deliver_finished()
+        self._apply_actions(exchange=has_hooks)
+
+    def _finish(self) -> bool:
+        """Saves the ended run. Returns False if its last stats have led to a rollback instead."""
+        run = self._run
+        run.stats.flush()
+        run.saving.request_if_unsaved()
+        self._apply_actions(exchange=True)
+        run.saving.writer.wait()
+        processes.barrier()
+        return self._progress.ended
+
+    def _apply_actions(self, exchange: bool) -> None:
+        run, saving = self._run, self._run.saving
+        saving.writer.raise_if_failed()
+        for action in run.actions.agreed(self._progress.step, exchange):
+            self._apply(action)
+        if saving.has_requests:
+            # A diverged state must never be saved, so look first, and act on what turns up.
+            run.stats.flush()
+            run.timer.switch(SAVING)
+            if not run.learner.is_finite():
+                step = self._progress.step
+                report_divergence(run, step, f"The state is not finite after step {step}.")
+            for action in run.actions.agreed(self._progress.step, exchange=True):
+                self._apply(action)
+            run.stats.flush()
+            saving.start(snapshot.take(run))
+            run.timer.switch(DEVICE)
+        while self._answers:  # each waits for its checkpoint, so that it survives a kill
+            saving.writer.then(self._answers.pop(0))
+
+    def _apply(self, action: Action) -> None:
+        run, progress, arguments = self._run, self._progress, action.arguments
+        match action.kind:
+            case "rollback":
+                self._close_feed()
+                snapshot.roll_back(run, **arguments)
+            case "set":
+                run.learner.set_hyperparam(**arguments)
+            case "command":
+                answer = commands.obey(run, **arguments)
+                self._answers += [answer] if processes.is_chief() else []
+            case "stop":
+                progress.stop_reason = progress.stop_reason or arguments["reason"]
+            case "pause":
+                progress.pause_reason = arguments["reason"]
+            case "signal":
+                progress.signals.append(signal.Signals(arguments["number"]))
+            case "save_best":
+                run.saving.request_best(**arguments)
+            case "save":
+                run.saving.request()
+
+    def _close_feed(self) -> None:
+        feed, self._feed = self._feed, None
+        if feed is not None:
+            feed.close()

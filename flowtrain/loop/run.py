@@ -1,0 +1,98 @@
+"""The parts of a run, put together. None of them knows of the others beyond what it is given."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from ..checkpoint.restore import ParamRestore, SaverRestore
+from ..checkpoint.resume import describe_experiment
+from ..checkpoint.start import Start
+from ..checkpoint.store import RunCheckpoints
+from ..dataflow.reader import Reader
+from ..parallel.layout import Layout
+from ..parallel.learner import Learner, Settings
+from ..rundir.folder import RunFolder
+from .actions import Actions
+from .callback import Callback
+from .evaluator import Evaluator
+from .events import Event
+from .hooks import Hooks
+from .hyperparams import Hyperparams
+from .monitors import Monitors
+from .progress import Progress
+from .saving import Checkpoints, Saving
+from .stats import Stats
+from .steering import Steering
+from .timer import Timer
+
+_BATCHES_BETWEEN_EXCHANGES = 8
+
+
+class RunSettings(Settings, Protocol):
+    """The fields of a `TrainConfig` that a run needs."""
+
+    dataflow: object
+    callbacks: list[Callback]
+    default_callbacks: list[Callback]
+    max_epoch: int | None
+    max_steps: int | None
+    session_init: SaverRestore | ParamRestore | None
+    resume: bool
+
+
+class Interrupted(BaseException):
+    """Unwinds from a validation to the loop, which has a signal or a rollback to attend to."""
+
+
+class Run:
+    """Builds the model and every other part. It writes nothing, and restores nothing yet."""
+
+    def __init__(self, config: RunSettings, layout: Layout, path: Path, actions: Actions) -> None:
+        self.actions, self.timer, self.folder = actions, Timer(), RunFolder(path)
+        self.progress = progress = Progress(config.max_epoch, config.max_steps)
+        listed: Sequence[Callback] = [*config.callbacks, *config.default_callbacks]
+        self.hooks = Hooks(listed, progress, actions, self.timer)
+        self.reader = Reader(config.dataflow, int(config.seed), layout.share)
+        self.stores = RunCheckpoints(self.folder)
+        self.start = Start(self.folder, self.stores, config.session_init, config.resume)
+        batch = self.reader.first_batch(training=True)
+        self.learner = learner = Learner(config, layout, batch, self.start.pretrained)
+        self.experiment = describe_experiment(learner, self.reader)
+        self.stats = stats = Stats(learner, progress, self.timer, self.hooks)
+        self.saving = Saving(self.stores, learner, progress, stats)
+        self.steering = Steering(path, progress, actions, stats, self.timer)
+        check = _interruption_check(self.hooks, actions, progress, self.timer)
+        self.evaluator = Evaluator(learner, batch, check)
+        self.monitors = Monitors(stats, learner.metric_names)
+        self.hyperparams = Hyperparams(learner, actions)
+        self.checkpoints = Checkpoints(self.saving, actions, stats)
+
+    def emit(self, event: Event) -> None:
+        self.hooks.emit(event)
+
+    def run_evaluators(self, chosen: Callable[[Callback], bool]) -> dict[str, float]:
+        """Triggers some of the validation callbacks. Returns their stats without logging them."""
+        evaluators = [
+            key
+            for key, callback in self.hooks.callbacks.items()
+            if callback.phase == "evaluate" and not callback.wrapped_callback and chosen(callback)
+        ]
+        if not evaluators:
+            raise ValueError("There is nothing to evaluate: add an InferenceRunner to callbacks.")
+        with self.stats.capturing() as captured:
+            for key in evaluators:
+                self.hooks.trigger_aside(key)
+        return captured
+
+
+def _interruption_check(
+    hooks: Hooks, actions: Actions, progress: Progress, timer: Timer
+) -> Callable[[int], None]:
+    def between_batches(number: int) -> None:
+        timer.heartbeats += 1
+        may_repeat = hooks.current is not None and hooks.current.phase == "evaluate"
+        exchange = number % _BATCHES_BETWEEN_EXCHANGES == 0
+        if may_repeat and actions.must_interrupt(progress.step, exchange):
+            raise Interrupted
+
+    return between_batches

@@ -1,0 +1,181 @@
+"""Checkpoints: requested by callbacks, and taken once all hooks of the step have run."""
+
+import uuid
+from typing import Any, NamedTuple
+
+from .._util.checks import whole_number
+from ..checkpoint import format2
+from ..checkpoint.spare import Spare
+from ..checkpoint.store import RunCheckpoints, Store
+from ..checkpoint.writer import Save, Writer
+from ..model.state import TrainState
+from ..parallel import processes
+from ..parallel.learner import Learner
+from .actions import Actions
+from .progress import Progress
+from .stats import Stats
+
+
+class _BestRequest(NamedTuple):
+    best: format2.Best
+    weights_only: bool
+
+
+class Saving:
+    """Collects the requests of one step, and starts their checkpoints together.
+
+    Attributes:
+        retention: How many regular checkpoints to keep, and one for every how many hours.
+        enabled: True once a callback has shown that it wants checkpoints. The run is then also
+            saved on a signal, at a pause and at its end.
+    """
+
+    def __init__(
+        self, stores: RunCheckpoints, learner: Learner, progress: Progress, stats: Stats
+    ) -> None:
+        self.stores, self._learner, self._progress, self._stats = stores, learner, progress, stats
+        self.retention: tuple[int | None, float | None] | None = None
+        self.enabled = False
+        self.writer = Writer()
+        self._spare: Spare | None = None
+        self._regular = False
+        self._best: dict[tuple[str, bool], _BestRequest] = {}
+        self.mark_saved()
+
+    def _revision(self) -> tuple[int, ...]:
+        return self._learner.revision, self._progress.epoch, len(self._progress.pending_hooks)
+
+    def mark_saved(self) -> None:
+        self._saved_revision = self._revision()
+
+    @property
+    def is_current(self) -> bool:
+        """True if the run has not changed since its last regular checkpoint."""
+        return self.enabled and self._revision() == self._saved_revision
+
+    @property
+    def has_requests(self) -> bool:
+        return self._regular or bool(self._best)
+
+    def reserve_memory(self) -> None:
+        self._spare = self._spare or Spare(self._learner.donated)
+
+    def request(self) -> None:
+        self._regular = self.enabled = True
+
+    def request_if_unsaved(self) -> None:
+        self._regular |= self.enabled and not self.is_current
+
+    def request_best(
+        self, stat: str, value: float, maximize: bool, averaged: bool, weights_only: bool
+    ) -> None:
+        best = format2.Best(stat=stat, value=value, averaged=averaged)
+        self._best[stat, maximize] = _BestRequest(best, weights_only)
+
+    def cancel_requests(self) -> None:
+        self._regular, self._best = False, {}
+
+    def start(self, run: format2.SavedRun) -> None:
+        """Begins every requested checkpoint. Only the copy off the devices holds training up."""
+        self.writer.wait()
+        state, origins = self._learner.state, self._stats.origins
+        copies = self._spare.copies(self._learner.donated) if self._spare else {}
+        tags, put = zip(*processes.gather([uuid.uuid4().hex, list(origins)]), strict=True)
+        saves: list[Save] = []
+
+        def add(store: Store, state: TrainState, retention: Any, **parts: Any) -> None:
+            evaluation = self._learner.evaluation_params(state)
+            if parts["run"] is None:
+                state = state._replace(opt_state=None, loss_scale=None)
+            contents, arrays = format2.encode(self._progress.step, state, evaluation, **parts)
+            arrays = {name: copies.get(id(array), array) for name, array in arrays.items()}
+            saves.append(Save(store, f"{tags[0]}-{len(saves)}", contents, arrays, *retention))
+
+        # Best ones go first: a regular checkpoint must not get ahead of them.
+        for (stat, maximize), (best, weights_only) in self._best.items():
+            # A callback may have changed the weights since the stat was measured.
+            measured = origins[stat] if all(stat in names for names in put) else state
+            store, then = (
+                self.stores.best(stat, maximize),
+                measured._replace(opt_state=state.opt_state),
+            )
+            add(store, then, (1, None), run=None if weights_only else run, best=best)
+        if self._regular:
+            add(self.stores.regular, state, self.retention or (None, None), run=run, best=None)
+            self.mark_saved()
+        self.cancel_requests()
+        self.writer.finish(saves)
+
+
+class Checkpoints:
+    """What a saver needs besides `request_save`. A trainer has it as `checkpoints`."""
+
+    def __init__(self, saving: Saving, actions: Actions, stats: Stats) -> None:
+        self._saving, self._actions, self._stats = saving, actions, stats
+
+    def keep(self, last: int | None, every_n_hours: float | None = None) -> None:
+        """Sets how many checkpoints are kept. Call it in `on_setup`.
+
+        From then on, the run is also saved on a signal, at a pause and at its end.
+
+        Args:
+            last: How many of the newest to keep, or None for all.
+            every_n_hours: Also keeps one older checkpoint for every so many hours.
+        """
+        retention = None if last is None else whole_number("last", last), every_n_hours
+        if self._saving.retention not in (None, retention):
+            raise ValueError(
+                "Two ModelSavers would share one folder but keep different checkpoints. Use one: "
+                "PeriodicTrigger(ModelSaver(), every_k_steps=..., every_k_epochs=...)."
+            )
+        self._saving.retention, self._saving.enabled = retention, True
+
+    @property
+    def enabled(self) -> bool:
+        """True once `keep` has been called, or a requested checkpoint has been taken."""
+        return self._saving.enabled
+
+    @property
+    def max_to_keep(self) -> int | None:
+        """How many of the newest checkpoints are kept, or None for all."""
+        return self._saving.retention[0] if self._saving.retention else None
+
+    @property
+    def is_current(self) -> bool:
+        """True if the newest checkpoint has the run as it now stands."""
+        return self._saving.is_current
+
+    def request_best(
+        self, stat: str, value: float, *, maximize: bool = False, weights_only: bool = False
+    ) -> None:
+        """Asks for a checkpoint that replaces the one in `<log_dir>/min-<stat>`.
+
+        It has the weights as they were when the stat was put at this step.
+
+        Args:
+            stat: The stat's name.
+            value: Its new best value.
+            maximize: Uses `max-<stat>` instead.
+            weights_only: Leaves out all but the model, so that it suits `ParamRestore` alone.
+        """
+        self._actions.put(
+            "save_best",
+            stat=stat,
+            value=float(value),
+            maximize=maximize,
+            averaged=stat not in self._stats.stats_without_ema,
+            weights_only=weights_only,
+        )
+
+    def best_value(self, stat: str, *, maximize: bool = False) -> float | None:
+        """Reads the value of the best checkpoint on the disk. Call it in the chief only.
+
+        Args:
+            stat: The stat's name.
+            maximize: Looks in `max-<stat>` and not in `min-<stat>`.
+
+        Returns:
+            The value, or None if there is no such checkpoint yet.
+        """
+        self._saving.writer.wait()
+        return self._saving.stores.best(stat, maximize).best_value(maximize)

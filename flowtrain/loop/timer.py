@@ -1,0 +1,69 @@
+"""Where the training thread's time goes, and how fast the run moves."""
+
+import time
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+DATA, DEVICE, COMPILING, SAVING = "data", "device", "compiling", "saving"
+
+
+class Timings(NamedTuple):
+    """Where the training thread's time has gone since this launch's first step.
+
+    Attributes:
+        steps: The steps taken in that time.
+        seconds: The time spent waiting for "data", on the "device", "compiling" for new shapes,
+            "saving", and in each callback, under its `state_key`.
+    """
+
+    steps: int
+    seconds: dict[str, float]
+
+
+class Timer:
+    """Books every moment to one activity. `heartbeats` grows whenever the run makes progress."""
+
+    def __init__(self) -> None:
+        self.heartbeats = self.steps = 0
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._activity, self._since = DEVICE, time.perf_counter()
+        self._started: float | None = None
+
+    def switch(self, activity: str) -> str:
+        """From now on, time is booked to `activity`. Returns the one to switch back to."""
+        now, before = time.perf_counter(), self._activity
+        self._seconds[before] += now - self._since
+        self._activity, self._since = activity, now
+        self.heartbeats += 1
+        return before
+
+    def wait_for(self, arrays: Any) -> None:
+        """A callback that waits for the device is not to blame for that time."""
+        outer = self.switch(DEVICE)
+        jax.block_until_ready(arrays)
+        self.switch(outer)
+
+    def fetch(self, array: Any) -> Any:
+        outer = self.switch(DEVICE)
+        fetched = np.asarray(array)
+        self.switch(outer)
+        return fetched
+
+    def start(self) -> None:
+        """Called after a launch's first call, whose compiling would skew all figures."""
+        self.switch(DEVICE)
+        self._seconds.clear()
+        self.steps, self._started = 0, self._since
+
+    def timings(self) -> Timings:
+        self.switch(self._activity)
+        return Timings(self.steps, dict(self._seconds))
+
+    def steps_per_second(self) -> float | None:
+        """Validation and saving included."""
+        if self._started is None or not self.steps:
+            return None
+        return self.steps / (time.perf_counter() - self._started)

@@ -1,0 +1,245 @@
+"""What all trainers share: assembling a run from a config, and training or evaluating it."""
+
+import contextlib
+import copy
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from .._util import log
+from ..checkpoint.restore import ParamRestore
+from ..cluster.distributed import failing_together
+from ..cluster.signals import Signals
+from ..model.context import Forward
+from ..parallel import compile_cache, processes
+from ..parallel.layout import Layout
+from ..rundir.folder import LOG, RunFolder
+from . import lifecycle, snapshot
+from .actions import KINDS, Actions
+from .callback import Callback
+from .evaluator import check_inferencers
+from .events import Event
+from .handle import TrainerHandle
+from .inferencer import Inferencer
+from .run import Run
+
+_MAY_CHANGE = ("max_epoch", "max_steps")
+
+
+class Trainer(TrainerHandle):
+    """Runs a config on a layout of devices. The config is read when the trainer is first used."""
+
+    def __init__(self, config: Any, layout: Layout, check: Callable[[Any], None]) -> None:
+        self.config, self._layout, self._check = config, layout, check
+        self._actions, self._log = Actions(), log.FileLog()
+        self._signals = Signals(lambda number: self._actions.put("signal", number=number))
+        self._assembled: Run | None = None
+        self._restored: snapshot.Restored | None = None  # until the first `train` has used it
+        self._has_begun = self._is_set_up = self._training = self._broken = False
+        self._parked: dict[int, Any] = {}  # its callbacks' states while another trainer has them
+        log.to_console(processes.is_chief())
+
+    def train(self) -> None:
+        """Starts or resumes the run in `log_dir`.
+
+        To go on after it has returned, raise the config's `max_epoch` or `max_steps` and call it
+        again.
+        """
+        if self._training or self._broken or self._signals.aborted:
+            raise RuntimeError(
+                "This trainer is training, or failed or was aborted while it did. Make a new "
+                "one, which resumes from the last checkpoint if there is one."
+            )
+        self._check_config()
+        lock = RunFolder(self.log_dir).locked() if self.is_chief else contextlib.nullcontext()
+        with (
+            self._signals.caught(),
+            lock,
+            self._log.collecting(),
+            failing_together(self.log_dir),
+            compile_cache.kept_in(self.log_dir),
+        ):
+            with contextlib.ExitStack() as ending:
+                ending.callback(self._actions.discard, *KINDS)
+                run = self._begin(ending)
+                ending.callback(run.stores.note_newest)
+                self._log.open(self.log_dir / LOG if self.is_chief else Path(os.devnull))
+                run.progress.set_limits(self.config.max_epoch, self.config.max_steps)
+                if lifecycle.is_finished(run):
+                    return
+                restored, self._restored = self._restored, None
+                self._training = True
+                try:
+                    lifecycle.train(run, restored)
+                except Exception:
+                    self._broken = True
+                    raise
+                finally:
+                    self._training = False
+            lifecycle.exit_on_late_signal(run)
+
+    def _begin(self, ending: contextlib.ExitStack) -> Run:
+        """Sets the callbacks up and makes the folder ready. A failure here is a "failed_start"."""
+        try:
+            run = ending.enter_context(self._set_up())
+            run.learner.observe(run.hooks.observers())
+            if self.is_chief:
+                run.stores.check_unchanged()
+            if not self._has_begun:
+                run.start.arrange_folder()
+        except Exception as error:
+            # A job that waited for days in a queue must not fail unheard.
+            self._report_failed_start([*self.config.callbacks], error)
+            raise
+        self._has_begun = True
+        return run
+
+    def _report_failed_start(self, callbacks: Sequence[Any], error: Exception) -> None:
+        for callback in callbacks:
+            if isinstance(callback, Callback) and not self._is_busy(callback):
+                self._report_failed_start([callback.wrapped_callback], error)
+                self._attach(callback)
+                callback.on_event(Event("failed_start", 0, str(error), error))
+
+    def evaluate(
+        self,
+        ds: Any = None,
+        inferencers: Inferencer | Sequence[Inferencer] | None = None,
+        weights: ParamRestore | None = None,
+        *,
+        fn: Forward | None = None,
+        averaged: bool = True,
+        prefix: str = "validation",
+        trial: bool = False,
+    ) -> dict[str, float]:
+        """Scores the model on every example of a dataflow. Returns the stats without logging them.
+
+        With no `ds`, it triggers the config's own validation callbacks.
+
+        Args:
+            ds: Batches, of which pass 0 is used.
+            inferencers: They compute the stats.
+            weights: Weights to score in place of the live ones. They are not kept.
+            fn: `fn(net, batch, ctx)` replaces the model's `forward`.
+            averaged: Uses the evaluation weights, such as the moving average. If False, uses the
+                trained weights themselves.
+            prefix: What the stock inferencers put in front of their stats' names.
+            trial: Runs only the first batch, to find mistakes and learn the stats' names.
+        """
+        if not self._is_set_up:
+            self._check_config()
+        if ds is None and (inferencers, fn, averaged) != (None, None, True):
+            raise TypeError("Give evaluate a dataflow too: evaluate(ds, inferencers, ...).")
+        with self._set_up() as run, self._using(weights):
+            if not (
+                self._has_begun or trial or weights or run.start.checkpoint or run.start.uses_init
+            ):
+                log.logger.warning(
+                    "These weights were neither trained nor restored from %s.", self.log_dir
+                )
+            if ds is None:
+                return run.run_evaluators(lambda callback: True)
+            listed = check_inferencers(inferencers)
+            for inferencer in listed:
+                vars(inferencer).update(trainer=self, runner_prefix=prefix, in_trial=trial)
+            run.stats.flush()  # a NaN ends the run before a long validation, not after it
+            with run.stats.capturing() if trial else contextlib.nullcontext():
+                state = run.learner.inference_state(averaged)
+                stats = run.evaluator.run(ds, listed, state, fn, first_batch_only=trial)
+            run.stats.stats_without_ema.update(() if averaged else stats)
+            return stats
+
+    def _using(self, weights: ParamRestore | None) -> contextlib.AbstractContextManager[None]:
+        if weights is None:
+            return contextlib.nullcontext()
+        if not isinstance(weights, ParamRestore):
+            raise TypeError(f"weights must be a ParamRestore(path), but it is {weights!r:.80}.")
+        learner = self._run.learner
+        return learner.evaluating(weights._select_all(learner.weights()), weights._extra())
+
+    @property
+    def log_dir(self) -> Path:
+        """The run's folder, as an absolute path."""
+        if self._assembled is not None:
+            return self._assembled.folder.path
+        return Path(self.config.log_dir).expanduser().absolute()
+
+    @contextlib.contextmanager
+    def _set_up(self) -> Iterator[Run]:
+        """Has the callbacks set up for a while. It may be nested."""
+        run = self._run
+        with contextlib.ExitStack() as stack:
+            if not self._is_set_up:
+                for callback in run.hooks.callbacks.values():
+                    self._attach(callback)
+                self._is_set_up = True
+                stack.callback(setattr, self, "_is_set_up", False)
+                stack.callback(run.reader.close)
+                stack.callback(run.evaluator.close)
+                stack.enter_context(run.hooks.set_up())
+                lifecycle.check_stat_names(run)
+            yield run
+
+    def _is_busy(self, callback: Callback) -> bool:
+        other = getattr(callback, "trainer", self)
+        return other is not self and isinstance(other, Trainer) and other._training
+
+    def _attach(self, callback: Callback) -> None:
+        """Takes a callback, perhaps from another trainer that has used it."""
+        if (other := getattr(callback, "trainer", None)) is self:
+            return
+        if self._is_busy(callback):
+            raise RuntimeError(
+                f"Another trainer is training with this {callback.state_key}. Make a new one."
+            )
+        if lifecycle.has_state_per_run(callback):
+            state = callback.state_dict()
+            initial = vars(callback).setdefault("_initial_state", copy.deepcopy(state))
+            if isinstance(other, Trainer):
+                other._parked[id(callback)] = state
+                callback.load_state_dict(self._parked.pop(id(callback), copy.deepcopy(initial)))
+        callback.trainer = self
+
+    def _check_config(self) -> None:
+        self._check(self.config)
+        for name, read in self._read.items() if self._assembled else ():
+            if name not in _MAY_CHANGE and _identity(getattr(self.config, name)) != _identity(read):
+                raise RuntimeError(
+                    f"config.{name} has changed since this trainer was first used, and only "
+                    "max_epoch and max_steps may. Make a new trainer from the config."
+                )
+
+    @property
+    def _run(self) -> Run:
+        if self._assembled is None:
+            try:
+                with self._log.collecting():
+                    return self._assemble()
+            except BaseException:
+                self._assembled = None
+                raise
+        return self._assembled
+
+    def _assemble(self) -> Run:
+        """Builds and checks everything, and loads the state. It writes nothing."""
+        config = self.config
+        self._check_config()
+        read = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+        self._read = {name: [*x] if isinstance(x, list) else x for name, x in read.items()}
+        run = self._assembled = Run(config, self._layout, self.log_dir, self._actions)
+        for callback in run.hooks.callbacks.values():
+            self._attach(callback)
+        if run.start.checkpoint is not None:
+            self._restored = snapshot.resume(run, run.start.checkpoint)
+            run.saving.mark_saved()
+        lifecycle.set_epoch_length(run, config.steps_per_epoch, config.max_steps)
+        return run
+
+
+def _identity(setting: Any) -> Any:
+    """What tells one value of a config's field from another."""
+    if isinstance(setting, list | tuple):
+        return [_identity(item) for item in setting]
+    return setting if isinstance(setting, str | int | float | Path) else id(setting)

@@ -1,0 +1,146 @@
+"""The objects that a model's methods are handed: `ctx` and `step`."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any, Protocol
+
+import jax
+
+from .state import Batch, Params, TrainState, Tree
+
+
+class Context:
+    """What `forward` and `loss` know besides the batch.
+
+    Attributes:
+        training: A Python bool, which is False in validation and prediction.
+        step: The number of finished updates, as a traced integer.
+        params: The parameters. Gradients flow through them, so a penalty may use them.
+        dtype: The type that the config's `precision` computes in.
+        state: The state of a `FunctionalModel`, which its `forward` may assign.
+    """
+
+    def __init__(
+        self,
+        training: bool,
+        step: Any,
+        params: Params,
+        key: jax.Array,
+        dtype: Any,
+        extra: Callable[[], Tree],
+        call: Callable[[Params, Callable[[Any], Any], bool], Any],
+    ) -> None:
+        self.dtype = dtype or jax.numpy.float32
+        self.training, self.step, self.params = training, step, params
+        self.state: Tree = None
+        self._key, self._draws, self._extra, self._call = key, 0, extra, call
+
+    @cached_property
+    def extra(self) -> Tree:
+        """The model's extra state. `PerExample` arrays have the rows of this `batch`."""
+        return self._extra()
+
+    def rng(self) -> jax.Array:
+        """Returns a fresh key at each call. Keys also differ between steps and devices."""
+        self._draws += 1
+        return jax.random.fold_in(self._key, self._draws)
+
+    def call(self, params: Params, fn: Callable[[Any], Any], training: bool | None = None) -> Any:
+        """Runs the network with other parameters, such as a teacher's.
+
+        No gradient flows into `params`, and BatchNorm's running statistics do not change.
+
+        Args:
+            params: A tree with the structure of `ctx.params`.
+            fn: It gets the network with those parameters. Its result is returned.
+            training: The mode of an NNX module, by default `ctx.training`. A Linen module takes
+                its mode as an argument, inside `fn`.
+        """
+        return self._call(params, fn, self.training if training is None else training)
+
+
+Forward = Callable[[Any, Batch, Context], Any]
+
+
+class StepContext(Protocol):
+    """The tools of `ModelDesc.train_step`. Whatever they return is the same on every device.
+
+    They also work inside `jax.lax.scan`, provided that the state is part of its carry.
+
+    Attributes:
+        step: The number of finished updates, as a traced integer.
+        batch_size: The size of the global batch.
+    """
+
+    step: Any
+    batch_size: int
+
+    def rng(self) -> jax.Array:
+        """Returns a fresh key at each call. For a `scan`, call it outside and split the key."""
+
+    def gradient(
+        self,
+        state: TrainState,
+        batch: Batch,
+        of: str = "loss",
+        per_example: Callable[[Params], Any] | None = None,
+    ) -> tuple[Params, dict[str, Any], TrainState]:
+        """Runs `forward` and `loss`, and differentiates one of the values.
+
+        Args:
+            state: The state whose parameters to use.
+            batch: The batch that `train_step` was given, or one that you made from it.
+            of: The name of the value whose mean is differentiated.
+            per_example: Changes each example's own gradient before they are averaged.
+
+        Returns:
+            The gradient, the mean of every value, and `state` with BatchNorm's new statistics.
+        """
+
+    def apply(
+        self, state: TrainState, grads: Params, only: str | None = None, **extra: Any
+    ) -> TrainState:
+        """Returns the state after an optimizer's update.
+
+        Args:
+            state: The state to update.
+            grads: The gradient.
+            only: The key of one of several optimizers. By default all of them update.
+            **extra: Passed on to the Optax optimizer's `update`.
+        """
+
+
+class Step(Protocol):
+    """A finished training step, as `update_extra` and `inside_step` see it.
+
+    The arrays are traced. They cover the whole batch in its order, however it was split over
+    devices and micro-batches. Whatever you do not read is neither computed nor kept.
+    """
+
+    @property
+    def global_step(self) -> jax.Array:
+        """The number of finished updates, this one included."""
+
+    @property
+    def batch(self) -> Batch:
+        """The batch. Fields of text are None."""
+
+    @property
+    def outputs(self) -> Tree:
+        """What `forward` returned. After a custom step, in its last `ctx.gradient`."""
+
+    @property
+    def values(self) -> Mapping[str, Any]:
+        """What `loss` returned, before the means were taken."""
+
+    @property
+    def grads(self) -> Params:
+        """The gradient that each parameter's optimizer was given. It is 0 for a frozen one."""
+
+    @property
+    def updates(self) -> Params:
+        """How the parameters changed: their new values less their old ones."""
+
+    @property
+    def params(self) -> Params:
+        """The parameters after the update."""

@@ -1,0 +1,103 @@
+"""Running the model without updating it, on a batch of any size."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..dataflow.core import datapoints
+from ..dataflow.core.pool import map_ahead
+from ..model.axis import as_one_device
+from ..model.state import Batch, TrainState, Tree
+from ..step.evaluation import EvaluationStep
+from .layout import Layout, Replicas
+
+_IN_FLIGHT = 2
+Results = tuple[Tree, dict[str, Any]]
+"""The outputs of `forward` and the values of `loss`, as NumPy arrays for the whole batch."""
+T = TypeVar("T")
+
+
+class Inference:
+    """A compiled `EvaluationStep` whose results do not depend on the number of devices.
+
+    Nothing is padded. A batch runs whole, as on one device, if it does not divide among the
+    devices or if their outputs cannot be joined.
+    """
+
+    def __init__(self, step: EvaluationStep, layout: Layout) -> None:
+        def whole(shared: tuple[TrainState, Any], batch: Batch) -> Any:
+            with layout.tracing():
+                return *as_one_device(step)(*shared, batch), True
+
+        def on_device(shared: tuple[TrainState, Any], batch: Batch) -> tuple[None, Tree]:
+            return None, jax.tree.map(lambda x: jnp.asarray(x)[None], step(*shared, batch))
+
+        def on_all_devices(shared: tuple[TrainState, Any], batch: Batch) -> Any:
+            divides = datapoints.batch_size(batch) % layout.slices == 0
+            if not (isinstance(layout, Replicas) and layout.slices > 1 and divides):
+                return whole(shared, batch)
+            _, (outputs, values) = layout.spread(on_device)(shared, batch)
+            shapes = jax.tree.leaves(jax.eval_shape(whole, shared, batch)[0])
+            pairs = list(zip(jax.tree.leaves(outputs), shapes, strict=True))
+            if any(parts.ndim != shape.ndim + 1 for parts, shape in pairs):  # as after `squeeze`
+                return whole(shared, batch)
+            joined = [_joined_output(*pair) for pair in pairs]
+            valid = jnp.array([valid for _, valid in joined], bool).all()
+            outputs = jax.tree.unflatten(jax.tree.structure(outputs), [x for x, _ in joined])
+            return outputs, jax.tree.map(_joined_value, values), valid
+
+        self._layout = layout
+        self._spread = jax.jit(on_all_devices, out_shardings=layout.replicated)
+        self._whole = jax.jit(whole, out_shardings=layout.replicated)
+
+    def start(self, state: TrainState, inputs: Batch, index: int) -> Callable[[], Results]:
+        """Starts on a batch that is on the devices. The function returned waits for the results."""
+        shared = state, np.int32(index)
+        result = self._spread(shared, inputs)
+
+        def fetch() -> Results:
+            outputs, values, valid = jax.device_get(result)
+            if not valid:
+                outputs, values, _ = jax.device_get(self._whole(shared, inputs))
+            return outputs, values
+
+        return fetch
+
+    def __call__(self, state: TrainState, batch: Batch) -> Results:
+        return self.start(state, self._layout.put_batch(batch), 0)()
+
+
+def pipelined(
+    layout: Layout, batches: Iterable[Batch], start: Callable[[Batch, int], T]
+) -> Generator[tuple[T, Batch], None, None]:
+    """Yields `start(inputs, index)` and each batch, with loading and the devices running ahead."""
+    started: deque[tuple[T, Batch]] = deque()
+    sent = map_ahead(lambda batch: (layout.put_batch(batch), batch), iter(batches), threads=1)
+    with contextlib.closing(sent):
+        for index, (inputs, batch) in enumerate(sent):
+            started.append((start(inputs, index), batch))
+            if len(started) > _IN_FLIGHT:
+                yield started.popleft()
+    yield from started
+
+
+def _joined_value(parts: jax.Array) -> jax.Array:
+    """Joins the devices' values of `loss`: scalars are means, and arrays are per example."""
+    return parts.mean(dtype=jnp.float32) if parts.ndim == 1 else jnp.concatenate(parts)
+
+
+def _joined_output(parts: jax.Array, whole: jax.ShapeDtypeStruct) -> tuple[jax.Array, Any]:
+    """Joins along the axis that grows with the batch, and says whether the result is valid.
+
+    An output with no batch axis may be a sum, a mean or neither, so it is valid only if the
+    devices agree on it. If not, it is recomputed on the whole batch.
+    """
+    grown = [axis for axis, size in enumerate(whole.shape) if size != parts.shape[axis + 1]]
+    if grown:
+        return jnp.concatenate(parts, axis=grown[0]), len(grown) == 1
+    return parts[0], (parts == parts[0]).all()

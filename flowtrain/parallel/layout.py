@@ -1,0 +1,167 @@
+"""Where the state and each batch lie on the devices, and how a step is spread over them."""
+
+import contextlib
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from flowtrain._util import checks
+
+from ..dataflow.core import datapoints
+from ..dataflow.core.datapoints import Share
+from ..model.axis import AXIS
+from ..model.inputs import numeric_part
+from ..model.state import Batch, Params, Tree
+from ..step.update import PerDevice
+from . import processes
+
+Devices = int | Sequence[Any] | None
+
+
+def choose_devices(devices: Devices) -> list[Any]:
+    unset = jax.config.jax_num_cpu_devices < 0 and "device_count" not in os.environ.get(
+        "XLA_FLAGS", ""
+    )
+    if isinstance(devices, int) and devices > 1 and unset:
+        with contextlib.suppress(RuntimeError):  # JAX has started already
+            jax.config.update("jax_num_cpu_devices", devices)
+    available = list(jax.devices())
+    if isinstance(devices, Sequence):
+        if not devices or not all(isinstance(device, jax.Device) for device in devices):
+            raise TypeError(f"devices must be a count or a list from jax.devices(), not {devices}.")
+        chosen = list(devices)
+    elif devices is not None and checks.whole_number("devices", devices) > len(available):
+        raise ValueError(
+            f"Asked for {devices} devices, but JAX has {len(available)}. On a CPU, set the "
+            f"environment variable JAX_NUM_CPU_DEVICES={devices} before JAX starts."
+        )
+    else:
+        chosen = available[:devices]
+    if not processes.is_alone() and len(chosen) != len(available):
+        raise ValueError(
+            f"A job of several processes must use all of its {len(available)} devices. "
+            "Leave devices= out."
+        )
+    return chosen
+
+
+class Layout:
+    """Decides where arrays lie on a mesh of devices. It is all that the trainers differ in.
+
+    Some of the mesh's axes split the batch, into `slices` slices. By default each device has the
+    whole state.
+    """
+
+    def __init__(
+        self, devices: list[Any], axes: Mapping[str, int], batch_axes: Sequence[str]
+    ) -> None:
+        self.devices = devices
+        self.mesh = Mesh(np.array(devices).reshape(list(axes.values())), tuple(axes))
+        self.replicated = NamedSharding(self.mesh, PartitionSpec())
+        self.split = NamedSharding(self.mesh, PartitionSpec(tuple(batch_axes)))
+        self._split_stack = NamedSharding(self.mesh, PartitionSpec(None, tuple(batch_axes)))
+        self.slices = math.prod(axes[axis] for axis in batch_axes)
+        self._alone = processes.is_alone()
+        self.share = self._share()
+
+    def __str__(self) -> str:
+        count, hosts = len(self.devices), jax.process_count()
+        where = f" in {hosts} processes" if hosts > 1 else ""
+        return f"{count} {self.devices[0].device_kind} device{'s' * (count > 1)}{where}"
+
+    def _share(self) -> Share:
+        """The part of each batch that this process must load: all, unless the parts are equal."""
+        held = self.split.addressable_devices_indices_map((self.slices,)).values()
+        mine = sorted({index[0].start or 0 for index in held if index})
+        size = len(mine)
+        if self.slices % size or mine[0] % size or mine[-1] != mine[0] + size - 1:
+            return Share()
+        return Share(mine[0] // size, self.slices // size, self.slices)
+
+    def spread(self, fn: PerDevice) -> PerDevice:
+        """Wraps `fn` to run on each slice of the batch, with the axis "batch" bound."""
+        raise NotImplementedError
+
+    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+        """The context in which the model's code is traced."""
+        return contextlib.nullcontext()
+
+    def for_params(self, params: Params, annotations: Mapping[str, Any]) -> Tree:
+        """A sharding for each parameter."""
+        return jax.tree.map(lambda _: self.replicated, params)
+
+    def shard_like_params(self, tree: Tree, params: Params) -> Tree:
+        """A sharding for each array of state that goes with `params`, as the optimizer's does."""
+        return jax.tree.map(lambda _: self.replicated, tree)
+
+    def place(self, value: Any, sharding: Any) -> jax.Array:
+        """A copy of `value` that shares no memory with it, and so can be donated."""
+        if isinstance(value, jax.Array) and not value.weak_type:  # a weak type would compile twice
+            is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+            if self._alone or is_key or not value.is_fully_addressable:
+                placed: jax.Array = jax.device_put(value.copy(), sharding)
+                return placed
+        array = np.asarray(value)
+        return jax.make_array_from_callback(array.shape, sharding, lambda i: np.array(array[i]))
+
+    def check_divides(self, size: int, accumulate: int = 1) -> None:
+        if extra := size % (parts := self.slices * accumulate):
+            options = " or ".join(str(n) for n in (size - extra, size - extra + parts) if n)
+            micro = f" and {accumulate} micro-batches" if accumulate > 1 else ""
+            raise ValueError(
+                f"A batch of {size} examples does not divide among {self.slices} devices{micro}. "
+                f"The batch size is global: use {options}, or pass fewer devices to the trainer."
+            )
+
+    def put_batch(self, batch: Batch) -> Batch:
+        """Splits a batch that divides among the devices, and gives each all of any other."""
+        size = datapoints.batch_size(batch)
+        return self._put(
+            numeric_part(batch), self.replicated if size % self.slices else self.split, (size,)
+        )
+
+    def put_stack(self, batches: Sequence[Batch], length: int) -> Batch:
+        """Batches along a new first axis, which zeros pad to `length`."""
+
+        def stacked(*arrays: Any) -> Any:
+            # A new buffer each time, since a CPU device may go on using it.
+            stack = np.zeros((length, *arrays[0].shape), arrays[0].dtype)
+            np.concatenate(arrays, out=stack[: len(arrays)].reshape(-1, *stack.shape[2:]))
+            return stack
+
+        stack = jax.tree.map(stacked, *map(numeric_part, batches))
+        return self._put(stack, self._split_stack, (length, datapoints.batch_size(batches[0])))
+
+    def _put(self, tree: Any, sharding: NamedSharding, sizes: tuple[int, ...]) -> Any:
+        """`sizes` are the global ones of the first axes, of which this process may have a share."""
+        if self._alone:
+            return jax.device_put(tree, sharding)
+        # Not device_put, which would run a collective to compare the processes' values.
+        return jax.tree.map(
+            lambda x: jax.make_array_from_process_local_data(
+                sharding, x, sizes + x.shape[len(sizes) :]
+            ),
+            tree,
+        )
+
+
+class Replicas(Layout):
+    """A replica of the state on each device, which runs the model on its slice of the batch."""
+
+    def __init__(self, devices: Devices) -> None:
+        chosen = choose_devices(devices)
+        super().__init__(chosen, {AXIS: len(chosen)}, [AXIS])
+
+    def spread(self, fn: PerDevice) -> PerDevice:
+        """As `jax.pmap` does, but the devices' slices are joined along their first axis.
+
+        `check_vma` is off: with it, gradients are summed a second time and `nn.RNN` fails.
+        """
+        specs = self.replicated.spec, self.split.spec
+        return jax.shard_map(fn, mesh=self.mesh, in_specs=specs, out_specs=specs, check_vma=False)

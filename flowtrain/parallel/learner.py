@@ -1,0 +1,286 @@
+"""The training state on the devices, and the compiled step that updates it."""
+
+import contextlib
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._util.classes import overrides
+from .._util.trees import describe, named, partition, with_named
+from ..dataflow.core import datapoints
+from ..model.desc import ModelDesc
+from ..model.inputs import check_inputs
+from ..model.networks import check_like_params
+from ..model.precision import PRECISIONS
+from ..model.state import Batch, Params, TrainState, Tree, unwrap_extra
+from ..step import ema, fusing, hyperparams, loss_scale
+from ..step.frozen import merge_frozen, split_frozen
+from ..step.gradients import Gradients
+from ..step.optimizers import Optimizers
+from ..step.update import Observer, StepResults, TrainStep
+from .layout import Layout
+from .live_model import LiveModel, cast_like
+
+IN_FLIGHT = 4
+"""The most calls that the host runs ahead. With 64, JAX 0.10 deadlocks in CPU collectives."""
+
+
+class Settings(Protocol):
+    """The fields of a `TrainConfig` that shape the state and the step."""
+
+    model: ModelDesc
+    seed: int
+    freeze: str | Sequence[str]
+    ema_decay: float | None
+    accumulate: int
+    precision: str
+    remat: bool | Callable[..., Any]
+    log_grad_norm: bool
+    steps_per_call: int | None
+
+
+class Learner(LiveModel):
+    """A model that can also take training steps.
+
+    Args:
+        settings: The run's config.
+        layout: Where the arrays lie.
+        batch: The first batch, which gives the shapes.
+        pretrained: Given the initial weights by name, returns those to load in their place.
+
+    Attributes:
+        revision: Grows whenever the state changes.
+        donated: The state without the constant parameters. Each step reuses its memory.
+        every: The period of each observer, by its callback's key.
+        constant: The frozen parameters that the step takes as read-only arguments. That is all of
+            them, unless a custom `train_step` writes to some.
+    """
+
+    revision = 0
+    _merged: TrainState | None = None
+    _borrowed: TrainState | None = None
+    constant: frozenset[str] = frozenset()
+
+    def __init__(
+        self,
+        settings: Settings,
+        layout: Layout,
+        batch: Batch,
+        pretrained: Callable[[dict[str, Any]], Mapping[str, Any]],
+    ) -> None:
+        model, self.accumulate = settings.model, settings.accumulate
+        self.batch_size, self.precision = datapoints.batch_size(batch), settings.precision
+        self.ema_decay = settings.ema_decay and float(settings.ema_decay)
+        layout.check_divides(self.batch_size, self.accumulate)
+        check_inputs(model, batch)
+        seed, dtype = int(settings.seed), PRECISIONS[self.precision]
+        super().__init__(model, layout, seed, batch, model.forward, True, dtype, settings.freeze)
+        self.load(pretrained(self.weights()), "params", "model_state")
+        inputs = layout.put_batch(batch)
+        optimizers = Optimizers(model.optimizer(), self.state.params, self.frozen)
+        self._add_training_state(optimizers, inputs)
+        self._step = self._split_off_frozen(self._step_for(settings, optimizers), inputs)
+        self._example = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), inputs
+        )
+        traced = self._trace({})
+        self.metric_names: tuple[str, ...] = traced.out_info[1].names
+        self.steps_per_call = settings.steps_per_call or fusing.automatic_steps(
+            traced.jaxpr.jaxpr, inputs, layout.devices[0].platform
+        )
+        self._span = lru_cache(maxsize=1024)(
+            lambda *span: layout.place(np.array(span, np.int32), layout.replicated)
+        )
+        self._in_flight: deque[jax.Array] = deque()
+
+    @property
+    def state(self) -> TrainState:
+        if self._merged is None:
+            self._merged = merge_frozen(self.donated, self._constants)
+        return self._merged
+
+    @state.setter
+    def state(self, state: TrainState) -> None:
+        self.donated, self._constants = split_frozen(state, self.constant)
+        self._merged = None
+        self.revision += 1
+
+    def _add_training_state(self, optimizers: Optimizers, inputs: Batch) -> None:
+        layout, params = self.layout, self.state.params
+
+        def create(arguments: tuple[Params, Batch]) -> dict[str, Tree]:
+            with layout.tracing():
+                extra, self.per_example = unwrap_extra(self.model.init_extra(*arguments))
+            return {
+                "opt_state": optimizers.init(arguments[0]),
+                "loss_scale": loss_scale.INITIAL if self.precision == "fp16" else None,
+                "extra": jax.tree.map(jnp.copy, extra),  # it may hold the parameters themselves
+            }
+
+        def shardings(shapes: dict[str, Tree]) -> dict[str, Tree]:
+            for name, array in named(shapes["extra"]).items():
+                if name in self.per_example and array.shape[:1] != (self.batch_size,):
+                    raise ValueError(
+                        f"The PerExample state {name!r} is {describe(array)}, but its first axis "
+                        f"must have the batch's size, {self.batch_size}."
+                    )
+            found: dict[str, Tree] = layout.shard_like_params(shapes, params)
+            rows = dict.fromkeys(self.per_example, layout.split)
+            return {**found, "extra": with_named(found["extra"], rows)}
+
+        self.state = self.state._replace(**self._create(create, (params, inputs), shardings))
+        hyperparams.check_precision(self.state.opt_state)
+
+    def _step_for(self, settings: Settings, optimizers: Optimizers) -> TrainStep:
+        on_cpu = self.layout.devices[0].platform == "cpu"
+        gradients = Gradients(
+            self.network, self.accumulate, settings.remat, on_cpu, self.frozen, self.per_example
+        )
+        spread, log_norm = self.layout.spread, settings.log_grad_norm
+        return TrainStep(
+            self.model, gradients, optimizers, spread, self.seed, self.ema_decay, log_norm
+        )
+
+    def _split_off_frozen(self, step: TrainStep, inputs: Batch) -> TrainStep:
+        """Sets the constant parameters apart, and starts the moving average of the others."""
+        state, self.constant = self.state, self.frozen
+        if self.frozen and overrides(self.model, "train_step", ModelDesc):
+            with self.layout.tracing():
+                self.constant -= step.written_params(state, inputs)
+        if self.ema_decay is not None:
+            changing = partition(state.params, self.constant)[0]
+            average = self._create(
+                ema.init, changing, lambda shapes: self.layout.shard_like_params(shapes, changing)
+            )
+            state = state._replace(average=average)
+        self.state = state
+        gradients = dataclasses.replace(step.gradients, frozen=self.constant)
+        return dataclasses.replace(step, gradients=gradients)
+
+    def _trace(self, observers: Mapping[str, Observer]) -> Any:
+        """Traces the step, which finds mistakes now. XLA compiles it at its first call."""
+        self.every = {key: observer.every for key, observer in observers.items()}
+        self._periods = set(self.every.values()) - {1}
+
+        def train_step(
+            state: TrainState, frozen: Params, batch: Batch, periodic: bool
+        ) -> tuple[TrainState, StepResults]:
+            chosen = {key: one for key, one in observers.items() if periodic or one.every == 1}
+            with self.layout.tracing():
+                return self._step(state, frozen, batch, chosen)
+
+        shardings = jax.tree.map(lambda x: x.sharding, self.donated), self.layout.replicated
+        options: dict[str, Any] = {"donate_argnums": 0, "out_shardings": shardings}
+        self._one_step = jax.jit(train_step, static_argnums=3, **options)
+        fused = fusing.fuse(jax.jit(train_step, static_argnums=3), self.every)
+        self._fused_steps = jax.jit(fused, **options)
+        arguments = self.donated, self._constants, self._example, bool(self._periods)
+        return self._one_step.trace(*arguments)
+
+    def observe(self, observers: Mapping[str, Observer]) -> None:
+        """Adds the traced half of each `StepCallback` to the step, unless it has them already."""
+        if observers and not self.every:
+            observed = self._trace(observers).out_info[1].observed
+            self.steps_per_call = fusing.steps_within_memory(
+                self.steps_per_call, observed, self.every
+            )
+
+    def put_batches(self, batches: Sequence[Batch]) -> Batch:
+        """Sends up to `steps_per_call` batches of one shape to the devices, for `update`."""
+        size = datapoints.batch_size(batches[0])
+        self.layout.check_divides(size, self.accumulate)
+        if self.per_example and size != self.batch_size:
+            raise ValueError(
+                f"A batch has {size} examples, but the model's PerExample state has rows for "
+                f"{self.batch_size}. Make all training batches the same size."
+            )
+        if self.steps_per_call == 1:
+            return self.layout.put_batch(batches[0])
+        return self.layout.put_stack(batches, self.steps_per_call)
+
+    def update(self, batches: Batch, start: int, stop: int, global_step: int) -> StepResults:
+        """Starts the steps that follow `global_step`, on the batches from `start` up to `stop`.
+
+        It does not wait for them, but only for the call that is `IN_FLIGHT` calls back.
+        """
+        which: Any
+        if self.steps_per_call > 1:
+            call, which = self._fused_steps, self._span(start, stop)
+        else:
+            call, which = self._one_step, any((global_step + 1) % p == 0 for p in self._periods)
+        results: StepResults
+        self.donated, results = call(self.donated, self._constants, batches, which)
+        self._merged = None
+        self.revision += 1
+        self._in_flight.append(results.metrics)
+        if len(self._in_flight) > IN_FLIGHT:
+            self._in_flight.popleft().block_until_ready()
+        return results
+
+    def is_finite(self) -> bool:
+        """True if the state is fit to be saved."""
+        return bool(_is_finite(self.donated))
+
+    def evaluation_params(self, state: TrainState) -> Params:
+        params = self.model.evaluation_params(state)
+        check_like_params("evaluation_params returned", params, state.params)
+        return with_named(state.params, named(params))
+
+    def inference_state(self, averaged: bool) -> TrainState:
+        """What inference needs of the state. With `averaged`, it has the evaluation weights."""
+        if self._borrowed is not None:
+            return self._borrowed
+        state = self.state
+        params = self.evaluation_params(state) if averaged else state.params
+        params = jax.tree.map(cast_like, params, state.params)
+        shared = partition(state.extra, self.per_example)[0]
+        return TrainState(state.step, params, state.model_state, extra=shared)
+
+    @contextlib.contextmanager
+    def evaluating(self, weights: Mapping[str, Any], extra: Mapping[str, Any]) -> Iterator[None]:
+        """For a while, inference uses these arrays in place of the live ones of the same names."""
+        state = self.with_values(self.inference_state(False), weights, "params", "model_state")
+        outer, self._borrowed = self._borrowed, self.with_values(state, extra, "extra")
+        try:
+            yield
+        finally:
+            self._borrowed = outer
+
+    def _extra_for(self, state: TrainState, batch: Batch) -> Tree:
+        return super()._extra_for(state, batch) if self.per_example else state.extra
+
+    def assign_params(self, params: Params) -> None:
+        old, new = named(self.state.params), named(params)
+        if old.keys() != new.keys():
+            raise ValueError(
+                f"The assigned params lack {sorted(old.keys() - new.keys())} and add "
+                f"{sorted(new.keys() - old.keys())}. Change trainer.params and assign all of it."
+            )
+        for name, value in new.items():
+            if np.shape(value) != old[name].shape:
+                raise ValueError(
+                    f"The parameter {name!r} is {describe(old[name])}, but the assigned value "
+                    f"has shape {list(np.shape(value))}."
+                )
+        self.load(new, "params")
+
+    def set_hyperparam(self, name: str, value: float) -> None:
+        self.load({hyperparams.settable(self.state.opt_state, name).path: value}, "opt_state")
+
+
+@jax.jit
+def _is_finite(state: TrainState) -> jax.Array:
+    def size(tree: Tree) -> jax.Array:
+        """A sum carries NaN and infinity, and is several times quicker than testing each entry."""
+        floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
+        return jnp.asarray(sum(jnp.abs(x).sum(dtype=jnp.float32) for x in floats))
+
+    # Outside the parameters, infinity may be meant: the best loss so far starts as that.
+    others = state.model_state, state.opt_state, state.extra
+    return jnp.isfinite(size(state.params)) & ~jnp.isnan(size(others))

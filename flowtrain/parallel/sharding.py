@@ -1,0 +1,143 @@
+"""Data, FSDP and tensor parallelism on one mesh: which array is split along which axes."""
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from flowtrain._util.checks import choices, whole_number
+
+from .._util.trees import compile_patterns, describe, matching, named, with_named
+from ..model.axis import as_one_device
+from ..model.state import Params, Tree
+from ..step.update import PerDevice
+from .layout import Devices, Layout, choose_devices
+
+Rules = Sequence[tuple[str, PartitionSpec]]
+_SMALL_VECTOR = 1 << 16  # below this, gathering a bias costs more than its copies do
+
+
+class Sharded(Layout):
+    """The model is written as for one device, and the compiler splits it."""
+
+    def __init__(
+        self,
+        devices: Devices,
+        fsdp: int,
+        tensor: int,
+        rules: Rules,
+        axis_names: Mapping[str, str | None],
+    ) -> None:
+        chosen = choose_devices(devices)
+        data, extra = divmod(
+            len(chosen), whole_number("fsdp", fsdp) * whole_number("tensor", tensor)
+        )
+        if extra:
+            raise ValueError(
+                f"fsdp={fsdp} times tensor={tensor} does not divide the {len(chosen)} devices. "
+                "Choose factors of that number; what remains is data parallelism."
+            )
+        self._sizes = {"data": data, "fsdp": fsdp, "tensor": tensor}
+        super().__init__(chosen, self._sizes, ["data", "fsdp"])
+        if not all(len(rule) == 2 and isinstance(rule[1], PartitionSpec) for rule in rules):
+            raise TypeError(
+                "rules must be (pattern, PartitionSpec) pairs, such as "
+                '[("kernel$", PartitionSpec("fsdp", "tensor"))].'
+            )
+        patterns = compile_patterns("rule", [pattern for pattern, _ in rules])
+        self._rules = [(pattern, rule[1]) for pattern, rule in zip(patterns, rules, strict=True)]
+        self._axis_names = axis_names
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} ({', '.join(f'{k}={v}' for k, v in self._sizes.items())})"
+
+    def spread(self, fn: PerDevice) -> PerDevice:
+        return as_one_device(fn)
+
+    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
+
+    def for_params(self, params: Params, annotations: Mapping[str, Any]) -> Tree:
+        """The first rule that matches decides; then Flax's annotation; then the shape."""
+        arrays = named(params)
+        matching("rule", [pattern.pattern for pattern, _ in self._rules], list(arrays))
+        shardings = {}
+        for name, array in arrays.items():
+            ruled = (spec for pattern, spec in self._rules if pattern.search(name))
+            spec = next(ruled, annotations.get(name))
+            axes = self._by_shape(array.shape) if spec is None else self._checked(name, array, spec)
+            shardings[name] = self._sharding(axes)
+        return with_named(params, shardings)
+
+    def shard_like_params(self, tree: Tree, params: Params) -> Tree:
+        """An array whose path ends in a parameter's, and that has its shape, is split as it is."""
+        arrays = named(params)
+
+        def sharding(name: str, array: Any) -> Any:
+            parts = name.split("/")
+            for start in range(len(parts)):
+                param = arrays.get("/".join(parts[start:]))
+                if param is not None and param.shape == array.shape:
+                    return param.sharding
+            return self._sharding(self._by_shape(array.shape))
+
+        return with_named(tree, {name: sharding(name, x) for name, x in named(tree).items()})
+
+    def _sharding(self, axes: list[list[str]]) -> NamedSharding:
+        real = [tuple(name for name in names if self._sizes[name] > 1) or None for names in axes]
+        while real and real[-1] is None:
+            real.pop()
+        return NamedSharding(self.mesh, PartitionSpec(*real))
+
+    def _by_shape(self, shape: tuple[int, ...]) -> list[list[str]]:
+        """Tensor takes the last dimension that it divides, and FSDP the longest that is left."""
+        axes: list[list[str]] = [[] for _ in shape]
+        if len(shape) < 2 and math.prod(shape) < _SMALL_VECTOR:
+            return axes
+        left = list(shape)
+        for name in ("tensor", "fsdp"):
+            size = self._sizes[name]
+            if size > 1 and (fitting := [i for i, length in enumerate(left) if length % size == 0]):
+                best = (
+                    fitting[-1]
+                    if name == "tensor"
+                    else max(fitting, key=lambda i: (not axes[i], left[i]))
+                )
+                axes[best].append(name)
+                left[best] //= size
+        return axes
+
+    def _checked(self, name: str, array: Any, spec: Any) -> list[list[str]]:
+        given = [list(entry) if isinstance(entry, tuple | list) else [entry] for entry in spec]
+        mapped = [[self._axis_names.get(axis, axis) for axis in entry] for entry in given]
+        axes = [[axis for axis in entry if axis is not None] for entry in mapped]
+        used = [axis for entry in axes for axis in entry]
+        problem = f"Cannot split {name!r}, {describe(array)}, by {tuple(spec)}:"
+        for axis in used:
+            if axis not in self._sizes:
+                raise ValueError(
+                    f"{problem} the mesh has no axis {axis!r}. {choices(axis, self._sizes)} "
+                    f"To map yours, pass axis_names={{{axis!r}: 'tensor'}}, or None to ignore it."
+                )
+        if len(axes) > array.ndim or len(set(used)) < len(used):
+            raise ValueError(f"{problem} give at most one entry a dimension, and each axis once.")
+        for length, entry in zip(array.shape, axes, strict=False):
+            if length % (parts := math.prod(self._sizes[axis] for axis in entry)):
+                raise ValueError(
+                    f"{problem} {length} does not divide into {parts} parts. Pad that dimension, "
+                    "or put an earlier rule for this parameter in rules."
+                )
+        return axes
+
+
+class Unsplit(Sharded):
+    """The same mesh, so that a model's constraints hold, with whole weights on each device."""
+
+    def __init__(self, devices: Devices) -> None:
+        super().__init__(devices, 1, 1, (), {})
+
+    def for_params(self, params: Params, annotations: Mapping[str, Any]) -> Tree:
+        return Layout.for_params(self, params, annotations)

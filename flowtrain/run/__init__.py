@@ -1,1 +1,0 @@
-"""One training run: the loop, its hooks, its stats, and its start and end."""

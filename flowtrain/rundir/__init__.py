@@ -1,0 +1,1 @@
+"""The files by which a run is locked, watched and steered. It imports no JAX."""

@@ -1,0 +1,1 @@
+"""The pure functions that are traced into the compiled training step."""

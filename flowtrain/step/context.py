@@ -1,0 +1,152 @@
+"""The `ctx` of `ModelDesc.train_step`, which also records what the rest of the step needs."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.extend import core
+
+from .._util.log import logger
+from .._util.trees import named, partition, typed_like, with_named
+from ..model import losses
+from ..model.axis import AXIS
+from ..model.state import Batch, Params, TrainState, Tree
+from .gradients import Gradients
+from .keys import TRAINING, key_for
+from .loss_scale import all_finite
+from .optimizers import Optimizers
+
+_MOST_DRAWS = 1 << 12  # the keys that a step's code may draw, not counting repeats in a loop
+
+
+class Scratch(NamedTuple):
+    """Bookkeeping that travels in the state, because that is what a user's `scan` carries."""
+
+    inner_calls: jax.Array  # calls from inside a loop so far, which make each iteration's key new
+    finite: jax.Array  # with fp16, whether every gradient that was applied was finite
+    grads: Params  # the latest gradient of each parameter, if anything looks at this step
+
+
+class ForwardPass(NamedTuple):
+    """The arguments and results of one `ctx.gradient`."""
+
+    state: TrainState
+    batch: Batch
+    key: jax.Array
+    of: str
+    results: Tree
+
+
+class TrainStepContext:
+    """Implements `StepContext`, which documents the methods that users call.
+
+    `observed` says whether `update_extra` or a `StepCallback` will look at this step.
+    """
+
+    def __init__(
+        self,
+        gradients: Gradients,
+        optimizers: Optimizers,
+        seed: int,
+        state: TrainState,
+        batch: Batch,
+        log_grad_norm: bool,
+        observed: bool,
+    ) -> None:
+        self.step = state.step
+        self.batch_size: int = len(jax.tree.leaves(batch)[0]) * jax.lax.axis_size(AXIS)
+        self._gradients, self._optimizers, self._seed = gradients, optimizers, seed
+        self._log_grad_norm, self._observed = log_grad_norm, observed
+        self._trace, self._draws = core.get_opaque_trace_state(), 0
+        self._applied: set[str] = set()
+        self._means: list[Any] = []
+        self._norms: dict[str, Any] = {}
+        self._finite: list[jax.Array] = []
+        self._last_pass: ForwardPass | None = None
+
+    def run(
+        self, train_step: Callable[..., Any], state: TrainState, batch: Batch
+    ) -> tuple[TrainState, dict[str, Any], Scratch, ForwardPass | None]:
+        """Calls the model's `train_step`. Returns its state and means, and what was recorded."""
+        grads = jax.tree.map(jnp.zeros_like, state.params) if self._observed else None
+        scratch = Scratch(jnp.uint32(0), jnp.bool_(True), grads)
+        result = train_step(state._replace(scratch=scratch), batch, self)
+        if not (
+            isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], TrainState)
+        ):
+            raise TypeError('train_step must end with: return state, {"loss": value}')
+        new, scratch = result[0]._replace(scratch=None), result[0].scratch
+        finite = jnp.array([scratch.finite, *self._finite]).all()
+        means = {**self._global_means(result[1]), **self._norms}
+        return new, means, scratch._replace(finite=finite), self._last_pass
+
+    @property
+    def _is_inner(self) -> bool:
+        """True inside `scan`, `cond` and their kin, whose arrays must not be kept on `self`."""
+        return bool(core.get_opaque_trace_state() != self._trace)
+
+    def rng(self) -> jax.Array:
+        if self._is_inner:
+            logger.warning(
+                "ctx.rng() was called inside a scan, a cond or the like. A loop is traced once, so "
+                "all its iterations get the same key. Call ctx.rng() outside, and split the key."
+            )
+        return self._next_key(0)
+
+    def _next_key(self, inner_calls: Any) -> jax.Array:
+        self._draws += 1
+        return key_for(self._seed, TRAINING, self.step, self._draws + _MOST_DRAWS * inner_calls)
+
+    def gradient(
+        self,
+        state: TrainState,
+        batch: Batch,
+        of: str = "loss",
+        per_example: Callable[[Params], Any] | None = None,
+    ) -> tuple[Params, dict[str, Any], TrainState]:
+        inner, plain = self._is_inner, state._replace(scratch=None)
+        key = self._next_key(state.scratch.inner_calls if inner else 0)
+        grads, means, model_state, results = self._gradients(
+            plain, batch, key, of, per_example, keep_results=self._observed and not inner
+        )
+        if not inner:
+            trained = partition(grads, self._gradients.frozen)[0]
+            self._means += means.values()
+            self._last_pass = ForwardPass(plain, batch, key, of, results)
+            if state.loss_scale is not None:
+                self._finite.append(all_finite(trained))
+            if self._log_grad_norm:
+                name = "grad_norm" if of == "loss" else f"{of}_grad_norm"
+                self._norms[name] = optax.tree.norm(trained)
+        unapplied = {name: g for name, g in named(grads).items() if name not in self._applied}
+        return grads, means, self._noting(state._replace(model_state=model_state), unapplied)
+
+    def apply(
+        self, state: TrainState, grads: Params, only: str | None = None, **extra: Any
+    ) -> TrainState:
+        params, opt_state = self._optimizers.update(
+            grads, state.opt_state, state.params, only, **extra
+        )
+        names = self._optimizers.trained_by(only)
+        used = {name: grad for name, grad in named(grads).items() if name in names}
+        self._applied |= names
+        if state.loss_scale is not None:
+            finite = state.scratch.finite & all_finite(used)
+            state = state._replace(scratch=state.scratch._replace(finite=finite))
+        return self._noting(state._replace(params=params, opt_state=opt_state), used)
+
+    def _noting(self, state: TrainState, grads: Mapping[str, Any]) -> TrainState:
+        """Records a call, and the gradients that it computed or applied, in the scratch."""
+        calls, finite, old = state.scratch
+        new = jax.tree.map(typed_like, old, with_named(old, grads))
+        return state._replace(scratch=Scratch(calls + self._is_inner, finite, new))
+
+    def _global_means(self, returned: Mapping[str, Any]) -> dict[str, Any]:
+        """The means from `gradient` are global already. Any other value is still this device's."""
+        values = losses.checked(returned, "loss", "train_step")
+        known = {n: v for n, v in returned.items() if any(v is mean for mean in self._means)}
+        rest = {name: value for name, value in values.items() if name not in known}
+        totals = jax.lax.psum(losses.weights(rest), AXIS)
+        return {**known, **jax.lax.psum(losses.shares(rest, totals, jax.lax.axis_size(AXIS)), AXIS)}

@@ -1,0 +1,165 @@
+"""The gradient of the global batch's mean loss, over devices and micro-batches."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._util.trees import combine, partition
+from ..model import losses
+from ..model.axis import AXIS, as_one_device
+from ..model.networks import Network
+from ..model.state import Batch, Params, TrainState, Tree
+from .jaxprs import has_convolution
+
+
+class Slice(NamedTuple):
+    """Some examples: their data, their rows of the `PerExample` state, and a key for them."""
+
+    batch: Batch
+    rows: Tree
+    key: Any
+
+
+class Gradient(NamedTuple):
+    grads: Params
+    means: dict[str, Any]
+    model_state: Tree
+    results: Tree  # if asked for, the outputs and values of each micro-batch, along a first axis
+
+
+@dataclass(frozen=True, eq=False)
+class Gradients:
+    """Differentiates the model's loss. It runs on each device, with the axis "batch" bound."""
+
+    network: Network
+    accumulate: int
+    remat: Any
+    on_cpu: bool
+    frozen: Collection[str]
+    per_example: Collection[str]  # the paths of the `PerExample` arrays in the extra state
+
+    def __call__(
+        self,
+        state: TrainState,
+        batch: Batch,
+        key: jax.Array,
+        of: str,
+        per_example: Callable[[Params], Any] | None,
+        keep_results: bool,
+    ) -> Gradient:
+        count = self.accumulate
+        keys = jax.random.split(jax.random.fold_in(key, jax.lax.axis_index(AXIS)), count)
+        shared, rows = partition(state.extra, self.per_example)
+        state = state._replace(extra=shared)
+
+        def to_micro_batches(x: jax.Array) -> jax.Array:
+            # Each takes every count-th example, so a batch split over devices stays where it is.
+            return x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1)
+
+        slices = jax.tree.map(to_micro_batches, Slice(batch, rows, None))._replace(key=keys)
+        totals = None if per_example or count == 1 else self._total_weights(state, slices, of)
+
+        def of_micro_batch(model_state: Tree, micro: Slice) -> Gradient:
+            now = state._replace(model_state=model_state)
+            if per_example is not None:
+                return self._by_example(now, micro, of, per_example)
+            return self._of_slice(now, micro, of, totals, count, keep_results)
+
+        summed = self._summed(of_micro_batch, state.model_state, slices)
+        grads, means = jax.lax.psum((summed.grads, summed.means), AXIS)
+        grads = grads if per_example else self._with_zeros(grads, state.params)
+        return summed._replace(grads=grads, means=means)
+
+    def run_model(self, state: TrainState, part: Slice, of: str) -> tuple[Any, Any, Tree]:
+        """Returns the outputs of `forward`, the values of `loss`, and the new model state."""
+        model = self.network.model
+        ctx = self.network.context(state, part.key, True, lambda: combine(state.extra, part.rows))
+        outputs, after = self.network.apply(model.forward, state.model_state, part.batch, ctx)
+        return outputs, losses.checked(model.loss(outputs, part.batch, ctx), required=of), after
+
+    def _of_slice(
+        self, state: TrainState, part: Slice, of: str, totals: Any, parts: int, keep_results: bool
+    ) -> Gradient:
+        """One slice's contribution to the means, and to the gradient of the trained parameters."""
+        trained, frozen = partition(state.params, self.frozen)
+        scale = None if state.loss_scale is None else state.loss_scale["scale"]
+
+        def objective(trained: Params) -> tuple[Any, Any]:
+            now = state._replace(params=combine(trained, frozen))
+            outputs, values, after = self.run_model(now, part, of)
+            weights = jax.lax.psum(losses.weights(values), AXIS) if totals is None else totals
+            shares = losses.shares(values, weights, parts * jax.lax.axis_size(AXIS))
+            after = jax.tree.map(_sync_across_replicas, state.model_state, after)
+            results = (only_arrays(outputs), values) if keep_results else None
+            return shares[of] if scale is None else shares[of] * scale, (shares, after, results)
+
+        if self.remat:
+            policy = jax.checkpoint_policies.dots_saveable if self.remat is True else self.remat
+            objective = jax.checkpoint(objective, policy=policy)
+        grads, rest = jax.grad(objective, has_aux=True)(trained)
+        return Gradient(grads if scale is None else jax.tree.map(lambda g: g / scale, grads), *rest)
+
+    def _with_zeros(self, grads: Params, params: Params) -> Params:
+        """Gives optimizers the whole tree. The compiler drops the zeros, which nothing uses."""
+        return combine(grads, jax.tree.map(jnp.zeros_like, partition(params, self.frozen)[1]))
+
+    def _by_example(
+        self, state: TrainState, part: Slice, of: str, fn: Callable[[Params], Any]
+    ) -> Gradient:
+        """Runs each example as a batch of its own, which no collective can join to another."""
+
+        def of_example(example: Slice) -> Any:
+            batch, rows = jax.tree.map(lambda x: x[None], (example.batch, example.rows))
+            own = self._of_slice(state, Slice(batch, rows, example.key), of, None, 1, False)
+            return fn(self._with_zeros(own.grads, state.params)), own.means
+
+        keys = jax.random.split(part.key, len(jax.tree.leaves(part.batch)[0]))
+        each = jax.vmap(as_one_device(of_example))(part._replace(key=keys))
+        parts = self.accumulate * jax.lax.axis_size(AXIS)
+        grads, means = jax.tree.map(lambda x: x.mean(0) / parts, each)
+        return Gradient(grads, means, state.model_state, None)
+
+    def _total_weights(self, state: TrainState, slices: Slice, of: str) -> Any:
+        """Weights do not depend on parameters, so the compiler drops the network from this pass."""
+        each = jax.lax.map(lambda part: losses.weights(self.run_model(state, part, of)[1]), slices)
+        return jax.lax.psum(jax.tree.map(lambda x: x.sum(0), each), AXIS)
+
+    def _summed(
+        self, fn: Callable[[Tree, Slice], Gradient], model_state: Tree, slices: Slice
+    ) -> Gradient:
+        """Sums `fn` over the micro-batches, passing the model's state from each to the next."""
+        first = jax.tree.map(lambda x: x[0], slices)
+        if self.accumulate == 1:
+            only = fn(model_state, first)
+            return only._replace(results=jax.tree.map(lambda x: x[None], only.results))
+
+        def add(carry: tuple[Any, Tree], micro: Slice) -> tuple[Any, Tree]:
+            own = fn(carry[1], micro)
+            sums = jax.tree.map(jnp.add, carry[0], (own.grads, own.means))
+            return (sums, own.model_state), own.results
+
+        traced, shapes = jax.make_jaxpr(fn, return_shape=True)(model_state, first)
+        zeros = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), (shapes.grads, shapes.means))
+        unroll = self.on_cpu and has_convolution(traced.jaxpr)
+        (sums, after), results = jax.lax.scan(add, (zeros, model_state), slices, unroll=unroll)
+        return Gradient(sums[0], sums[1], after, results)
+
+
+def only_arrays(outputs: Any) -> Tree:
+    """`forward` may hand `loss` any object, but only numbers can leave a traced function."""
+    numeric = jax.Array | np.ndarray | np.generic | int | float
+    return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, numeric) else None, outputs)
+
+
+def _sync_across_replicas(before: Any, after: Any) -> Any:
+    """Averages one array of the model's state. One that the model left alone stays exact."""
+    if after is before:
+        return before
+    after = jax.lax.stop_gradient(jnp.asarray(after))
+    if jnp.issubdtype(after.dtype, jnp.inexact):
+        return jax.lax.pmean(after, AXIS).astype(before.dtype)
+    return jax.lax.all_gather(after, AXIS)[0]

@@ -1,0 +1,39 @@
+"""Estimating from a traced program how it will run."""
+
+import math
+from typing import Any
+
+from jax.extend import core
+
+
+def has_convolution(jaxpr: Any) -> bool:
+    """On a CPU, a convolution inside a loop is some ten times slower than outside one."""
+    return any(
+        equation.primitive.name == "conv_general_dilated"
+        or any(map(has_convolution, core.jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
+
+
+def count_operations(jaxpr: Any) -> float:
+    """A rough count. A loop of unknown length, or a call to the host, counts as endless.
+
+    XLA's `cost_analysis` would not do: it counts a loop's body once, whatever the loop's length.
+    """
+    total = 1.0
+    for equation in jaxpr.eqns:
+        name, params = equation.primitive.name, equation.params
+        size = sum(math.prod(getattr(result.aval, "shape", ())) for result in equation.outvars)
+        if name == "while" or name.endswith("callback"):
+            return math.inf
+        if name == "dot_general":
+            summed = params["dimension_numbers"][0][0]
+            total += 2 * size * math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
+        elif name == "conv_general_dilated":
+            kernel = equation.invars[1].aval.shape
+            total += 2 * size * math.prod(kernel) / kernel[params["dimension_numbers"].rhs_spec[0]]
+        elif inner := list(core.jaxprs_in_params(params)):
+            total += params.get("length", 1) * sum(map(count_operations, inner))
+        else:
+            total += 10 * size  # bound by memory rather than arithmetic
+    return total

@@ -1,0 +1,83 @@
+"""A model's optimizer, or its several optimizers, each with the parameters that it trains."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import optax
+
+from flowtrain._util.checks import choices
+
+from .._util.trees import matching, named, with_named
+from ..model.state import Params
+
+
+class Optimizers:
+    """Gives one optimizer and a dict of several the same `init` and `update`.
+
+    `given` is what the model's `optimizer` method returned.
+    """
+
+    def __init__(self, given: Any, params: Params, frozen: Collection[str]) -> None:
+        names = list(named(params))
+        self._several = isinstance(given, Mapping)
+        self._parts: dict[str, tuple[Any, set[str]]] = {}
+        free = {name for name in names if name not in frozen}
+        if not free:
+            raise ValueError(
+                "There is nothing to train: every parameter is frozen, or forward() calls no "
+                "layer that has any."
+            )
+        for pattern, optimizer in (given if self._several else {"": given}).items():
+            own = matching("optimizer", pattern, names) & free
+            self._parts[pattern] = _restricted(optimizer, params, own), own
+            free -= own
+        if free:
+            raise ValueError(
+                f"No pattern that optimizer() returned matches {sorted(free)[:10]}. Add one for "
+                "these parameters, or list them in the config's freeze."
+            )
+
+    def init(self, params: Params) -> Any:
+        states = {
+            pattern: optimizer.init(params) for pattern, (optimizer, _) in self._parts.items()
+        }
+        return states if self._several else states[""]
+
+    def trained_by(self, only: str | None) -> set[str]:
+        """The paths of the parameters that one optimizer trains, or that any does."""
+        return {
+            name for key, (_, own) in self._parts.items() if only in (None, key) for name in own
+        }
+
+    def update(
+        self, grads: Params, opt_state: Any, params: Params, only: str | None = None, **extra: Any
+    ) -> tuple[Any, Any]:
+        """Returns the new parameters and state. Parameters that are not trained are unchanged."""
+        if only is not None and only not in self._parts:
+            raise KeyError(
+                f"optimizer() returned none named {only!r}. {choices(only, self._parts)}"
+            )
+        states, changes = dict(opt_state) if self._several else {"": opt_state}, {}
+        for pattern, (optimizer, own) in self._parts.items():
+            if only in (None, pattern):
+                updates, states[pattern] = optimizer.update(grads, states[pattern], params, **extra)
+                new = named(optax.apply_updates(params, updates))
+                changes.update({name: new[name] for name in own})
+        return with_named(params, changes), states if self._several else states[""]
+
+
+def _restricted(optimizer: Any, params: Params, own: set[str]) -> Any:
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            f"optimizer() must return an Optax optimizer such as optax.adam(1e-3), but it "
+            f"returned {optimizer!r:.80}."
+        )
+    if len(own) < len(jax.tree.leaves(params)):
+        # Parts of a path that start with "inner_" are left out of hyperparameters' names.
+        labels = with_named(
+            params, {n: "inner_own" if n in own else "other" for n in named(params)}
+        )
+        parts = {"inner_own": optimizer, "other": optax.set_to_zero()}
+        optimizer = optax.partition(parts, lambda _: labels)
+    return optax.with_extra_args_support(optimizer)

@@ -1,1 +1,0 @@
-"""What is kept on disk: the run folder, checkpoints and weight files."""
