@@ -1,6 +1,5 @@
 """Augmentors that move whole pixels, a batch at a time: flips, padding and crops."""
 
-import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +12,7 @@ from .base import Augmentor, probability
 from .sample import Array, Sample
 
 Shape = int | Sequence[int]
+_FLIP_BYTES = 1 << 17
 
 
 def height_and_width(name: str, shape: Shape) -> tuple[int, int]:
@@ -20,6 +20,19 @@ def height_and_width(name: str, shape: Shape) -> tuple[int, int]:
     if len(sides) != 2:
         raise ValueError(f"{name} must be a number or (height, width), but it is {shape}.")
     return checks.whole_number(name, sides[0]), checks.whole_number(name, sides[1])
+
+
+def _mirrored(images: Array, axis: int) -> Array:
+    """Returns a copy of (N, H, W, C) images with the rows (axis 1) or columns (axis 2) reversed."""
+    channels = images.shape[3]
+    if axis == 1 or channels > 3:
+        return images.take(np.arange(images.shape[axis])[::-1], axis)
+    # NumPy is slow to copy a few values at a time, such as one RGB pixel. Copying each channel
+    # separately makes its inner loop a whole row, which is about three times quicker.
+    result = np.empty_like(images)
+    for channel in range(channels):
+        result[..., channel] = images[:, :, ::-1, channel]
+    return result
 
 
 class Flip(Augmentor):
@@ -37,12 +50,11 @@ class Flip(Augmentor):
             if not chosen.any():
                 return array
             result = array if sample.owned else array.copy()
-            opencv = sys.modules.get("cv2")
-            if opencv and array.dtype == np.uint8 and array.shape[3] == 3 and array[0].size > 3000:
-                for index in np.flatnonzero(chosen):  # ten times quicker, if it is loaded anyway
-                    opencv.flip(array[index], axis - 1, dst=result[index])
-            else:
-                result[chosen] = array[chosen].take(np.arange(array.shape[axis])[::-1], axis)
+            # A few images at a time, so that the temporary copies stay in the CPU's cache.
+            indices, count = np.flatnonzero(chosen), 1 + _FLIP_BYTES // max(1, array[0].nbytes)
+            for start in range(0, len(indices), count):
+                group = indices[start : start + count]
+                result[group] = _mirrored(array[group], axis)
             return result
 
         def points(index: int, xy: Array) -> Array:

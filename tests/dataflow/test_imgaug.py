@@ -97,6 +97,14 @@ def test_flips_pads_and_crops_equal_numpys():
     assert {crop.tobytes() for crop in crops} == windows
 
 
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_a_flip_equals_numpys_for_any_channels_and_type(channels, dtype):
+    images = np.random.default_rng(2).integers(0, 256, (30, 40, 47, channels)).astype(dtype)
+    assert_identical(augmented(A.Flip(horiz=True, prob=1), images=images), images[:, :, ::-1])
+    assert_identical(augmented(A.Flip(vert=True, prob=1), images=images), images[:, ::-1])
+
+
 def test_two_like_augmentors_draw_apart():
     twice = augmented(A.Flip(horiz=True), A.Flip(horiz=True))
     assert 10 < (twice == IMAGES).all((1, 2, 3)).sum() < 30
