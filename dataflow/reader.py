@@ -1,4 +1,8 @@
-"""How a trainer reads a dataflow: with its own seed and position, untouched by bare loops."""
+"""The interface through which trainers, validation and predictors read a dataflow.
+
+A `Reader` has its own seed, and is told where to start. A user's `for` loop over the same dataflow
+therefore cannot affect a run, and a checkpoint only has to store a `Position`.
+"""
 
 import itertools
 from collections.abc import Generator, Iterator
@@ -12,20 +16,33 @@ from .core.pool import Pools
 
 
 class Position(NamedTuple):
-    """What has been consumed: whole passes, and a cursor into the next."""
+    """How far training has read. A checkpoint stores it, so that a run resumes at the next batch.
+
+    Attributes:
+        pass_num: The current pass, counted from 0.
+        cursor: Where to continue within that pass.
+        taken: How many batches of that pass have been consumed.
+    """
 
     pass_num: int = 0
     cursor: Cursor = START
-    taken: int = 0  # the batches before the cursor
+    taken: int = 0
 
 
 BEGINNING = Position()
 
 
 class Reader:
-    """Reads a flow of batches. Worker processes live from first use until `close`.
+    """Reads batches from a dataflow, for training or evaluation.
 
-    Where the flow allows, only this process's `share` of a batch is loaded, and comes as a `Part`.
+    Worker processes start at first use and are kept between passes, so call `close` when done.
+
+    Args:
+        ds: A dataflow of batches.
+        seed: The seed of its shuffles and random augmentations.
+        share: The part of each batch that this process needs, in a run on several hosts. If the
+            dataflow can load just that part, batches arrive as `Part` objects. Otherwise they
+            arrive whole.
     """
 
     def __init__(self, ds: Any, seed: int, share: datapoints.Share = WHOLE) -> None:
@@ -36,21 +53,33 @@ class Reader:
 
     @property
     def must_count(self) -> bool:
-        """Whether `steps_per_pass` reads a whole pass."""
+        """Whether `steps_per_pass` has to read a whole pass, as it does after a filter."""
         return self._node.counted
 
     @property
     def is_dense(self) -> bool:
-        """A cursor counts the batches of a dense flow, and for another the examples under them."""
+        """Whether a cursor's position is a number of batches.
+
+        If not, as after a filter, it is a position among the examples that the batches are made of.
+        A saved cursor is therefore only valid while this stays the same. See `found_again`.
+        """
         return self._node.dense
 
     def found_again(self, position: Position) -> Position:
-        """The place after as many batches of that pass, by replay, for a cursor of other units."""
+        """Converts a saved position after the pipeline has changed, so that `is_dense` differs.
+
+        The saved cursor is then in the wrong unit. This rereads the pass for `position.taken`
+        batches, and returns the position that follows them.
+
+        Args:
+            position: The position from the checkpoint.
+        """
         start = Position(position.pass_num)
         places = itertools.chain([start], (place for _, place in self.training_batches(start)))
         return next(itertools.islice(places, position.taken, None))
 
     def close(self) -> None:
+        """Stops the worker processes. They start again if the reader is used later."""
         self._pools.close()
         self._pools = Pools()
 
@@ -58,7 +87,11 @@ class Reader:
         return Context(self._seed, pass_num, training, self._share, self._pools)
 
     def first_batch(self, training: bool) -> Any:
-        """The first batch of pass 0, read on this thread alone."""
+        """Returns the first batch of pass 0. It is read once, without starting any workers.
+
+        Args:
+            training: Whether to skip short batches, as `training_batches` does.
+        """
         if training not in self._first:
             ctx = self._context(0, training)._replace(pools=None)
             chunk = next(filter(len, self._node.read(ctx, START, 1)), None)
@@ -68,7 +101,7 @@ class Reader:
         return self._first[training]
 
     def steps_per_pass(self) -> int | None:
-        """The number of full batches in a pass, or None if the flow cannot tell."""
+        """Returns the number of full batches in a pass, or None if the dataflow has no length."""
         if not self._node.finite:
             return None
         ctx = self._context(0, training=True)
@@ -78,16 +111,19 @@ class Reader:
         return count
 
     def evaluation_batches(self) -> Generator[Any, None, None]:
-        """Every batch of pass 0."""
+        """Yields every batch of pass 0, including short ones."""
         for batch, _ in self._one_pass(self._context(0, training=False), START, 1):
             yield batch
 
     def training_batches(
         self, start: Position = BEGINNING, width: int = 1
     ) -> Generator[tuple[Any, Position], None, None]:
-        """Full batches without end, each with the position that follows it.
+        """Yields full batches for ever, pass after pass, each with the position that follows it.
 
-        Where that is cheap, `width` of them are made at a time.
+        Args:
+            start: Where to begin. Give a position that was yielded earlier to resume from there.
+            width: How many batches to load in one go, if the pipeline is vectorised. This only
+                affects the speed.
         """
         width = width if self._node.vectorised else 1
         for pass_num in itertools.count(start.pass_num):
@@ -101,13 +137,18 @@ class Reader:
                 raise _empty(training=True, pass_num=pass_num)
 
     def _one_pass(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[tuple[Any, Cursor]]:
+        """Yields each batch from `cursor` to the end of the pass, with the cursor after it."""
         for chunk in self._node.read(ctx, cursor, width):
             inside = [Cursor(at + 1, cursor.anchor) for at in chunk.positions[:-1].tolist()]
             cursor = cursor.after(chunk)
             yield from zip(chunk.rows(), [*inside, cursor], strict=False)
 
     def _without_tail(self, batches: Iterator[tuple[Any, Cursor]]) -> Iterator[tuple[Any, Cursor]]:
-        """For batches that a user made: drops the last one of the pass if it is short."""
+        """Drops a short last batch, for a dataflow that makes its own batches.
+
+        `BatchData` does this itself. Here, a short batch is held back until another one follows,
+        which shows that it was not the last.
+        """
         held = None
         for item in batches:
             if held is not None:

@@ -1,1 +1,15 @@
-"""The private machinery under the named sources and stages."""
+"""The private implementation of the public sources and stages.
+
+Each public stage wraps a `Node`, and the nodes of a pipeline form a tree. A node's inputs are its
+parents. Its output depends only on the seed, the pass number and the position in the pass, which is
+what lets any worker load any part of the data, and lets a run resume exactly.
+
+- `node`: the `Node` interface. Start reading here.
+- `chunk`: the groups of datapoints that nodes exchange, and cursors for resuming.
+- `primitives`: nodes with at most one input, which load, shuffle, map and batch.
+- `combinators`: nodes that combine several inputs or several passes.
+- `keys`: stateless random numbers and permutations.
+- `datapoints`: reading, copying and stacking the fields of datapoints.
+- `pool` and `processes`: the threads and processes of `PrefetchData`.
+- `decoding`: reading image files.
+"""

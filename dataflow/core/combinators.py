@@ -1,6 +1,7 @@
-"""The nodes that draw on several flows or several passes.
+"""The nodes that combine several inputs, or several passes of one input.
 
-Each is indexed when its inputs are, and otherwise a stream. Both ways give the same data.
+Each has random access if all its inputs have it and are finite. Otherwise it reads them in order,
+as a stream. Both ways give the same data.
 """
 
 import itertools
@@ -15,7 +16,12 @@ from .node import Context, Node, Stream, in_chunks
 
 
 class Combined(Stream):
-    """A node whose every datapoint is one datapoint of an input."""
+    """The base of nodes that take each datapoint, unchanged, from one of several segments.
+
+    A segment is one pass of one input. For example, `Concat` has a segment for each input, and
+    `Repeat` has one for each repetition. Subclasses define `segment` and `locate` for random
+    access, and `produce` for reading in order.
+    """
 
     def __init__(self, *parents: Node) -> None:
         super().__init__(*parents)
@@ -24,14 +30,15 @@ class Combined(Stream):
         self.work = self._gather if self.indexed else None
 
     def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
-        """For each position, a segment and the place in it."""
+        """Returns, for each position, the number of its segment and its position in there."""
         raise NotImplementedError
 
     def segment(self, ctx: Context, number: int) -> tuple[Node, Context]:
-        """The input and the pass that make up a segment."""
+        """Returns the input node of segment `number`, and the context to read it with."""
         raise NotImplementedError
 
     def _gather(self, ctx: Context, positions: Indices) -> Chunk:
+        """Fetches each position from its segment, and returns the datapoints in the order asked."""
         segments, places = self.locate(ctx, positions)
         rows: list[Any] = [None] * len(positions)
         for number in np.unique(segments).tolist():
@@ -47,7 +54,10 @@ class Combined(Stream):
     def _in_turn(
         self, ctx: Context, numbers: Callable[[int], Iterable[int]], state: Any, width: int
     ) -> Iterator[tuple[Chunk, Any]]:
-        """Streams segment after segment. The state is a segment and a cursor into it."""
+        """Reads the segments `numbers(first)` one after another, as `produce` does.
+
+        The saved state is the number of the current segment and a cursor into it.
+        """
         first, cursor = (state[0], Cursor(*state[1])) if state else (0, START)
         for number in numbers(first):
             node, inner = self.segment(ctx, number)
@@ -55,11 +65,13 @@ class Combined(Stream):
                 cursor = cursor.after(chunk)
                 yield chunk, (number, tuple(cursor))
             if not cursor.position and self.endless:
-                return  # an empty flow, repeated for ever
+                return  # the input is empty, so repeating it would loop for ever
             cursor = START
 
 
 class Concat(Combined):
+    """One pass of each input, one after another."""
+
     def __init__(self, *parents: Node) -> None:
         super().__init__(*parents)
         self.shareable = all(parent.shareable for parent in parents)
@@ -80,7 +92,7 @@ class Concat(Combined):
 
 
 class Repeat(Combined):
-    """`times` passes as one, or with None an endless pass."""
+    """Joins `times` passes of the input into one pass, which is endless if `times` is None."""
 
     def __init__(self, parent: Node, times: int | None) -> None:
         super().__init__(parent)
@@ -106,9 +118,10 @@ class Repeat(Combined):
 
 
 class Window(Combined):
-    """Passes of `size` datapoints, cut one after another from the input's passes laid end to end.
+    """Cuts the input, repeated for ever, into consecutive passes of `size` datapoints.
 
-    An input of unknown length starts afresh for each window.
+    If the input's length is unknown, so is the place where a later pass begins. Each pass then
+    starts from the beginning of the input.
     """
 
     def __init__(self, parent: Node, size: int) -> None:
@@ -131,6 +144,7 @@ class Window(Combined):
         return in_chunks(itertools.islice(self._endless(ctx), self.size), width)
 
     def _endless(self, ctx: Context) -> Iterator[Any]:
+        """Yields the input's datapoints for ever, from where this pass begins."""
         parent, first, skip = self.parents[0], ctx.pass_num * self.size, 0
         if parent.finite:
             first, skip = (int(x[0]) for x in self.locate(ctx, np.zeros(1, np.int64)))
@@ -151,7 +165,11 @@ def _nothing_to_draw() -> ValueError:
 
 
 class Interleave(Combined):
-    """One pass of each window, merged at random but in proportion over every block."""
+    """Merges one pass of each input in a random order, keeping the order within each input.
+
+    The output is planned in blocks of `BLOCK` positions, and each input gets its proportional share
+    of each block. Finding a position therefore takes the plan of one block, not of the whole pass.
+    """
 
     BLOCK = 1024
 
@@ -175,6 +193,7 @@ class Interleave(Combined):
         return np.array(taken)
 
     def _block(self, ctx: Context, block: int) -> tuple[Indices, Indices]:
+        """Returns, for each position of a block, its input and its position in that input."""
         start, end = block * self.BLOCK, min((block + 1) * self.BLOCK, self.count(ctx))
         before, after = self._taken(start), self._taken(end)
         order = np.argsort(spread(fold(ctx.key(self.salt), block), np.arange(end - start)))
@@ -200,7 +219,7 @@ class Interleave(Combined):
 
 
 class Zip(Stream):
-    """`merge` of one datapoint from each input, until the shortest ends."""
+    """Reads its inputs side by side until the shortest ends, and calls `merge` on each group."""
 
     def __init__(self, parents: Sequence[Node], merge: Callable[[Sequence[Any]], Any]) -> None:
         super().__init__(*parents)

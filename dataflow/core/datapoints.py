@@ -17,9 +17,13 @@ Field = str | int
 
 
 class Share(NamedTuple):
-    """One process's part of each batch: the one with this `number`, of equal `parts`.
+    """Which part of each global batch this process loads, in a run on several hosts.
 
-    A batch whose size is no `multiple` cannot be split among the devices, and is read whole.
+    Attributes:
+        number: The index of this process's part.
+        parts: The number of equal parts that a batch is split into.
+        multiple: A batch can be split among the devices only if its size is a multiple of this. Any
+            other batch, such as a short last one, is loaded whole.
     """
 
     number: int = 0
@@ -29,14 +33,18 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
-    """A process's share of a batch of `size` examples."""
+    """This process's part of a global batch. `size` is the number of examples in the whole."""
 
     batch: Any
     size: int
 
 
 def map_fields(fn: Callable[..., Any], *points: Any, path: tuple[Field, ...] = ()) -> Any:
-    """Builds a datapoint from `fn(path, *values)` for each field of like datapoints."""
+    """Maps `fn(path, *values)` over the fields of datapoints that have the same structure.
+
+    It is like `jax.tree.map`, except that a list inside a datapoint is one field. `path` is the
+    tuple of keys and indices that leads to the field.
+    """
     first = points[0]
     if isinstance(first, np.ndarray):
         return fn(path, *points)
@@ -51,6 +59,7 @@ def map_fields(fn: Callable[..., Any], *points: Any, path: tuple[Field, ...] = (
 
 
 def _like(sequence: Any, values: list[Any]) -> Any:
+    """Builds a list, tuple or named tuple of the same type as `sequence`."""
     kind = type(sequence)
     return kind(*values) if hasattr(kind, "_fields") else kind(values)
 
@@ -70,7 +79,7 @@ def field_name(path: tuple[Field, ...]) -> str:
 
 
 def fields(point: Any) -> dict[tuple[Field, ...], Any]:
-    """Each field by its path."""
+    """Flattens a datapoint into a dict from each field's path to its value."""
     found: dict[tuple[Field, ...], Any] = {}
     map_fields(found.__setitem__, point)
     return found
@@ -136,12 +145,14 @@ def _stack_field(path: tuple[Field, ...], *values: Any) -> Any:
 
 
 def unstack(batch: Any, size: int) -> list[Any]:
+    """Splits a batch of `size` examples into a list of datapoints."""
     if isinstance(batch, dict) and all(isinstance(x, np.ndarray) for x in batch.values()):
         return [{key: column[i] for key, column in batch.items()} for i in range(size)]
     return [take(batch, i) for i in range(size)]
 
 
 def take(batch: Any, index: Any) -> Any:
+    """Indexes every field of a batch along its leading axis."""
     return map_fields(lambda _, column: column[index], batch)
 
 

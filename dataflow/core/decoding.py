@@ -14,7 +14,7 @@ from flowtrain._util.checks import optional_import
 MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 _ORIENTATION = 0x0112
-# libjpeg only warns of these, and fills the rest of the picture with grey.
+# libjpeg treats these as warnings and fills the rest of the image with grey. Here they are errors.
 _LOST_DATA = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
 
 
@@ -23,7 +23,11 @@ class ImageError(ValueError):
 
 
 class EncodedImage:
-    """An image whose header has been read. Its `shape` is the upright (height, width)."""
+    """An image file whose header has been parsed, but whose pixels are not yet decoded.
+
+    Knowing the size first lets a crop be chosen before decoding, and an oversized file be refused.
+    `shape` is the (height, width) after the EXIF orientation is applied.
+    """
 
     def __init__(self, data: bytes, name: str, max_pixels: int = MAX_PIXELS) -> None:
         self._data, self._name, self._max_pixels = data, name, max_pixels
@@ -43,7 +47,7 @@ class EncodedImage:
         return optional_import("PIL.Image", "images").open(io.BytesIO(self._data), formats=_FORMATS)
 
     def _jpeg_header(self) -> tuple[bool, Any, int] | None:
-        """For a JPEG with no metadata that could turn it, this is quicker than Pillow."""
+        """Like `_any_header` but quicker, for a JPEG without EXIF data. None for other files."""
         if self._data.startswith(b"\xff\xd8") and not _may_have_metadata(self._data):
             with contextlib.suppress(ValueError):
                 height, width, colours, _ = self._jpeg.decode_jpeg_header(self._data)
@@ -51,9 +55,10 @@ class EncodedImage:
         return None
 
     def _any_header(self) -> tuple[bool, Any, int]:
+        """Returns whether libjpeg can decode it, its (height, width) and its EXIF orientation."""
         image = self._image
         plain = image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L")
-        # A PNG's tags may lie behind its pixels, which must not be decoded if they are too many.
+        # Reading a PNG's EXIF data may decode its pixels, so skip that for an oversized image.
         fits = image.width * image.height <= self._max_pixels
         return plain, image.size[::-1], image.getexif().get(_ORIENTATION, 1) if fits else 1
 
@@ -72,7 +77,11 @@ class EncodedImage:
             raise ImageError(f"Cannot read the image {self._name}: {reason}.") from error
 
     def decode(self, shrink: int = 1) -> NDArray[np.uint8]:
-        """The pixels. A JPEG comes `shrink` (1, 2, 4 or 8) times smaller, which is quicker."""
+        """Returns the upright RGB pixels.
+
+        `shrink` (1, 2, 4 or 8) divides the height and width of an RGB or grey JPEG, which makes
+        decoding quicker. Other files are decoded at full size, so check the shape of the result.
+        """
         with self._errors_named():
             pixels = self._with_libjpeg(shrink) if self._plain_jpeg else None
             return _upright(self._with_pillow() if pixels is None else pixels, self._orientation)
@@ -96,7 +105,7 @@ class EncodedImage:
 
 
 def _may_have_metadata(jpeg: bytes) -> bool:
-    """False only if the segments lead to the pixels without an APP1, where EXIF would be."""
+    """Whether a JPEG may have EXIF data: False only if no APP1 segment precedes its pixels."""
     at = 2
     while jpeg[at : at + 1] == b"\xff" and jpeg[at + 1 : at + 2] not in (b"\xe1", b"\xff", b""):
         if jpeg[at + 1] == 0xDA:

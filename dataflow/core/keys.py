@@ -1,7 +1,8 @@
-"""Counter-based randomness: each draw is a hash of where it is used.
+"""Stateless random numbers: each draw is a hash of the seed and of the place where it is used.
 
-Nothing here has state, so a draw is the same on any worker, in any chunk and after any seek.
-Checkpoints rely on these exact numbers: a change would reorder a resumed run's data.
+As in JAX, a key is a number from which further keys and draws are derived. With no generator state
+to carry along, a draw is the same on any worker, in any chunk and after a resume. Checkpoints rely
+on these exact numbers: a change would reorder a resumed run's data.
 """
 
 import math
@@ -28,14 +29,14 @@ def _scramble(x: Any) -> Any:
 
 
 def fold(key: int, *numbers: int) -> int:
-    """A new key that depends on `key` and on each number, in order."""
+    """Derives a new key from `key` and the numbers, in order, like `jax.random.fold_in`."""
     for number in numbers:
         key = _scramble((_scramble((key + _GOLDEN) & _MASK) + number) & _MASK)
     return key
 
 
 def spread(key: int | Keys, counters: NDArray[np.integer]) -> Keys:
-    """One key for each counter; arrays of keys and counters broadcast."""
+    """Derives one key for each counter, such as a position. Arrays of both are broadcast."""
     keys: Keys = _scramble((counters.astype(np.uint64) + 1) * _GOLDEN + key)
     return keys
 
@@ -46,12 +47,16 @@ def uniform(keys: Keys, count: int) -> NDArray[np.float64]:
 
 
 def generator(key: int | np.uint64) -> np.random.Generator:
-    """A NumPy generator for users' code."""
+    """Returns a NumPy generator seeded with `key`, for code that expects an `rng`."""
     return np.random.Generator(np.random.PCG64(int(key)))
 
 
 def permute(indices: Indices, size: int, key: int) -> Indices:
-    """Where a random permutation of range(size) sends `indices`, in time independent of them."""
+    """Returns `order[indices]`, where `order` is a random permutation of `range(size)`.
+
+    A small permutation is computed whole and cached. A large one is computed only at `indices`, so
+    a huge dataset can be shuffled, and resumed at any position, without storing its order.
+    """
     if size <= _LARGEST_STORED_ORDER:
         return _whole_order(size, key)[indices]
     return _feistel(indices, size, key)
@@ -64,6 +69,7 @@ def _whole_order(size: int, key: int) -> Indices:
 
 @lru_cache(maxsize=8)
 def _round_tables(rows: int, columns: int, key: int) -> list[Indices]:
+    """Returns the random shift of each column or row, for each round of `_feistel`."""
     shapes = [(columns, rows), (rows, columns)] * (_ROUNDS // 2)
     return [
         (spread(fold(key, number), np.arange(length)) % modulus).astype(np.int64)
@@ -72,10 +78,13 @@ def _round_tables(rows: int, columns: int, key: int) -> list[Indices]:
 
 
 def _feistel(indices: Indices, size: int, key: int) -> Indices:
-    """Rotates the rows and columns of a near-square grid in turn, each by a random amount.
+    """Permutes indices with a Feistel network, which can be evaluated for each index separately.
 
-    The grid has a few more cells than `size`; an index that lands on one goes round again.
-    Grain's shuffle is not used because it is no permutation at some sizes, such as 65,537.
+    The indices are laid out in a nearly square grid. The rounds alternately rotate each column and
+    each row by a random amount. The grid has a few more cells than `size`, so an index that lands
+    on a spare cell is permuted again (cycle walking).
+
+    Grain's shuffle is not used because it is not a permutation at some sizes, such as 65,537.
     """
     columns = math.isqrt(size - 1) + 1
     rows = -(-size // columns)

@@ -1,4 +1,4 @@
-"""The protocol that every source and stage is built on."""
+"""`Node`, the interface that every source and stage implements."""
 
 import itertools
 import logging
@@ -21,7 +21,18 @@ WHOLE = Share()
 
 
 class Context(NamedTuple):
-    """Which pass is read, and how. The fields before `pools` alone decide the data."""
+    """The settings for reading one pass, handed from each node to its parents.
+
+    The first four fields decide the data. The last two only affect the speed.
+
+    Attributes:
+        seed: The seed of all shuffles and random augmentations.
+        pass_num: The number of the pass, counted from 0.
+        full_batches: Whether to leave out short batches, as training does.
+        share: The part of each batch that this process needs, in a run on several hosts.
+        pools: The reader's worker pools. If None, `PrefetchData` is ignored.
+        pool: The pool to run on. A `Prefetch` node sets it for the nodes before it.
+    """
 
     seed: int = 0
     pass_num: int = 0
@@ -31,14 +42,15 @@ class Context(NamedTuple):
     pool: "Pool | None" = None
 
     def key(self, salt: int) -> int:
+        """Returns the random key for this pass of the node with the given `Node.salt`."""
         return fold(self.seed, self.pass_num, salt)
 
     def branch(self, number: int) -> "Context":
-        """The context for one of several inputs, so that no two of them draw alike."""
+        """Returns the context for input `number`, with a seed that no other input has."""
         return self._replace(seed=fold(self.seed, -1, number))
 
     def of_examples(self) -> "Context":
-        """The context for what feeds a batching stage."""
+        """Returns the context for the input of a batching stage, which must give every example."""
         return self._replace(full_batches=False, share=WHOLE)
 
 
@@ -47,22 +59,40 @@ Chunks = Generator[Chunk, None, None]
 
 
 class Node:
-    """One pass of data as a pure function of the context.
+    """One source or stage of a pipeline. Its output is a pure function of the `Context`.
 
-    Reading has a serial half, `tasks`, and a half that any worker may do in any order, `work`.
-    An indexed node's tasks are just positions. A node without `work` yields finished chunks.
+    Reading is split in two so that it can be parallel and still deterministic. `tasks` runs
+    serially, and says what there is to do. `work` turns one task into a chunk of datapoints, and
+    may run on any worker in any order. If `work` is None, the tasks are already finished chunks.
+
+    For example, the tasks of an image source are arrays of positions, and its `work` decodes those
+    files. A map on top of it passes the tasks through and adds its function to `work`.
+
+    Attributes:
+        indexed: It has random access: its tasks are positions, and `work` accepts any of them.
+        dense: Its positions are 0, 1, 2, ... with no gaps. A filter leaves gaps, because the
+            datapoints that it keeps retain their positions.
+        finite: `count` can give the length of a pass. A stream of unknown length is neither
+            `finite` nor `endless`.
+        counted: `count` has to read a whole pass to find the length.
+        endless: A pass is known never to end.
+        batched: Its datapoints are batches, and it obeys `Context.full_batches`.
+        shareable: It can load just one process's `Part` of each batch, as `Context.share` asks.
+        vectorised: It runs no Python code for each example, so large chunks are cheap.
+        salt: The number of random stages up to and including this one. It is mixed into the random
+            key, so that successive stages draw different numbers.
     """
 
     work: Work | None = None
-    indexed = False  # `work` takes any positions
-    dense = True  # positions are 0, 1, 2, ... with no gaps
-    finite = True  # `count` can tell the length of a pass
-    counted = False  # ... but only by reading one
-    endless = False  # a pass is known never to end
-    batched = False  # datapoints are batches, and the node obeys `Context.full_batches`
-    shareable = False  # the node can give a `Part` of each batch, as `Context.share` asks
-    vectorised = False  # it runs no Python for each example, so wide chunks are cheap
-    salt = 0  # the number of random stages so far, which keeps their draws apart
+    indexed = False
+    dense = True
+    finite = True
+    counted = False
+    endless = False
+    batched = False
+    shareable = False
+    vectorised = False
+    salt = 0
 
     def __init__(self, *parents: "Node") -> None:
         self._counts: dict[bool, int] = {}
@@ -75,7 +105,7 @@ class Node:
             self.salt = max(parent.salt for parent in parents)
 
     def count(self, ctx: Context) -> int:
-        """The number of datapoints in a pass of a finite node; by default, pass 0 is read once."""
+        """Returns the length of a pass of a finite node. By default, reads pass 0 to find it."""
         if ctx.full_batches not in self._counts:
             total, slow = 0, time.monotonic() + 2
             for chunk in self.read(ctx._replace(seed=0, pass_num=0), START, self.width):
@@ -91,21 +121,22 @@ class Node:
 
     @property
     def width(self) -> int:
-        """How many datapoints to handle at a time when the consumer has no preference."""
+        """The number of datapoints in a chunk when the consumer does not ask for another."""
         return 1 if self.batched else 32
 
     def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Any]:
+        """Yields the inputs of `work` from `cursor` on. By default, arrays of `width` positions."""
         end = self.count(ctx) if self.finite else 1 << 62
         for start in range(cursor.position, end, width):
             yield np.arange(start, min(start + width, end))
 
     def fetch(self, ctx: Context, positions: Indices) -> Chunk:
-        """The datapoints of an indexed node at `positions`."""
+        """Loads the datapoints at `positions`. The node must be indexed."""
         assert self.work is not None
         return self.work(ctx, positions)
 
     def read(self, ctx: Context, cursor: Cursor, width: int) -> Chunks:
-        """The pass from `cursor` on, in chunks of at most `width` datapoints."""
+        """Yields the pass from `cursor` on, in chunks of at most `width` datapoints."""
         tasks = self.tasks(ctx, cursor, width)
         if ctx.pool is not None:
             yield from ctx.pool.map(self.work, ctx, tasks)
@@ -116,15 +147,25 @@ class Node:
                 yield self.work(ctx, task)
 
     def rows(self, ctx: Context, cursor: Cursor = START) -> Generator[Any, None, None]:
+        """Yields the pass from `cursor` on, one datapoint at a time."""
         for chunk in self.read(ctx, cursor, self.width):
             yield from chunk.rows()
 
 
 class Stream(Node):
-    """A node that is read in order. It seeks by replay, from its last anchor if it offers any."""
+    """A node that produces its datapoints in order, such as a generator or a shuffle buffer.
+
+    To start in the middle of a pass, it replays: it produces the earlier datapoints again and
+    discards them. If the cursor has an `Anchor`, the replay starts there and not at the beginning.
+    A subclass that sets `indexed` uses random access instead.
+    """
 
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
-        """Yields chunks, each with the state to go on from after it, or with None."""
+        """Yields `(chunk, state)` pairs, starting from `state`, or from the beginning if None.
+
+        The yielded state is what `produce` needs to continue after that chunk. It is None if the
+        node cannot save its state there.
+        """
         raise NotImplementedError
 
     def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Any]:
@@ -141,7 +182,7 @@ class Stream(Node):
 
 
 def in_chunks(rows: Iterable[Any], width: int) -> Iterator[tuple[Chunk, None]]:
-    """What `Stream.produce` yields for plain datapoints with no state."""
+    """Groups datapoints into chunks, for a `Stream.produce` that has no state to save."""
     rows = iter(rows)
     while group := list(itertools.islice(rows, width)):
         yield Chunk(np.arange(len(group)), group), None

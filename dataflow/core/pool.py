@@ -1,4 +1,4 @@
-"""Reading ahead: Grain runs a node's tasks on threads and returns the results in order."""
+"""Prefetching: Grain runs a node's tasks on background threads, and returns results in order."""
 
 import contextlib
 import itertools
@@ -18,7 +18,11 @@ _GROUP_SECONDS, _LARGEST_GROUP = 0.004, 32
 
 @contextlib.contextmanager
 def root_logger_kept() -> Iterator[None]:
-    """Importing Grain or Orbax adds a root log handler, which would disable `basicConfig`."""
+    """Restores the root logger's handlers on exit.
+
+    Importing Grain or Orbax adds a root handler, which would make the user's later call of
+    `logging.basicConfig` do nothing.
+    """
     before = list(logging.root.handlers)
     try:
         yield
@@ -27,9 +31,11 @@ def root_logger_kept() -> Iterator[None]:
 
 
 class _Outcomes:
-    """A Grain source whose items are the results of `fn` for the next few items of an iterator.
+    """Presents `map(fn, items)` as a random-access source, which Grain can read in parallel.
 
-    Handing an item between threads costs about 0.1 ms, so cheap ones travel in groups.
+    Element i holds the results for the i-th group of items. Items are taken from the iterator in
+    order, under a lock, and `fn` runs outside the lock. Handing a result between threads costs
+    about 0.1 ms, so the size of a group adapts to make it take about `_GROUP_SECONDS`.
     """
 
     def __init__(self, fn: Callable[[Any], Any], items: Iterator[Any]) -> None:
@@ -43,7 +49,10 @@ class _Outcomes:
         return sys.maxsize - 1  # Grain reads sys.maxsize as "repeats for ever"
 
     def __getitem__(self, index: int) -> tuple[list[Any], BaseException | None]:
-        """Results, and the error that came after them. Neither means the end."""
+        """Returns a group's results, and the error that cut it short, if any.
+
+        No results and no error means that the iterator has ended.
+        """
         began = time.perf_counter()
         with self._lock:
             while self._next <= index:
@@ -59,7 +68,7 @@ class _Outcomes:
         return results, failure or error
 
     def close(self) -> None:
-        """Ends the iterator now or, if a thread is inside it, when that thread comes out."""
+        """Closes the iterator. If a thread is reading from it, that thread closes it afterwards."""
         self._closed = True
         if self._lock.acquire(blocking=False):
             items, self._items = self._items, iter(())
@@ -69,6 +78,7 @@ class _Outcomes:
 
 
 def _collect(items: Iterator[Any]) -> tuple[list[Any], BaseException | None]:
+    """Returns the items up to the first error, and that error, to be raised later in order."""
     found: list[Any] = []
     try:
         found.extend(items)
@@ -80,9 +90,12 @@ def _collect(items: Iterator[Any]) -> tuple[list[Any], BaseException | None]:
 def map_ahead(
     fn: Callable[[Any], Any], items: Iterator[Any], threads: int
 ) -> Generator[Any, None, None]:
-    """`map(fn, items)` on background threads, each at most two groups of items ahead."""
+    """Yields `map(fn, items)` in order, computed ahead of time on background threads.
+
+    To bound memory, each thread works at most two groups of items ahead of the consumer.
+    """
     with root_logger_kept():
-        import grain  # late, since it imports JAX, which worker processes do without
+        import grain  # imported late because it imports JAX, which workers do not need
 
     outcomes = _Outcomes(fn, items)
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
@@ -100,13 +113,14 @@ def map_ahead(
 
 
 class Pool:
-    """The workers of one `PrefetchData`. With processes, each thread drives one of them."""
+    """The workers of one `PrefetchData`. With processes, each thread waits on one process."""
 
     def __init__(self, workers: int, processes: bool) -> None:
         self.workers = workers
         self.processes = Processes(workers) if processes else None
 
     def map(self, work: Work | None, ctx: Context, tasks: Iterator[Any]) -> Chunks:
+        """Yields `work(ctx, task)` for each task, in order. Without `work`, only reads ahead."""
         if work is None:
             return map_ahead(lambda chunk: chunk, tasks, threads=1)
         plain, processes = ctx._replace(pools=None, pool=None), self.processes
@@ -116,7 +130,7 @@ class Pool:
 
 
 class Pools:
-    """The pools of one reader, which live from pass to pass until it closes."""
+    """The worker pools of one reader, kept between passes so that processes start only once."""
 
     def __init__(self) -> None:
         self._pools: dict[Prefetch, Pool] = {}
@@ -131,7 +145,7 @@ class Pools:
 
 
 class Prefetch(Node):
-    """Has everything above it done by a pool. Positions and draws stay as they are."""
+    """Makes the nodes before it run on a worker pool. The data and its positions do not change."""
 
     def __init__(self, parent: Node, workers: int, processes: bool) -> None:
         super().__init__(parent)

@@ -1,4 +1,4 @@
-"""The nodes with one input or none. Named sources and stages are thin layers over these."""
+"""The nodes with at most one input. Most public sources and stages are thin wrappers of these."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,7 +12,10 @@ from .node import Context, Node, Stream, in_chunks
 
 
 class Table(Node):
-    """`size` datapoints, which `load` gives for any indices: as a list, or stacked."""
+    """A source of `size` datapoints with random access.
+
+    `load(indices)` returns a list of datapoints or, if `stacked`, their fields already stacked.
+    """
 
     indexed = True
 
@@ -26,7 +29,7 @@ class Table(Node):
 
 
 class Shuffle(Node):
-    """An indexed node in a new order each pass."""
+    """Reads an indexed node in a different random order for each pass."""
 
     indexed = True
 
@@ -49,9 +52,12 @@ def shuffled(node: Node, shuffle: bool) -> Node:
 
 
 class Transform(Node):
-    """Applies `fn(chunk, keys)`, which must treat each datapoint on its own.
+    """Maps `fn(chunk, keys)` over its parent's chunks.
 
-    A `random` transform gets a key for each datapoint. One that `drops` may leave rows as None.
+    `fn` must treat each datapoint independently, since the size of chunks varies. If `random`,
+    `keys` has one random key for each datapoint, and otherwise it is None. If `drops`, `fn` may
+    replace datapoints with None to remove them. `vectorised` says that `fn` has no Python loop over
+    the examples.
     """
 
     def __init__(
@@ -72,7 +78,8 @@ class Transform(Node):
         self.salt += random
         upstream, salt = parent.work, self.salt
 
-        # A closure, so that a worker process is sent these functions and no stream above them.
+        # A closure and not a method: pickling it for a worker process then sends only these
+        # functions, and not an earlier stream, which may be impossible to pickle.
         def work(ctx: Context, task: Any) -> Chunk:
             chunk: Chunk = upstream(ctx, task) if upstream else task
             if not len(chunk):
@@ -91,9 +98,11 @@ class Transform(Node):
 
 
 class Batch(Node):
-    """Groups datapoints in order.
+    """Groups consecutive datapoints into batches.
 
-    Over gaps, a batch takes the position of its last datapoint, so that a cursor still seeks.
+    Batches are normally numbered 0, 1, 2, ... After a filter, a batch's number does not tell where
+    its examples are in the source. A batch then takes the position of its last example, so that a
+    resumed run can still jump straight to the next one.
     """
 
     def __init__(
@@ -107,6 +116,7 @@ class Batch(Node):
         self.work = self._work if self.indexed else None
 
     def _keeps_tail(self, ctx: Context) -> bool:
+        """Whether the short last batch of a pass is yielded."""
         return self.remainder and not ctx.full_batches
 
     def count(self, ctx: Context) -> int:
@@ -119,6 +129,7 @@ class Batch(Node):
         return chunk.data if chunk.stacked else datapoints.stack(chunk.data)
 
     def _work(self, ctx: Context, positions: Indices) -> Chunk:
+        """Loads the batches at `positions`, or only this process's part of each."""
         inner, share = ctx.of_examples(), ctx.share
         end = self.parent.count(inner) if self.finite else 1 << 62
         if len(positions) > 1 and self.vectorised and share.parts == 1:
@@ -152,6 +163,7 @@ class Batch(Node):
 
 
 def _regroup(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:
+    """Cuts chunks of any size into chunks of exactly `size`. The last one may be shorter."""
     held: list[Chunk] = []
     missing = size
     for chunk in chunks:
@@ -167,7 +179,12 @@ def _regroup(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:
 
 
 class Rearrange(Stream):
-    """Applies `fn(datapoints, rng, ctx)`, a generator that sees the whole pass in order."""
+    """Runs a generator over a whole pass, for stages that buffer or reorder datapoints.
+
+    The generator is called as `fn(datapoints, rng, ctx)`. If `batches`, it turns examples into
+    batches, and otherwise it must yield as many datapoints as it reads. Its buffers are not saved
+    in checkpoints, so a resumed run replays the pass.
+    """
 
     def __init__(
         self,

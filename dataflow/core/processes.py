@@ -1,7 +1,8 @@
-"""Worker processes that run functions sent to them.
+"""The worker processes of `PrefetchData(processes=True)`, which run functions sent to them.
 
-They are plain subprocesses. Grain's and multiprocessing's run the user's script again, import JAX
-and outlive a killed parent; forking is unsafe once JAX has threads.
+They are plain subprocesses, because the alternatives do not suit a training run. The workers of
+Grain and of `multiprocessing` run the user's script again, import JAX and outlive a killed parent.
+Forking is unsafe once JAX has started threads.
 """
 
 import contextlib
@@ -22,7 +23,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-# A scheduler signals every process of a job. The parent decides what that means for the run.
+# A scheduler such as Slurm signals every process of a job. Workers ignore those signals, so that
+# the parent still gets data while it finishes its step and saves.
 _BOOT = f"""
 import signal, sys
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
@@ -38,7 +40,7 @@ class WorkerTraceback(Exception):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Sends a memory-mapped array, or a view of one, as its place in the file."""
+    """Pickles a memory-mapped array, or a view of one, as a reference to its file, not a copy."""
 
     def reducer_override(self, obj: Any) -> Any:
         root = obj
@@ -58,7 +60,7 @@ def _map_again(path: str, shape: Any, dtype: Any, offset: int, strides: Any) -> 
 
 
 def _send(channel: socket.socket, message: Any) -> None:
-    """Writes a pickle, then its arrays' memory as it lies."""
+    """Sends a message: its pickle, then the raw memory of its arrays, which saves copying them."""
     buffers: list[pickle.PickleBuffer] = []
     body = cloudpickle.dumps(message, protocol=5, buffer_callback=buffers.append)
     head = pickle.dumps((body, [buffer.raw().nbytes for buffer in buffers]))
@@ -68,6 +70,8 @@ def _send(channel: socket.socket, message: Any) -> None:
 
 
 def _receive(channel: socket.socket) -> Any:
+    """Reads what `_send` wrote, and returns the pickle and its array buffers."""
+
     def read(size: int) -> Any:
         block = np.empty(size, np.uint8)
         rest = block.data
@@ -82,7 +86,10 @@ def _receive(channel: socket.socket) -> Any:
 
 
 def serve(descriptor: int) -> None:
-    """A worker's life. It ends when the parent's end of its standard input closes."""
+    """The main loop of a worker: receives calls on a socket, and sends back results or errors.
+
+    The worker exits when its standard input closes, which happens however the parent ends.
+    """
 
     def end_with_parent() -> None:
         os.read(0, 1)
@@ -103,6 +110,7 @@ def serve(descriptor: int) -> None:
 
 
 def _portable(error: Exception) -> Exception:
+    """Returns the error if it survives pickling, or else a `RuntimeError` with its text."""
     try:
         pickle.loads(cloudpickle.dumps(error))
     except Exception:
@@ -111,6 +119,8 @@ def _portable(error: Exception) -> Exception:
 
 
 class _Worker:
+    """The parent's handle on one worker process. `known` has the functions that it was sent."""
+
     def __init__(self) -> None:
         self.known: set[int] = set()
         self.channel, theirs = socket.socketpair()
@@ -147,7 +157,7 @@ class _Worker:
 
 
 class Processes:
-    """`count` workers, started at the first call. Each is sent a function only once."""
+    """A pool of `count` workers, started at first use. Each is sent a function only once."""
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -157,6 +167,7 @@ class Processes:
         self._lock = threading.Lock()
 
     def call(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """Runs `fn(*args)` on the next idle worker, and waits for the result."""
         with self._lock:
             if not self._count:
                 raise RuntimeError("The worker processes were closed.")

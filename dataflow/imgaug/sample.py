@@ -13,17 +13,27 @@ Array = NDArray[Any]
 
 
 class Ragged(Exception):
-    """The images of a sample came out in different shapes, so they must go one by one."""
+    """Raised when images cannot be stacked because their shapes or dtypes differ.
+
+    `AugmentImageComponent` catches it, and augments those images one at a time.
+    """
 
 
 @dataclass(frozen=True)
 class Sample:
-    """`images` and each of `masks` are (N, H, W, C). Each of `points` holds N arrays of (x, y)."""
+    """N images of the same shape, with the masks and points that must move with them.
+
+    Attributes:
+        images: An (N, H, W, C) array.
+        masks: One (N, H, W, C) array for each mask field.
+        points: For each point field, N arrays of (x, y) rows.
+        owned: Whether nothing else refers to these arrays, so that they may be changed in place.
+    """
 
     images: Array
     masks: Sequence[Array] = field(default_factory=list)
     points: Sequence[Sequence[Array]] = field(default_factory=list)
-    owned: bool = False  # nothing else holds these arrays, so they may be changed in place
+    owned: bool = False
 
     def __len__(self) -> int:
         return len(self.images)
@@ -33,19 +43,24 @@ class Sample:
         return self.images.shape[1], self.images.shape[2]
 
     def painted(self, values: Array) -> "Sample":
-        """With new pixel values. Integer images are rounded and clipped to their type."""
+        """Replaces the pixel values but keeps the dtype, rounding and clipping for integers."""
         dtype = self.images.dtype
         if dtype.kind in "iu":
             values = np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
         return self.showing(values.astype(dtype, copy=False))
 
     def showing(self, images: Array) -> "Sample":
+        """Replaces the images with `images`, in whatever dtype those have."""
         return Sample(images, self.masks, self.points)
 
     def moved(
         self, pixels: Callable[[Array, bool], Array], points: Callable[[int, Array], Array]
     ) -> "Sample":
-        """After `pixels(array, is_mask)` and `points(example, xy)` have moved everything alike."""
+        """Applies one geometric change to the images, the masks and the points.
+
+        `pixels(array, is_mask)` transforms a stack of images or masks. `points(index, xy)`
+        transforms the points of the example at `index`.
+        """
         return Sample(
             pixels(self.images, False),
             [pixels(mask, True) for mask in self.masks],
