@@ -1,4 +1,10 @@
-"""Data pipelines whose output depends only on the seed and the position."""
+"""Data pipelines whose output depends only on the seed and the position.
+
+A dataflow is an iterable of datapoints. Build one from a source, such as `DataFromArrays`, and wrap
+it in stages, such as `MapData` and `BatchData`. A pass is one trip through all of its datapoints.
+Wherever a stage takes a dataflow, a list or any other object with `__len__` and `__getitem__` works
+too.
+"""
 
 from . import dataset, imgaug
 from .base import DataFlow

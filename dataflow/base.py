@@ -1,4 +1,4 @@
-"""`DataFlow`, and how users' own classes become nodes."""
+"""`DataFlow`, and the adapters that turn a user's dataset into a node of the pipeline."""
 
 import contextlib
 import contextvars
@@ -19,25 +19,46 @@ from .core.node import Context, Node, Stream, in_chunks
 from .core.pool import Pools
 from .core.primitives import Table
 
-# While a user's stream runs, its own `for` loops over other flows take their passes from here.
+# A user's `__iter__` may loop over other dataflows. While it runs, this gives each such loop a
+# context derived from the outer seed and pass, so that the inner data is reproducible too.
 _enclosing: contextvars.ContextVar[Iterator[Context]] = contextvars.ContextVar("enclosing")
-_MOST_COPIED = 1 << 26  # bytes
+_MOST_COPIED = 1 << 26  # bytes; a stream's larger arrays are shared between passes, read-only
 
 
 class DataFlow:
-    """A source of datapoints. Each `for` loop over it reads the next pass.
+    """The base class of all dataflows. Each `for` loop over one reads its next pass.
 
-    A subclass defines either `__len__` and `__getitem__`, or `__iter__` for one pass. A stream
-    draws from `self.rng`, may define `__len__`, and may define `state_dict` and
-    `load_state_dict` to resume without replay. Each pass runs on a copy of the object, with
-    its own lists, dicts and arrays.
+    To write your own source, subclass it in one of two ways:
+
+    - Define `__len__` and `__getitem__` if any datapoint can be loaded by its index. Such a source
+      can be shuffled with `DataFromList`, loaded in parallel and resumed at once.
+    - Define `__iter__`, which yields one pass, if the data can only be read in order. This is
+      called a stream. It may also define `__len__`. Take random numbers from `self.rng`, so that
+      the run can be reproduced.
+
+    A resumed run reads a stream's current pass again up to the saved position. To avoid that,
+    define `state_dict()` and `load_state_dict(state)`, and update the state before each `yield`.
+
+    Stages and trainers run each pass of a stream on a copy of the object that has its own lists,
+    dicts, sets and arrays. Shuffling one of them in place therefore does not affect other passes.
+
+    Example:
+        >>> from flowtrain.dataflow import BatchData, DataFlow
+        >>> class Squares(DataFlow):
+        ...     def __len__(self):
+        ...         return 4
+        ...
+        ...     def __getitem__(self, index):
+        ...         return {"x": index, "y": index**2}
+        >>> [batch["y"].tolist() for batch in BatchData(Squares(), 2)]
+        [[0, 1], [4, 9]]
     """
 
     _passes = 0
 
     @cached_property
     def rng(self) -> np.random.Generator:
-        """In `__iter__`, a generator that depends only on the seed and the pass."""
+        """The random generator to use in `__iter__`. It depends only on the seed and the pass."""
         return generator(0)
 
     def __iter__(self) -> Iterator[Any]:
@@ -54,9 +75,10 @@ def _one_pass(node: Node, ctx: Context) -> Iterator[Any]:
 
 
 class Stage(DataFlow):
-    """A built-in source or stage: a name for a node."""
+    """The base class of the built-in sources and stages. It wraps the `Node` that does the work."""
 
-    _encoded: Node | None = None  # the same flow with its images not yet decoded
+    # The same dataflow with its images not yet decoded, so that a crop can decode less of them.
+    _encoded: Node | None = None
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -75,7 +97,7 @@ class Stage(DataFlow):
 
 
 def node_of(ds: Any) -> Node:
-    """The node for anything that may stand where a dataflow is expected."""
+    """Returns the node for `ds`, which is a stage, a user's stream or an indexable object."""
     if isinstance(ds, DataFlow) and type(ds).__iter__ is not DataFlow.__iter__:
         return UserStream(ds)
     if isinstance(ds, Stage):
@@ -84,6 +106,7 @@ def node_of(ds: Any) -> Node:
 
 
 def indexable(items: Any, allow_none: bool = False) -> Table:
+    """Wraps an object with `__len__` and `__getitem__` as a node. Its items are copied."""
     if isinstance(items, Mapping | str | bytes | type) or not (
         hasattr(items, "__len__") and hasattr(items, "__getitem__")
     ):
@@ -109,7 +132,7 @@ def indexable(items: Any, allow_none: bool = False) -> Table:
 
 
 class UserStream(Stream):
-    """A `DataFlow` with its own `__iter__`."""
+    """The node that reads a `DataFlow` subclass with its own `__iter__`."""
 
     def __init__(self, flow: Any) -> None:
         super().__init__()
@@ -134,7 +157,7 @@ class UserStream(Stream):
         return self._run(ctx, state, width)
 
     def _try_resuming(self, ctx: Context) -> None:
-        """Warns now, not after a restart, if the saved state does not lead to the next item."""
+        """Warns at the start of a run if restoring `state_dict` gives the wrong next datapoint."""
         start = list(itertools.islice(self._run(ctx, None, 1), 2))
         if len(start) < 2:
             return
@@ -148,6 +171,7 @@ class UserStream(Stream):
             )
 
     def _run(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
+        """Runs one pass on a copy of the user's object, from `state` if one is given."""
         flow = copy.copy(self.flow)
         vars(flow).update({name: _own(value) for name, value in vars(flow).items()})
         flow.rng = generator(ctx.key(self.salt))
@@ -157,10 +181,11 @@ class UserStream(Stream):
         scope = contextvars.Context()
         inner = Context(ctx.seed, ctx.pass_num)
         scope.run(_enclosing.set, (inner.branch(number) for number in itertools.count()))
-        # Copied as they come, since a generator may yield the same buffer again and again.
+        # Copy each datapoint at once, since a generator may refill and yield the same buffer.
         chunks = in_chunks(map(datapoints.private_copy, scope.run(iter, flow)), width)
         for chunk, _ in iter(lambda: scope.run(next, chunks, None), None):
-            # After a short chunk the stream has ended, and may have reset itself for a new pass.
+            # A short chunk means that the stream has ended. It may then have reset itself for the
+            # next pass, so its state is not saved.
             if self.resumable and len(chunk) == width:
                 own = copy.deepcopy(flow.state_dict())
                 yield chunk, {"rng": flow.rng.bit_generator.state, "flow": own}
@@ -169,7 +194,10 @@ class UserStream(Stream):
 
 
 def _own(value: Any) -> Any:
-    """An attribute for one pass, so that shuffling it in place leaves the other passes alone."""
+    """Copies an attribute for one pass, so that changing it in place cannot affect other passes.
+
+    Memory maps and large arrays cost too much to copy, so they become read-only views instead.
+    """
     if isinstance(value, np.ndarray) and (
         value.nbytes > _MOST_COPIED or isinstance(value, np.memmap)
     ):

@@ -1,4 +1,4 @@
-"""Stages that hold datapoints back: to shuffle, to bucket or to cache them."""
+"""Stages that keep datapoints in memory in order to shuffle, bucket or cache them."""
 
 import bisect
 import threading
@@ -19,7 +19,22 @@ from .core.primitives import Rearrange, shuffled
 
 
 class LocallyShuffleData(Stage):
-    """Shuffles a stream through a buffer of `buffer_size` datapoints, emptied after each pass."""
+    """Shuffles approximately, through a buffer, for data that can only be read in order.
+
+    Once the buffer is full, each new datapoint replaces a random one in it, which is yielded. The
+    buffer is emptied at the end of each pass, so a pass has each datapoint exactly once. If the
+    source has a `shuffle` argument, prefer it: it shuffles fully and resumes without rereading.
+
+    Args:
+        ds: The input dataflow.
+        buffer_size: How many datapoints to keep in memory. A larger buffer mixes better.
+
+    Example:
+        >>> from flowtrain.dataflow import LocallyShuffleData
+        >>> shuffled = list(LocallyShuffleData(range(8), buffer_size=4))
+        >>> shuffled == list(range(8)), sorted(shuffled)
+        (False, [0, 1, 2, 3, 4, 5, 6, 7])
+    """
 
     def __init__(self, ds: Any, buffer_size: int) -> None:
         size = checks.whole_number("buffer_size", buffer_size)
@@ -39,17 +54,31 @@ class LocallyShuffleData(Stage):
 
 
 class BucketByLength(Stage):
-    """Batches sequences of like length, each padded to the least of `lengths` that holds it.
+    """Batches sequences of similar length together, so that little compute goes on padding.
 
-    The step compiles once for each length. `pad` maps each field to pad to its padding value; the
-    first of them decides the bucket. `mask` names a new boolean field that is true on its real
-    entries. Each bucket's last batch may be short, as with `BatchData`.
+    Use it in place of `BatchData`. Each sequence is padded to the shortest of `lengths` that fits
+    it, and a batch is yielded whenever one of these buckets is full. JAX compiles the training step
+    once for each length, so keep the list short.
 
-    Examples:
-        >>> points = [{"ids": [7]}, {"ids": [8, 9]}]
-        >>> ds = BucketByLength(points, 2, [4], pad={"ids": 0}, mask="real")
-        >>> [(batch["ids"].tolist(), int(batch["real"].sum())) for batch in ds]
-        [([[7, 0, 0, 0], [8, 9, 0, 0]], 3)]
+    Args:
+        ds: The input dataflow, of single examples.
+        batch_size: The global batch size.
+        lengths: The padded length of each bucket. A sequence longer than all of them is an error.
+        pad: Maps each field that needs padding to its padding value. The length of the first of
+            these fields chooses the bucket.
+        mask: The name of a boolean field to add. It is True on the first field's real entries and
+            False on its padding. This needs datapoints that are dicts.
+        remainder: Whether to yield each bucket's short last batch at the end of a pass. Training
+            skips these batches either way.
+
+    Example:
+        >>> from flowtrain.dataflow import BucketByLength
+        >>> points = [{"ids": [1]}, {"ids": [2, 3, 4]}, {"ids": [5, 6]}]
+        >>> ds = BucketByLength(points, 2, lengths=[2, 4], pad={"ids": 0}, mask="real")
+        >>> for batch in ds:
+        ...     print(batch["ids"].tolist(), batch["real"].tolist())
+        [[1, 0], [5, 6]] [[True, False], [True, True]]
+        [[2, 3, 4, 0]] [[True, True, True, False]]
     """
 
     def __init__(
@@ -87,6 +116,7 @@ class BucketByLength(Stage):
 def _padded(
     point: Any, limits: list[int], pad: Mapping[Field, Any], mask: str | None
 ) -> tuple[int, Any]:
+    """Returns the length of the datapoint's bucket, and the datapoint padded to that length."""
     sequences = {key: np.asarray(datapoints.get_field(point, key)) for key in pad}
     length = len(next(iter(sequences.values())))
     limit = limits[min(bisect.bisect_left(limits, length), len(limits) - 1)]
@@ -108,6 +138,8 @@ def _padded(
 
 
 class _Cache(Node):
+    """The node of `CacheData`: it reads its parent once, then gives random access to the result."""
+
     indexed = True
 
     def __init__(self, parent: Node) -> None:
@@ -121,7 +153,7 @@ class _Cache(Node):
         self._rows: dict[bool, list[Any]] = {}
 
     def _stored(self, ctx: Context) -> list[Any]:
-        """The cached rows: all of them, or for training those that are not short batches."""
+        """Returns the datapoints, reading them at first use. Training gets no short batches."""
         if not self._rows:
             with self._lock:
                 self._rows = self._rows or self._fill(ctx)
@@ -150,7 +182,26 @@ class _Cache(Node):
 class CacheData(Stage):
     """Reads one pass into memory at first use, and serves every pass from there.
 
-    The order and draws before it are frozen, whatever the seed: shuffle here, and augment after.
+    Use it after costly work that is the same in every pass, such as decoding and resizing. The
+    stages before it run with seed 0, whatever the trainer's seed, and their shuffles and random
+    augmentations are frozen into the cache. So shuffle with this stage, and augment after it.
+
+    Args:
+        ds: The input dataflow. It must not be endless, and one pass must fit in memory.
+        shuffle: Whether to shuffle the cached datapoints anew for each pass.
+
+    Example:
+        >>> from flowtrain.dataflow import CacheData, MapData
+        >>> def load(name):
+        ...     print("loading", name)
+        ...     return name.upper()
+        >>> ds = CacheData(MapData(["a", "b"], load))
+        >>> list(ds)
+        loading a
+        loading b
+        ['A', 'B']
+        >>> list(ds)  # nothing is loaded again
+        ['A', 'B']
     """
 
     def __init__(self, ds: Any, shuffle: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""Stages that repeat, resize and merge flows."""
+"""Stages that repeat a dataflow, set its length, or combine several dataflows."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,21 @@ def _nodes(stage: str, flows: Sequence[Any]) -> list[Node]:
 
 
 class RepeatedData(Stage):
-    """`num` passes of `ds` as one pass, each with its own order and draws; -1 repeats for ever."""
+    """Joins several passes of a dataflow into one longer pass.
+
+    Each repetition has its own shuffle and its own random augmentations. A trainer starts a new
+    pass by itself whenever one ends, so training for many epochs does not need this stage.
+
+    Args:
+        ds: The input dataflow.
+        num: How many times to repeat it, or -1 to repeat for ever. An endless dataflow has no
+            length, so training on it needs `steps_per_epoch`.
+
+    Example:
+        >>> from flowtrain.dataflow import RepeatedData
+        >>> list(RepeatedData([1, 2, 3], 2))
+        [1, 2, 3, 1, 2, 3]
+    """
 
     def __init__(self, ds: Any, num: int) -> None:
         super().__init__(
@@ -29,14 +43,23 @@ class RepeatedData(Stage):
 
 
 class FixedSizeData(Stage):
-    """Passes of exactly `size` datapoints. Each goes on where the one before it stopped.
+    """Makes each pass exactly `size` datapoints long.
 
-    A stream of unknown length is started afresh for each pass instead.
+    Each pass continues where the previous one stopped, and starts the input again when it runs out,
+    so all of the input is used in turn. The exception is a stream of unknown length, which starts
+    from its beginning for each pass.
 
-    Examples:
+    Args:
+        ds: The input dataflow.
+        size: The number of datapoints in a pass. It may be more or less than the input's length.
+
+    Example:
+        >>> from flowtrain.dataflow import FixedSizeData
         >>> ds = FixedSizeData([0, 1, 2], 2)
-        >>> [x for x in ds], [x for x in ds]
-        ([0, 1], [2, 0])
+        >>> list(ds)
+        [0, 1]
+        >>> list(ds)
+        [2, 0]
     """
 
     def __init__(self, ds: Any, size: int) -> None:
@@ -44,18 +67,39 @@ class FixedSizeData(Stage):
 
 
 class ConcatData(Stage):
-    """One pass of each flow, one after another."""
+    """Yields one pass of each dataflow, one after another.
+
+    To interleave them instead, use `RandomChooseData`.
+
+    Args:
+        flows: A list of one or more dataflows.
+
+    Example:
+        >>> from flowtrain.dataflow import ConcatData
+        >>> list(ConcatData([[1, 2], [10, 20, 30]]))
+        [1, 2, 10, 20, 30]
+    """
 
     def __init__(self, flows: Sequence[Any]) -> None:
         super().__init__(Concat(*_nodes("ConcatData", flows)))
 
 
 class JoinData(Stage):
-    """Datapoints with the fields of one from each flow, until the shortest flow ends.
+    """Reads dataflows side by side, like `zip`, and merges their datapoints into one.
 
-    Examples:
-        >>> list(JoinData([[{"a": 1}], [{"b": 2}]]))
-        [{'a': 1, 'b': 2}]
+    A pass ends when the shortest dataflow ends. Shuffled inputs are shuffled independently of each
+    other, so their datapoints do not stay paired.
+
+    Args:
+        flows: A list of one or more dataflows. Either all yield dicts, which are merged and must
+            not share keys, or all yield lists or tuples, which are concatenated into a list.
+
+    Example:
+        >>> from flowtrain.dataflow import JoinData
+        >>> labelled = [{"x": 1, "y": 0}, {"x": 2, "y": 1}]
+        >>> unlabelled = [{"u": 7}, {"u": 8}, {"u": 9}]
+        >>> list(JoinData([labelled, unlabelled]))
+        [{'x': 1, 'y': 0, 'u': 7}, {'x': 2, 'y': 1, 'u': 8}]
     """
 
     def __init__(self, flows: Sequence[Any]) -> None:
@@ -80,10 +124,23 @@ def _merged(points: Sequence[Any]) -> Any:
 
 
 class RandomChooseData(Stage):
-    """Mixes flows by weight: `RandomChooseData([(web, 0.8), (books, 0.2)])`.
+    """Mixes several dataflows in a random order, in proportion to their weights.
 
-    A pass has `size` datapoints, by default as many as all flows together, and each flow gives
-    its exact share of them. No datapoint comes again before the rest of its flow has come.
+    The proportions are exact in each pass, up to rounding, and not only on average. Each input
+    continues where it stopped, as in `FixedSizeData`, so none of its datapoints is repeated until
+    all the others have been used.
+
+    Args:
+        flows: A list of `(dataflow, weight)` pairs. The weights need not add up to 1.
+        size: The number of datapoints in a pass. By default, the sum of the inputs' lengths. It is
+            required if an input has no length.
+
+    Example:
+        >>> from flowtrain.dataflow import RandomChooseData
+        >>> web, books = ["web"] * 100, ["book"] * 100
+        >>> mixed = list(RandomChooseData([(web, 0.8), (books, 0.2)], size=10))
+        >>> mixed.count("web"), mixed.count("book")
+        (8, 2)
     """
 
     def __init__(self, flows: Sequence[tuple[Any, float]], size: int | None = None) -> None:
@@ -103,6 +160,7 @@ class RandomChooseData(Stage):
 
 
 def _shares(weights: Sequence[float], size: int) -> list[int]:
+    """Divides `size` into whole numbers that are in proportion to `weights`."""
     ends = np.rint(np.cumsum(weights) / np.sum(weights) * size).astype(int)
     shares: list[int] = np.diff(ends, prepend=0).tolist()
     for weight, share in zip(weights, shares, strict=True):

@@ -1,4 +1,4 @@
-"""Stages for looking at a flow."""
+"""Stages for inspecting a dataflow and measuring its speed."""
 
 import itertools
 import time
@@ -15,7 +15,24 @@ from .core.primitives import Transform
 
 
 class PrintData(Stage):
-    """Prints the fields of the first `num` datapoints that pass through, and changes nothing."""
+    """Prints the fields of the first datapoints that pass through, and changes nothing.
+
+    Arrays are shown by their dtype, shape and range, which helps to catch a wrong layout or scale.
+
+    Args:
+        ds: The dataflow to inspect.
+        num: How many datapoints to print. Later passes do not start the count again.
+        name: A label for the output, to tell several `PrintData` stages apart.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import PrintData
+        >>> point = {"image": np.array([[0, 64], [128, 255]], np.uint8), "label": 3}
+        >>> points = list(PrintData([point], name="train"))
+        train: datapoint 1
+          image: uint8[2, 2] in [0, 255]
+          label: int 3
+    """
 
     def __init__(self, ds: Any, num: int = 1, name: str = "PrintData") -> None:
         numbers = list(range(checks.whole_number("num", num), 0, -1))
@@ -42,7 +59,22 @@ def _describe(point: Any) -> str:
 
 
 class TestDataSpeed(Stage):
-    """`TestDataSpeed(ds).start()` times `size` datapoints, after `warmup` more."""
+    """Measures how fast a dataflow is with no model attached. Call `start` to run the test.
+
+    Use it to find out whether training is waiting for data. After `BatchData`, a datapoint is a
+    whole batch, so the result is in batches per second.
+
+    Args:
+        ds: The dataflow to time.
+        size: The largest number of datapoints to time.
+        warmup: How many datapoints to read before the clock starts, so that one-off costs such as
+            starting workers are left out.
+
+    Example:
+        >>> from flowtrain.dataflow import FakeData, TestDataSpeed
+        >>> speed = TestDataSpeed(FakeData({"x": [8]}), size=100).start()  # doctest: +ELLIPSIS
+        100 datapoints in ... s: ... a second
+    """
 
     __test__ = False  # for pytest, which would collect it from a user's test module
 

@@ -19,7 +19,10 @@ _EXTENSIONS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"
 
 
 class _SkipDamaged(Node):
-    """Drops the rows that are errors. It runs in the reader's process, to keep one tally."""
+    """Logs and drops unreadable images, which arrive as `(path, reason)` instead of a dict.
+
+    It runs in the main process, not in the workers, so that there is one list of skipped files.
+    """
 
     dense = False
 
@@ -43,10 +46,28 @@ class _SkipDamaged(Node):
 
 
 class ImageFromFile(Stage):
-    """Yields `{"image": uint8[H, W, 3]}` for each path, upright and RGB, and any "label".
+    """Reads image files, and yields `{"image": uint8[H, W, 3]}` for each.
 
-    A damaged file, or one of more than `max_pixels`, is an error that names it. With
-    `skip_damaged` it is left out and listed in `skipped`, and the flow is counted like a filter.
+    Images are converted to RGB and turned upright according to their EXIF tag. This needs the
+    `images` extra.
+
+    Args:
+        paths: The image files.
+        shuffle: Whether to shuffle the files anew for each pass.
+        labels: One label for each path. If given, each datapoint also has a "label".
+        skip_damaged: By default, a damaged or oversized file raises an error that names it. If
+            True, it is logged, left out and listed in `skipped`. Finding the length of the dataflow
+            then takes one pass over the files.
+        max_pixels: The largest width times height to accept. It is checked in the file's header,
+            before decoding can use up the memory.
+
+    Example:
+        >>> from PIL import Image
+        >>> from flowtrain.dataflow import ImageFromFile
+        >>> Image.new("RGB", (6, 4), "red").save("red.png")
+        >>> (point,) = ImageFromFile(["red.png"], labels=[7])
+        >>> point["image"].shape, point["image"][0, 0].tolist(), int(point["label"])
+        ((4, 6, 3), [255, 0, 0], 7)
     """
 
     def __init__(
@@ -94,15 +115,38 @@ class ImageFromFile(Stage):
 
     @property
     def skipped(self) -> dict[str, str]:
-        """The files skipped so far, each with the reason."""
+        """Maps the path of each file that was skipped so far to the reason."""
         return dict(getattr(self._node, "skipped", {}))
 
 
 class ImageFolder(ImageFromFile):
-    """Images with their "label", from one subfolder for each class.
+    """Reads a classification dataset that has one subfolder of images for each class.
 
-    Labels number the subfolders in the sorted order of `classes`. Pass the training set's
-    `classes` to a validation set that may lack some. Other arguments are `ImageFromFile`'s.
+    Datapoints are `{"image": uint8[H, W, 3], "label": int32}`, decoded as by `ImageFromFile`.
+    Images are found by their extension, at any depth. Hidden files and folders are ignored.
+
+    Args:
+        root: The folder that holds the subfolders, as in `root/cat/1.jpg`.
+        shuffle: Whether to shuffle the images anew for each pass.
+        classes: The class names, in label order. By default, the subfolders in sorted order. Give a
+            validation set the training set's `classes`, so that the labels agree even if it lacks
+            some classes.
+        skip_damaged: Whether to log and leave out unreadable files instead of raising an error.
+        max_pixels: The largest width times height to accept.
+
+    Attributes:
+        classes: The class names. A label is an index into this list.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from PIL import Image
+        >>> from flowtrain.dataflow import ImageFolder
+        >>> for name in ("dog", "cat"):
+        ...     Path("pets", name).mkdir(parents=True, exist_ok=True)
+        ...     Image.new("RGB", (8, 8)).save(f"pets/{name}/1.png")
+        >>> ds = ImageFolder("pets")
+        >>> ds.classes, [int(point["label"]) for point in ds]
+        (['cat', 'dog'], [0, 1])
     """
 
     def __init__(
@@ -142,7 +186,7 @@ def subfolders(root: Path) -> list[str]:
 
 
 def by_class(root: Path, classes: Sequence[str] | None) -> tuple[list[str], Any, list[str]]:
-    """The paths under `root`, their labels, and the classes that the labels number."""
+    """Returns the image paths under `root`, their labels, and the class names in label order."""
     present = subfolders(root)
     numbers = {name: number for number, name in enumerate(present if classes is None else classes)}
     if unknown := [name for name in present if name not in numbers]:

@@ -1,7 +1,8 @@
 """ArrayRecord files: many small datapoints in one file, with random access.
 
-A record is MessagePack. Extension 1 is an array, `[dtype, shape, bytes]`; 2 is a NumPy scalar in
-the same form; 3 is a tuple. Reading runs no pickled code.
+Each record is one datapoint, encoded as MessagePack, so reading runs no pickled code. Three
+MessagePack extension types are used: 1 is an array, stored as `[dtype, shape, bytes]`; 2 is a NumPy
+scalar in the same form; 3 is a tuple.
 """
 
 import contextlib
@@ -60,7 +61,27 @@ def _from_extension(code: int, data: bytes) -> Any:
 
 
 def write_array_record(ds: Any, path: StrPath) -> int:
-    """Packs pass 0 of `ds` into a new file, which appears only when whole. Returns the count."""
+    """Writes one pass of a dataflow to a new ArrayRecord file, for `DataFromArrayRecord` to read.
+
+    Use it to pack many small files into one, or to do costly preprocessing only once. The file gets
+    its name only when it is complete, so an interrupted call never leaves a truncated dataset.
+
+    Args:
+        ds: The dataflow. Its first pass, with seed 0, is written. Fields may be numbers, strings,
+            bytes and NumPy arrays, or lists, tuples and dicts of those.
+        path: The file to create. Missing parent folders are created too.
+
+    Returns:
+        The number of datapoints written.
+
+    Raises:
+        FileExistsError: If `path` exists already.
+
+    Example:
+        >>> from flowtrain.dataflow import write_array_record
+        >>> write_array_record([{"text": "good"}, {"text": "bad"}], "reviews.array_record")
+        2
+    """
     from array_record.python.array_record_module import ArrayRecordWriter
 
     target, count = Path(path).expanduser(), 0
@@ -81,9 +102,21 @@ def write_array_record(ds: Any, path: StrPath) -> int:
 
 
 class DataFromArrayRecord(Stage):
-    """The datapoints of one or more files from `write_array_record`.
+    """Reads datapoints from ArrayRecord files, such as those that `write_array_record` makes.
 
-    For files from another writer, `decode` turns a record's bytes into a datapoint.
+    Records are read from disk as they are needed, so the files may be larger than memory.
+
+    Args:
+        paths: One file, or several that are read as one dataset.
+        shuffle: Whether to shuffle the records, across all files, anew for each pass.
+        decode: For files from another writer: a function from a record's bytes to a datapoint.
+
+    Example:
+        >>> from flowtrain.dataflow import DataFromArrayRecord, write_array_record
+        >>> write_array_record([{"ids": [4, 2]}, {"ids": [7]}], "tokens.array_record")
+        2
+        >>> list(DataFromArrayRecord("tokens.array_record"))
+        [{'ids': [4, 2]}, {'ids': [7]}]
     """
 
     def __init__(

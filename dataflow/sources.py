@@ -1,4 +1,4 @@
-"""Where data comes from: memory, users' objects and functions."""
+"""Sources: dataflows that read from arrays, lists, generators and other objects in memory."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,13 +17,22 @@ from .core.primitives import Table, Transform, shuffled
 
 
 class DataFromArrays(Stage):
-    """The rows of arrays that share their first axis, given as a dict, list or tuple.
+    """Yields the rows of arrays that have one row for each example.
 
-    Memory-mapped arrays stay on disk.
+    This is the quickest source, because a whole batch is gathered with one NumPy indexing operation
+    for each field.
 
-    Examples:
-        >>> [int(point["x"]) for point in DataFromArrays({"x": np.arange(3)})]
-        [0, 1, 2]
+    Args:
+        arrays: A dict, list or tuple of arrays whose first axes have the same length. Each
+            datapoint has the same structure. Memory-mapped arrays stay on disk.
+        shuffle: Whether to shuffle the rows anew for each pass.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import DataFromArrays
+        >>> ds = DataFromArrays({"x": np.array([[1, 2], [3, 4]]), "y": np.array([0, 1])})
+        >>> [(point["x"].tolist(), int(point["y"])) for point in ds]
+        [([1, 2], 0), ([3, 4], 1)]
     """
 
     def __init__(self, arrays: Any, shuffle: bool = False) -> None:
@@ -43,10 +52,24 @@ class DataFromArrays(Stage):
 
 
 class DataFromList(Stage):
-    """The items of a list or of anything with `__len__` and `__getitem__`.
+    """Yields the items of a list, or of any object with `__len__` and `__getitem__`.
 
-    That includes Hugging Face and PyTorch datasets and a Grain `MapDataset`. With `drops`, items
-    that are None, as a filtered `MapDataset` gives, are skipped.
+    That includes Hugging Face and PyTorch datasets and a Grain `MapDataset`. Items are loaded as
+    they are needed. Their arrays and lists are copied, so later stages may change them in place.
+
+    Args:
+        items: The datapoints.
+        shuffle: Whether to shuffle the items anew for each pass.
+        drops: Whether to skip items that are None, as a filtered `MapDataset` gives. Finding the
+            length then takes one pass. If False, such an item is an error.
+
+    Example:
+        >>> from flowtrain.dataflow import DataFromList
+        >>> ds = DataFromList(list("abcdef"), shuffle=True)
+        >>> "".join(ds)
+        'acfdbe'
+        >>> "".join(ds)  # the next pass has another order
+        'bfdcae'
     """
 
     def __init__(self, items: Any, shuffle: bool = False, *, drops: bool = False) -> None:
@@ -55,6 +78,8 @@ class DataFromList(Stage):
 
 
 class _Generated(DataFlow):
+    """Adapts a generator function to a `DataFlow`. It gets `rng` if it has a required argument."""
+
     def __init__(self, fn: Callable[..., Iterable[Any]], size: int | None) -> None:
         self.fn, self.size = fn, size
         self.takes_rng = any(
@@ -72,9 +97,26 @@ class _Generated(DataFlow):
 
 
 class DataFromGenerator(Stage):
-    """What `fn()` or `fn(rng)` yields. It is called anew for each pass.
+    """Yields what a generator function yields. The function is called again for each pass.
 
-    `size` declares the length of a pass; without it, training needs `steps_per_epoch`.
+    Use it for data that can only be read in order. A resumed run reads the current pass again up to
+    the saved position. To avoid that, subclass `DataFlow` and define `state_dict` and
+    `load_state_dict`.
+
+    Args:
+        fn: A function that returns an iterable of datapoints. If it has a required argument, it is
+            called as `fn(rng)` with a `np.random.Generator` that depends only on the seed and the
+            pass. Otherwise it is called as `fn()`.
+        size: The number of datapoints in a pass. Without it the dataflow has no length, and
+            training needs `steps_per_epoch`.
+
+    Example:
+        >>> from flowtrain.dataflow import DataFromGenerator
+        >>> def words():
+        ...     yield from "to be or not".split()
+        >>> ds = DataFromGenerator(words, size=4)
+        >>> len(ds), list(ds)
+        (4, ['to', 'be', 'or', 'not'])
     """
 
     def __init__(self, fn: Callable[..., Iterable[Any]], size: int | None = None) -> None:
@@ -85,8 +127,10 @@ class DataFromGenerator(Stage):
 
 
 class _PerPass(Node):
-    dense = False  # nothing is known of a pass before it is made
-    salt = 1 << 20  # beyond any that the flow of a pass uses
+    """The node of `DataFromPasses`: it builds a new pipeline for each pass and reads from that."""
+
+    dense = False  # a later pass may use a pipeline with a filter
+    salt = 1 << 20  # so that later stages never share a random key with a pass's own stages
 
     def __init__(self, fn: Callable[[int], Any]) -> None:
         super().__init__()
@@ -103,14 +147,21 @@ class _PerPass(Node):
 
 
 class DataFromPasses(Stage):
-    """A different flow for each pass: `fn(pass_number)` returns a dataflow or a list.
+    """Uses a different dataflow for each pass, as in a curriculum or progressive resizing.
 
-    Passes count from 0, and the length is that of pass 0.
+    `len` of the result is the length of pass 0, even if later passes differ.
 
-    Examples:
+    Args:
+        fn: Takes the number of the pass, counted from 0, and returns a dataflow or a list. It may
+            be called more than once with the same number, and should give the same data each time.
+
+    Example:
+        >>> from flowtrain.dataflow import DataFromPasses
         >>> curriculum = DataFromPasses(lambda number: list(range(number + 2)))
-        >>> [point for point in curriculum], [point for point in curriculum]
-        ([0, 1], [0, 1, 2])
+        >>> list(curriculum)
+        [0, 1]
+        >>> list(curriculum)
+        [0, 1, 2]
     """
 
     def __init__(self, fn: Callable[[int], Any]) -> None:
@@ -119,11 +170,28 @@ class DataFromPasses(Stage):
 
 
 class FakeData(Stage):
-    """`size` random datapoints, from a dict or list of shapes.
+    """Yields random arrays, for trying out or timing a model without a dataset.
 
-    Values are uniform in `domain`, whose upper end is left out. `dtype` and `domain` are each one
-    value, or a dict or list like `shapes`. Without `random`, one datapoint is repeated, which
-    takes loading out of a measurement.
+    Args:
+        shapes: The shape of each field, as a dict or a list. Datapoints have the same structure.
+        size: The number of datapoints in a pass.
+        random: Whether to draw new values for each datapoint. If False, one datapoint is repeated,
+            which takes the cost of making data out of a speed measurement.
+        dtype: One dtype for all fields, or a dict or list like `shapes` with one for each field.
+        domain: A tuple `(low, high)`: values are uniform from `low` up to, but not including,
+            `high`. Give one tuple for all fields, or a dict or list of tuples like `shapes`.
+
+    Example:
+        >>> from flowtrain.dataflow import BatchData, FakeData
+        >>> ds = FakeData(
+        ...     {"image": [28, 28, 1], "label": []},
+        ...     size=8,
+        ...     dtype={"image": "float32", "label": "int32"},
+        ...     domain={"image": (0, 1), "label": (0, 10)},
+        ... )
+        >>> (batch,) = BatchData(ds, 8)
+        >>> batch["image"].shape, batch["label"].shape, batch["label"].dtype.name
+        ((8, 28, 28, 1), (8,), 'int32')
     """
 
     def __init__(

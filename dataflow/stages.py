@@ -1,4 +1,4 @@
-"""Stages that map, batch and prefetch one flow."""
+"""Stages that map, batch and prefetch a dataflow."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -26,12 +26,19 @@ def _checked(rows: list[Any], drops: bool) -> list[Any]:
 
 
 class MapData(Stage):
-    """Applies `fn` to each datapoint; a result of None drops it.
+    """Applies a function to each datapoint. Returning None drops the datapoint.
 
-    A flow that may drop is read once to learn its length. `drops=False` promises that `fn` never
-    returns None, which spares that.
+    Since `fn` might drop datapoints, the length of the result is found by reading one whole pass.
+    If `fn` never returns None, pass `drops=False` to skip that. For a function that needs random
+    numbers, use `RandomMapData`.
 
-    Examples:
+    Args:
+        ds: The input dataflow.
+        fn: Takes a datapoint and returns the new datapoint, or None to drop it.
+        drops: Whether `fn` may return None. If False, a result of None is an error.
+
+    Example:
+        >>> from flowtrain.dataflow import MapData
         >>> list(MapData([1, 2, 3], lambda x: 10 * x if x != 2 else None))
         [10, 30]
     """
@@ -46,7 +53,29 @@ class MapData(Stage):
 
 
 class RandomMapData(Stage):
-    """`MapData` with `fn(datapoint, rng)`. Each datapoint of each pass has its own generator."""
+    """Like `MapData`, for a function that needs random numbers.
+
+    Each datapoint of each pass gets its own generator, derived from the seed and its position. The
+    results are therefore the same with any number of workers and after a resume, which would not be
+    true of `np.random` or of a generator shared between calls.
+
+    Args:
+        ds: The input dataflow.
+        fn: Called as `fn(datapoint, rng)` with a `np.random.Generator`. Returns the new datapoint,
+            or None to drop it.
+        drops: Whether `fn` may return None. False avoids reading a pass to find the length.
+
+    Example:
+        >>> from flowtrain.dataflow import RandomMapData
+        >>> def add_noise(x, rng):
+        ...     return x + rng.normal()
+        >>> ds = RandomMapData([0.0, 0.0], add_noise, drops=False)
+        >>> first_pass, second_pass = list(ds), list(ds)
+        >>> first_pass == second_pass  # each pass has new noise
+        False
+        >>> first_pass == list(RandomMapData([0.0, 0.0], add_noise))  # but it is reproducible
+        True
+    """
 
     def __init__(
         self, ds: Any, fn: Callable[[Any, np.random.Generator], Any], *, drops: bool = True
@@ -61,7 +90,19 @@ class RandomMapData(Stage):
 
 
 class MapDataComponent(Stage):
-    """Replaces one field, named by its key or index, with `fn` of it."""
+    """Applies a function to one field of each datapoint, and keeps the other fields.
+
+    Args:
+        ds: The input dataflow.
+        fn: Takes the field's value and returns its new value, which must not be None. To drop
+            datapoints, use `MapData`.
+        index: The field: a key if datapoints are dicts, or an index if they are lists or tuples.
+
+    Example:
+        >>> from flowtrain.dataflow import MapDataComponent
+        >>> list(MapDataComponent([{"text": "Hello", "label": 1}], str.lower, "text"))
+        [{'text': 'hello', 'label': 1}]
+    """
 
     def __init__(self, ds: Any, fn: Callable[[Any], Any], index: Field = 0) -> None:
         checks.function("MapDataComponent's fn", fn)
@@ -79,7 +120,19 @@ class MapDataComponent(Stage):
 
 
 class SelectComponent(Stage):
-    """Keeps the fields with the given keys or indices, in that order."""
+    """Keeps only some fields of each datapoint.
+
+    A dict stays a dict. A list or tuple becomes a list.
+
+    Args:
+        ds: The input dataflow.
+        keys: The keys or indices of the fields to keep, in the order that you want them.
+
+    Example:
+        >>> from flowtrain.dataflow import SelectComponent
+        >>> list(SelectComponent([{"path": "a.jpg", "x": 0.5, "y": 1}], ["x", "y"]))
+        [{'x': 0.5, 'y': 1}]
+    """
 
     def __init__(self, ds: Any, keys: Sequence[Field]) -> None:
         wanted = [keys] if isinstance(keys, str | int) else list(keys)
@@ -96,14 +149,23 @@ class SelectComponent(Stage):
 
 
 class BatchData(Stage):
-    """Stacks `batch_size` datapoints into one. The size is global: devices split the batch.
+    """Groups datapoints into batches. Each field becomes an array with a leading batch axis.
 
-    The last batch of a pass may be short. Training always skips it; `remainder=False` drops it for
-    every reader. `collate` replaces stacking: it turns a list of datapoints into a batch.
+    Args:
+        ds: The input dataflow. Unless `collate` is given, its datapoints must have the same fields
+            and shapes.
+        batch_size: The global batch size. With several devices, each gets a part of the batch.
+        remainder: Whether to keep the last batch of a pass when it is short. Training skips that
+            batch either way. False drops it from evaluation and from your own loops too.
+        collate: A function that turns a list of datapoints into a batch, in place of stacking.
 
-    Examples:
-        >>> [batch["x"].tolist() for batch in BatchData([{"x": x} for x in range(3)], 2)]
-        [[0, 1], [2]]
+    Example:
+        >>> from flowtrain.dataflow import BatchData
+        >>> points = [{"x": x} for x in range(5)]
+        >>> [batch["x"].tolist() for batch in BatchData(points, 2)]
+        [[0, 1], [2, 3], [4]]
+        >>> [batch["x"].tolist() for batch in BatchData(points, 2, remainder=False)]
+        [[0, 1], [2, 3]]
     """
 
     def __init__(
@@ -121,10 +183,23 @@ class BatchData(Stage):
 
 
 class PrefetchData(Stage):
-    """Runs the stages before it ahead of time, in parallel. The data is the same as without it.
+    """Runs the stages before it in parallel and ahead of time. Put it last in the pipeline.
 
-    `workers` defaults to the usable cores, up to 16. Threads suit NumPy and image decoding, which
-    release the GIL; `processes=True` suits pure Python.
+    The workers share the work of one pass, so the datapoints, their order and their random
+    augmentations are the same as without this stage.
+
+    Args:
+        ds: The input dataflow.
+        workers: The number of threads or processes. By default one for each usable core, up to 16.
+        processes: Whether to use processes instead of threads. Threads suit NumPy and image
+            decoding, which release the GIL. Processes suit pure Python, and receive your functions
+            through cloudpickle.
+
+    Example:
+        >>> from flowtrain.dataflow import MapData, PrefetchData
+        >>> squares = MapData(range(6), lambda x: x * x, drops=False)
+        >>> list(PrefetchData(squares, workers=2))
+        [0, 1, 4, 9, 16, 25]
     """
 
     def __init__(self, ds: Any, workers: int | None = None, processes: bool = False) -> None:

@@ -18,10 +18,18 @@ _PIXELS = 3 * 32 * 32
 
 
 class Cifar10(DataFromArrays):
-    """Krizhevsky's small photographs: `{"image": uint8[32, 32, 3], "label": int32}`.
+    """CIFAR-10, Krizhevsky's small colour photographs in 10 classes.
 
-    `split` is "train", shuffled unless `shuffle` says otherwise, or "test". The archive or its
-    unpacked folder is looked for in `dir` and the cache, and only then downloaded.
+    Datapoints are `{"image": uint8[32, 32, 3], "label": int32}`. For training, use for example
+    `BatchData(Cifar10("train"), 128)`. Both the binary and the Python version of the dataset can be
+    read, and no pickled code is run.
+
+    Args:
+        split: "train" (50,000 images) or "test" (10,000).
+        shuffle: Whether to shuffle anew for each pass. By default, only "train" is shuffled.
+        dir: A folder with the official archive, packed or unpacked. The cache and the system's data
+            folders are searched next. If it is in none of them, it is downloaded to `dir`, or to
+            the cache if that is None.
     """
 
     _name = "cifar-10"
@@ -66,7 +74,7 @@ class Cifar10(DataFromArrays):
         return folders[0] / archive
 
     def _records(self, name: str, data: bytes) -> Any:
-        """Rows of label bytes followed by pixels, as the binary version has them."""
+        """Parses one file into rows of label bytes followed by pixels, the binary format."""
         if name.endswith(".bin"):
             return np.frombuffer(data, np.uint8).reshape(-1, len(self._labels) + _PIXELS)
         batch = _InertUnpickler(io.BytesIO(data), encoding="bytes").load()
@@ -75,7 +83,19 @@ class Cifar10(DataFromArrays):
 
 
 class Cifar100(Cifar10):
-    """As `Cifar10`, with one of 100 classes in "label" and one of 20 in "coarse_label"."""
+    """CIFAR-100, Krizhevsky's small colour photographs in 100 classes.
+
+    Datapoints are `{"image": uint8[32, 32, 3], "label": int32, "coarse_label": int32}`. "label" is
+    one of the 100 classes, and "coarse_label" is one of the 20 superclasses. It is used like
+    `Cifar10`, for example as `BatchData(Cifar100("train"), 128)`.
+
+    Args:
+        split: "train" (50,000 images) or "test" (10,000).
+        shuffle: Whether to shuffle anew for each pass. By default, only "train" is shuffled.
+        dir: A folder with the official archive, packed or unpacked. The cache and the system's data
+            folders are searched next. If it is in none of them, it is downloaded to `dir`, or to
+            the cache if that is None.
+    """
 
     _name = "cifar-100"
     _checksum = "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec"

@@ -18,10 +18,34 @@ _SOLUTION = "LOC_val_solution.csv"
 
 
 class ILSVRC12(ImageFromFile):
-    """`{"image": uint8[H, W, 3], "label": int32}` from `dir/train` or `dir/val`.
+    """ImageNet-1k (ILSVRC 2012), read from your own copy on disk.
 
-    Labels number the sorted synsets in `classes`. `train` has a folder for each synset. So may
-    `val`; if it is flat, `dir` must hold the official devkit or Kaggle's LOC_val_solution.csv.
+    Datapoints are `{"image": uint8[H, W, 3], "label": int32}`. The images differ in size, so crop
+    or resize them before batching. This needs the `images` extra.
+
+    Args:
+        dir: The folder that holds `train` and `val`, either directly or under Kaggle's
+            `ILSVRC/Data/CLS-LOC`. `train` has one subfolder for each synset (class). `val` may have
+            the same layout. If it is one flat folder of images, `dir` must also hold their labels:
+            the official devkit, packed or unpacked, or Kaggle's LOC_val_solution.csv.
+        split: "train" or "val".
+        shuffle: Whether to shuffle anew for each pass. By default, only "train" is shuffled.
+        skip_damaged: Whether to log and leave out unreadable files instead of raising an error.
+
+    Attributes:
+        classes: The synset IDs in sorted order. A label is an index into this list.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from PIL import Image
+        >>> from flowtrain.dataflow.dataset import ILSVRC12
+        >>> for synset in ("n01440764", "n01443537"):  # a tiny stand-in for the real files
+        ...     folder = Path("imagenet/train", synset)
+        ...     folder.mkdir(parents=True, exist_ok=True)
+        ...     Image.new("RGB", (40, 30)).save(folder / f"{synset}_1.JPEG")
+        >>> ds = ILSVRC12("imagenet", "train", shuffle=False)
+        >>> [(point["image"].shape, ds.classes[point["label"]]) for point in ds]
+        [((30, 40, 3), 'n01440764'), ((30, 40, 3), 'n01443537')]
     """
 
     def __init__(

@@ -14,11 +14,17 @@ from . import files
 
 
 class Mnist(DataFromArrays):
-    """The handwritten digits of LeCun, Cortes and Burges.
+    """MNIST, the handwritten digits of LeCun, Cortes and Burges.
 
-    Datapoints are `{"image": uint8[28, 28, 1], "label": int32}`. `split` is "train", which is
-    shuffled unless `shuffle` says otherwise, or "test". The files, gzipped or not, are looked for
-    in `dir`, the cache and the system's data folders, and only then downloaded.
+    Datapoints are `{"image": uint8[28, 28, 1], "label": int32}`, with labels from 0 to 9. For
+    training, use for example `BatchData(Mnist("train"), 128)`.
+
+    Args:
+        split: "train" (60,000 images) or "test" (10,000).
+        shuffle: Whether to shuffle anew for each pass. By default, only "train" is shuffled.
+        dir: A folder with the IDX files, gzipped or not. The cache and the system's data folders
+            are searched next. Files that are in none of them are downloaded to `dir`, or to the
+            cache if it is None.
     """
 
     _name = "mnist"
@@ -50,7 +56,18 @@ class Mnist(DataFromArrays):
 
 
 class FashionMnist(Mnist):
-    """Zalando Research's pictures of clothes, in MNIST's format."""
+    """Fashion-MNIST, Zalando Research's pictures of clothes: a harder drop-in for `Mnist`.
+
+    Datapoints are `{"image": uint8[28, 28, 1], "label": int32}`, with labels from 0 to 9. For
+    training, use for example `BatchData(FashionMnist("train"), 128)`.
+
+    Args:
+        split: "train" (60,000 images) or "test" (10,000).
+        shuffle: Whether to shuffle anew for each pass. By default, only "train" is shuffled.
+        dir: A folder with the IDX files, gzipped or not. The cache and the system's data folders,
+            where Debian's `dataset-fashion-mnist` puts them, are searched next. Files that are in
+            none of them are downloaded to `dir`, or to the cache if it is None.
+    """
 
     _name = "fashion-mnist"
     _url = "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion"

@@ -1,4 +1,4 @@
-"""The augmentor protocol, users' augmentors, and augmentors made of others."""
+"""The base classes of augmentors, and the augmentors that combine others."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,18 +12,24 @@ from .sample import Array, Sample, merge
 
 
 class Augmentor:
-    """Changes a whole sample. What happens to example i depends on `keys[i]` and on it alone."""
+    """The base class of the built-in augmentors, which process many images in one call.
+
+    The result for example i must depend only on that example and on `keys[i]`, its random key.
+    Otherwise the data would change with how the examples happen to be grouped.
+    """
 
     def _run(self, sample: Sample, keys: Keys) -> Sample:
         raise NotImplementedError
 
 
 def subkeys(keys: Keys, number: int) -> Keys:
-    # Past the counters that `uniform` uses on the same keys.
+    """Derives random keys for the augmentor at index `number`, independent of the others'."""
+    # `uniform` derives its draws from the same keys with counters 0, 1, ..., so start far above.
     return spread(keys, np.array([(1 << 32) + number]))
 
 
 def run_all(augmentors: Sequence[Augmentor], sample: Sample, keys: Keys, first: int = 0) -> Sample:
+    """Applies the augmentors in order, starting at index `first`."""
     for number in range(first, len(augmentors)):
         sample = augmentors[number]._run(sample, subkeys(keys, number))
     return sample
@@ -47,30 +53,70 @@ def probability(value: float) -> float:
 
 
 def _by_group(groups: Array, run: Callable[[int, Indices], Sample]) -> Sample:
+    """Calls `run(group, indices)` for each distinct group, and merges the results back in order."""
     members = {group: np.flatnonzero(groups == group) for group in np.unique(groups).tolist()}
     return merge([(indices, run(group, indices)) for group, indices in members.items()])
 
 
 class ImageAugmentor(Augmentor):
-    """The base of users' augmentors: one `draw` is shared by an image, its masks and its points.
+    """The base class for writing your own augmentor, which handles one image at a time.
 
-    Define `apply`. One that moves pixels also defines `apply_mask` and `apply_points`.
+    Make the random choices in `draw` and use them in `apply`. The two are separate so that an
+    image, its masks and its points can all be changed in the same way. Only `apply` is required. An
+    augmentor that moves pixels should also define `apply_mask` and `apply_points`.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> class Solarize(imgaug.ImageAugmentor):
+        ...     def draw(self, image, rng):
+        ...         return rng.integers(100, 200)
+        ...
+        ...     def apply(self, image, threshold):
+        ...         return np.where(image >= threshold, 255 - image, image)
+        >>> ds = [{"image": np.array([[0, 50, 250]], np.uint8)}]
+        >>> (point,) = AugmentImageComponent(ds, [Solarize()])
+        >>> point["image"].tolist()
+        [[0, 50, 5]]
     """
 
     def draw(self, image: Array, rng: np.random.Generator) -> Any:
-        """Makes the random choices for one (H, W, C) image."""
+        """Makes the random choices for one image. By default there are none.
+
+        Args:
+            image: The (H, W, C) image. An (H, W) image arrives as (H, W, 1).
+            rng: This image's random generator. Use no other, or runs cannot be reproduced.
+
+        Returns:
+            Any value. It is passed as `drawn` to `apply`, `apply_mask` and `apply_points`.
+        """
         return None
 
     def apply(self, image: Array, drawn: Any) -> Array:
-        """Returns the new image."""
+        """Returns the augmented image.
+
+        Args:
+            image: The (H, W, C) image.
+            drawn: What `draw` returned for this image.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define apply(self, image, drawn).")
 
     def apply_mask(self, mask: Array, drawn: Any) -> Array:
-        """Returns the new mask, whose values must not be blended."""
+        """Returns the mask, moved as the image was. By default it is unchanged.
+
+        Args:
+            mask: An (H, W, C) array. Its values are labels, so do not interpolate between them.
+            drawn: What `draw` returned for the mask's image.
+        """
         return mask
 
     def apply_points(self, points: Array, drawn: Any) -> Array:
-        """Returns the new (x, y) rows."""
+        """Returns the points, moved as the image was. By default they are unchanged.
+
+        Args:
+            points: A float array of (x, y) rows, in pixels from the image's top left corner.
+            drawn: What `draw` returned for the points' image.
+        """
         return points
 
     def _run(self, sample: Sample, keys: Keys) -> Sample:
@@ -90,18 +136,51 @@ class ImageAugmentor(Augmentor):
 
 
 class MapImage(ImageAugmentor):
-    """Applies `fn(image)`. Masks and points stay as they are."""
+    """Applies a function to each image. Masks and points stay as they are.
+
+    For a change that is random or that moves pixels, subclass `ImageAugmentor` instead.
+
+    Args:
+        fn: Takes one (H, W, C) image and returns the new image.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.array([[0, 100, 255]], np.uint8)}]
+        >>> (point,) = AugmentImageComponent(ds, [imgaug.MapImage(lambda image: 255 - image)])
+        >>> point["image"].tolist()
+        [[255, 155, 0]]
+    """
 
     def __init__(self, fn: Callable[[Array], Array]) -> None:
         checks.function("MapImage's fn", fn)
         self._fn = fn
 
     def apply(self, image: Array, drawn: Any) -> Array:
+        """Returns `fn(image)`.
+
+        Args:
+            image: The (H, W, C) image.
+            drawn: Unused, since this augmentor makes no random choices.
+        """
         return self._fn(image)
 
 
 class RandomApplyAug(Augmentor):
-    """Applies an augmentor, or a list of them, to each image with probability `prob`."""
+    """Applies an augmentor to a random fraction of the images, and leaves the others unchanged.
+
+    Args:
+        aug: An augmentor, or a list of augmentors that are applied all together or not at all.
+        prob: The probability, from 0 to 1, that an image is augmented.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.ones((1, 1), np.uint8)}] * 1000
+        >>> erase = imgaug.RandomApplyAug(imgaug.RandomCutout(1, 1), prob=0.25)
+        >>> sum(point["image"].item() == 0 for point in AugmentImageComponent(ds, [erase]))
+        256
+    """
 
     def __init__(self, aug: Augmentor | Sequence[Augmentor], prob: float) -> None:
         self._augmentors, self._prob = as_list(aug), probability(prob)
@@ -114,7 +193,22 @@ class RandomApplyAug(Augmentor):
 
 
 class RandomOrderAug(Augmentor):
-    """Applies all the augmentors, in an order drawn for each image."""
+    """Applies all the given augmentors, in a random order for each image.
+
+    It is typically used for colour jitter, where the result depends on the order.
+
+    Args:
+        augs: The augmentors.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> add, double = imgaug.MapImage(lambda x: x + 1), imgaug.MapImage(lambda x: x * 2)
+        >>> ds = [{"image": np.array([[10]], np.uint8)}] * 20
+        >>> ds = AugmentImageComponent(ds, [imgaug.RandomOrderAug([add, double])])
+        >>> sorted({point["image"].item() for point in ds})  # 10 * 2 + 1 and (10 + 1) * 2
+        [21, 22]
+    """
 
     def __init__(self, augs: Sequence[Augmentor]) -> None:
         self._augmentors = as_list(augs)

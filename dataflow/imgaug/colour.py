@@ -22,7 +22,7 @@ def _range(name: str, bounds: float | Range) -> Range:
 
 
 def _between(bounds: Range, keys: Keys) -> Array:
-    """One number for each image, shaped to broadcast over it."""
+    """Draws a uniform number within `bounds` for each image, shaped to broadcast over the batch."""
     values = bounds[0] + (bounds[1] - bounds[0]) * uniform(keys, 1)
     return values.astype(np.float32).reshape(-1, 1, 1, 1)
 
@@ -35,7 +35,7 @@ def _grey(images: Array) -> Array:
 
 
 def _mean(values: Array, axes: tuple[int, ...]) -> Array:
-    """Each image on its own, so that rounding does not depend on how many go together."""
+    """Averages each image separately, so that rounding does not depend on the size of the batch."""
     means = [image[None].mean(axes, np.float64, keepdims=True) for image in values]
     return np.concatenate(means).astype(np.float32)
 
@@ -47,7 +47,22 @@ def _require_rgb(augmentor: Augmentor, sample: Sample) -> None:
 
 
 class Brightness(Augmentor):
-    """Adds a number from [-delta, delta]."""
+    """Adds one random number to all the pixels of each image.
+
+    Integer images are rounded and clipped to the range of their dtype. Float images are not.
+
+    Args:
+        delta: The number is uniform in [-delta, delta], in the image's own units. For example, 32
+            on a uint8 image is like 0.125 on an image scaled to [0, 1].
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.array([[100, 110, 120]], np.uint8)}]
+        >>> (point,) = AugmentImageComponent(ds, [imgaug.Brightness(32)])
+        >>> point["image"].tolist()
+        [[97, 107, 117]]
+    """
 
     def __init__(self, delta: float) -> None:
         self._range = -delta, delta
@@ -57,7 +72,21 @@ class Brightness(Augmentor):
 
 
 class BrightnessScale(Augmentor):
-    """Multiplies by a number from `range`."""
+    """Multiplies all the pixels of each image by one random factor.
+
+    Integer images are rounded and clipped to the range of their dtype. Float images are not.
+
+    Args:
+        range: The `(low, high)` bounds of the uniform factor, such as `(0.6, 1.4)`.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.array([[10, 100, 200]], np.uint8)}]
+        >>> (point,) = AugmentImageComponent(ds, [imgaug.BrightnessScale((2, 2))])
+        >>> point["image"].tolist()  # doubled, and clipped at 255
+        [[20, 200, 255]]
+    """
 
     def __init__(self, range: Range) -> None:
         self._range = _range("range", range)
@@ -67,7 +96,22 @@ class BrightnessScale(Augmentor):
 
 
 class Contrast(Augmentor):
-    """Scales each pixel's distance from the image's mean grey by a number from `factor_range`."""
+    """Changes contrast: scales each pixel's distance from the image's mean grey level.
+
+    Integer images are rounded and clipped to the range of their dtype. Float images are not.
+
+    Args:
+        factor_range: The `(low, high)` bounds of the uniform factor, such as `(0.6, 1.4)`. A factor
+            of 1 changes nothing, and 0 gives a flat grey image.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.array([[50, 100, 150]], np.uint8)}]
+        >>> (point,) = AugmentImageComponent(ds, [imgaug.Contrast((0.5, 0.5))])
+        >>> point["image"].tolist()
+        [[75, 100, 125]]
+    """
 
     def __init__(self, factor_range: Range) -> None:
         self._range = _range("factor_range", factor_range)
@@ -78,7 +122,22 @@ class Contrast(Augmentor):
 
 
 class Saturation(Augmentor):
-    """Scales each pixel's distance from its own grey by a number from [1 - alpha, 1 + alpha]."""
+    """Changes the saturation of RGB images: scales each pixel's distance from its own grey level.
+
+    Integer images are rounded and clipped to the range of their dtype. Float images are not.
+
+    Args:
+        alpha: The factor is uniform in [1 - alpha, 1 + alpha]. A factor of 1 changes nothing, and 0
+            gives a greyscale image.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.array([[[200, 100, 100], [90, 90, 90]]], np.uint8)}]
+        >>> (point,) = AugmentImageComponent(ds, [imgaug.Saturation(0.4)])
+        >>> point["image"].tolist()  # the red pixel changes, and the grey one does not
+        [[[198, 101, 101], [90, 90, 90]]]
+    """
 
     def __init__(self, alpha: float = 0.4) -> None:
         self._range = 1 - alpha, 1 + alpha
@@ -90,9 +149,25 @@ class Saturation(Augmentor):
 
 
 class Lighting(Augmentor):
-    """AlexNet's colour noise: adds `eigvec @ (eigval * normal(0, std))` to every pixel.
+    """Adds AlexNet's PCA colour noise to RGB images, which imitates a change of illumination.
 
-    The defaults are ImageNet's principal components, for RGB values from 0 to 255.
+    One RGB offset, `eigvec @ (eigval * normal(0, std))`, is drawn for each image and added to all
+    its pixels. The defaults are ImageNet's principal components, for values from 0 to 255. Integer
+    images are rounded and clipped to the range of their dtype.
+
+    Args:
+        std: The standard deviation of the three normal draws.
+        eigval: The scale of each of the three components. For images in [0, 1], divide the defaults
+            by 255.
+        eigvec: A 3 x 3 matrix whose columns are the components, and whose rows are R, G and B.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.array([[[100, 100, 100], [200, 200, 200]]], np.uint8)}]
+        >>> (point,) = AugmentImageComponent(ds, [imgaug.Lighting(std=0.5)])
+        >>> point["image"].tolist()  # both pixels shift by the same amount
+        [[[109, 112, 113], [209, 212, 213]]]
     """
 
     def __init__(
@@ -118,7 +193,24 @@ class Lighting(Augmentor):
 
 
 class Normalize(Augmentor):
-    """`(image - mean) / std` in float32, with a number or one for each channel."""
+    """Computes `(image - mean) / std` with fixed statistics. The result is float32.
+
+    A float32 image has four times the bytes of a uint8 one, so it is quicker to normalise in the
+    model's `forward` instead.
+
+    Args:
+        mean: One number, or one for each channel, in the image's own units. Images are not scaled
+            to [0, 1] first.
+        std: One positive number, or one for each channel, in the same units.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.array([[0, 128, 192]], np.uint8)}]
+        >>> (point,) = AugmentImageComponent(ds, [imgaug.Normalize(mean=128, std=64)])
+        >>> point["image"].tolist()
+        [[-2.0, 0.0, 1.0]]
+    """
 
     def __init__(self, mean: float | Sequence[float], std: float | Sequence[float]) -> None:
         self._mean, self._std = np.asarray(mean, np.float32), np.asarray(std, np.float32)
@@ -133,7 +225,23 @@ class Normalize(Augmentor):
 
 
 class MeanVarianceNormalize(Augmentor):
-    """Gives each image, or without `all_channel` each of its channels, mean 0 and variance 1."""
+    """Standardises each image to mean 0 and variance 1, using that image's own statistics.
+
+    The result is float32. To keep a flat image finite, the standard deviation is taken to be at
+    least `1 / sqrt(image.size)`.
+
+    Args:
+        all_channel: Whether to take one mean and variance over all channels. If False, each channel
+            is standardised separately.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.array([[10, 10, 30, 30]], np.uint8)}]
+        >>> (point,) = AugmentImageComponent(ds, [imgaug.MeanVarianceNormalize()])
+        >>> point["image"].tolist()
+        [[-1.0, -1.0, 1.0, 1.0]]
+    """
 
     def __init__(self, all_channel: bool = True) -> None:
         self._axes = (1, 2, 3) if all_channel else (1, 2)
@@ -145,7 +253,26 @@ class MeanVarianceNormalize(Augmentor):
 
 
 class RandomCutout(Augmentor):
-    """Paints one box inside each image with `fill`. Each side is a number or (least, most)."""
+    """Erases one random rectangle of each image. Masks and points stay as they are.
+
+    The rectangle always lies fully inside the image, and is shrunk if it would not fit.
+
+    Args:
+        h_range: The rectangle's height in pixels: a number, or `(low, high)` to draw it at random,
+            both ends included.
+        w_range: The rectangle's width, in the same form.
+        fill: The value of the erased pixels.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.array([[1, 1, 1, 1], [1, 1, 1, 1], [1, 1, 1, 1]], np.uint8)}]
+        >>> (point,) = AugmentImageComponent(ds, [imgaug.RandomCutout(2, 2)])
+        >>> print(point["image"])
+        [[1 0 0 1]
+         [1 0 0 1]
+         [1 1 1 1]]
+    """
 
     def __init__(self, h_range: int | Range, w_range: int | Range, fill: float = 0) -> None:
         self._ranges, self._fill = (_range("h_range", h_range), _range("w_range", w_range)), fill

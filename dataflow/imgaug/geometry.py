@@ -1,4 +1,4 @@
-"""Augmentors that move whole pixels, a batch at a time: flips, padding and crops."""
+"""Flips, padding and crops. They need no interpolation, so NumPy does a whole batch at once."""
 
 from collections.abc import Sequence
 
@@ -36,7 +36,23 @@ def _mirrored(images: Array, axis: int) -> Array:
 
 
 class Flip(Augmentor):
-    """Mirrors each image with probability `prob`, left to right (`horiz`) or upside down."""
+    """Mirrors images at random, either left to right or top to bottom.
+
+    Set exactly one of `horiz` and `vert`. To flip both ways, use two `Flip` augmentors.
+
+    Args:
+        horiz: Whether to mirror left to right.
+        vert: Whether to mirror top to bottom.
+        prob: The probability, from 0 to 1, that an image is flipped.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.array([[1, 2, 3], [4, 5, 6]], np.uint8)}]
+        >>> (point,) = AugmentImageComponent(ds, [imgaug.Flip(horiz=True, prob=1)])
+        >>> point["image"].tolist()
+        [[3, 2, 1], [6, 5, 4]]
+    """
 
     def __init__(self, horiz: bool = False, vert: bool = False, prob: float = 0.5) -> None:
         if horiz == vert:
@@ -65,7 +81,24 @@ class Flip(Augmentor):
 
 
 class CenterPaste(Augmentor):
-    """Pads each image to `background_shape` with `fill`, and its masks with `mask_fill`."""
+    """Pads each image by placing it in the centre of a larger background.
+
+    Follow it with `RandomCrop` for the random shifts that are usual in CIFAR training.
+
+    Args:
+        background_shape: The padded size, as `(height, width)` or one number for a square. An image
+            that is larger than this is an error.
+        fill: The value of the image's new pixels.
+        mask_fill: The value of the masks' new pixels, such as a label that the loss ignores.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.array([[1, 2]], np.uint8)}]
+        >>> (point,) = AugmentImageComponent(ds, [imgaug.CenterPaste((3, 4))])
+        >>> point["image"].tolist()
+        [[0, 0, 0, 0], [0, 1, 2, 0], [0, 0, 0, 0]]
+    """
 
     def __init__(self, background_shape: Shape, fill: float = 0, mask_fill: float = 0) -> None:
         self._shape = height_and_width("background_shape", background_shape)
@@ -90,12 +123,26 @@ class CenterPaste(Augmentor):
 
 
 class CenterCrop(Augmentor):
-    """Cuts `crop_shape` out of the middle."""
+    """Crops the centre of each image, as is usual for evaluation.
+
+    Args:
+        crop_shape: The size of the crop, as `(height, width)` or one number for a square. An image
+            that is smaller than this is an error.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.array([[1, 2, 3, 4], [5, 6, 7, 8]], np.uint8)}]
+        >>> (point,) = AugmentImageComponent(ds, [imgaug.CenterCrop(2)])
+        >>> point["image"].tolist()
+        [[2, 3], [6, 7]]
+    """
 
     def __init__(self, crop_shape: Shape) -> None:
         self._shape = height_and_width("crop_shape", crop_shape)
 
     def _corners(self, room: Array, keys: Keys) -> Array:
+        """Returns the top and left of each crop. `room` is the image's size minus the crop's."""
         return np.repeat(room // 2, len(keys), axis=1)
 
     def _run(self, sample: Sample, keys: Keys) -> Sample:
@@ -115,7 +162,20 @@ class CenterCrop(Augmentor):
 
 
 class RandomCrop(CenterCrop):
-    """Cuts `crop_shape` out of a random place."""
+    """Crops each image at a random position. All positions inside the image are equally likely.
+
+    Args:
+        crop_shape: The size of the crop, as `(height, width)` or one number for a square. An image
+            that is smaller than this is an error.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.array([[1, 2, 3, 4]], np.uint8)}] * 3
+        >>> ds = AugmentImageComponent(ds, [imgaug.RandomCrop((1, 2))])
+        >>> [point["image"].tolist() for point in ds]
+        [[[2, 3]], [[3, 4]], [[2, 3]]]
+    """
 
     def _corners(self, room: Array, keys: Keys) -> Array:
         corners: Array = (uniform(keys, 2) * (room + 1)).astype(np.int64)

@@ -1,4 +1,7 @@
-"""Augmentors that interpolate, with OpenCV. Masks always take the nearest pixel."""
+"""Augmentors that resize or rotate, using OpenCV from the `images` extra.
+
+Masks always use nearest-neighbour interpolation, so that their labels are never blended.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -30,7 +33,11 @@ def _opencv() -> Any:
 
 
 def _each(array: Array, fn: Callable[[int, Array], Array]) -> Array:
-    """Stacks `fn(index, image)`. OpenCV lacks some types, and drops a lone channel's axis."""
+    """Applies an OpenCV function, as `fn(index, image)`, to each image and stacks the results.
+
+    Dtypes that OpenCV does not support go through float64. OpenCV also drops the channel axis of a
+    one-channel image, so that axis is put back.
+    """
     native = array.dtype in (np.uint8, np.uint16, np.int16, np.float32, np.float64)
     images = array if native else array.astype(np.float64)
     results = [np.atleast_3d(fn(index, image)) for index, image in enumerate(images)]
@@ -45,7 +52,7 @@ class _Resampler(Augmentor):
         self._method = getattr(_opencv(), _METHODS[interp])
 
     def _resized(self, sample: Sample, boxes: Sequence[Box], shape: tuple[int, int]) -> Sample:
-        """Scales one box of each example to `shape`."""
+        """Crops each example to its box, and resizes the crop to `shape`."""
         cv2 = _opencv()
 
         def pixels(array: Array, is_mask: bool) -> Array:
@@ -65,7 +72,21 @@ class _Resampler(Augmentor):
 
 
 class Resize(_Resampler):
-    """Scales to `shape`. `interp` is "nearest", "linear", "cubic" or "area"."""
+    """Resizes each image to a fixed shape, which may change its aspect ratio.
+
+    Args:
+        shape: The new size, as `(height, width)` or one number for a square.
+        interp: The interpolation: "nearest", "linear", "cubic" or "area". "area" avoids aliasing
+            when shrinking a lot. Masks always use "nearest".
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.array([[1, 2]], np.uint8)}]
+        >>> (point,) = AugmentImageComponent(ds, [imgaug.Resize((2, 4), interp="nearest")])
+        >>> point["image"].tolist()
+        [[1, 1, 2, 2], [1, 1, 2, 2]]
+    """
 
     def __init__(self, shape: Shape, interp: str = "linear") -> None:
         super().__init__(interp)
@@ -76,7 +97,22 @@ class Resize(_Resampler):
 
 
 class ResizeShortestEdge(_Resampler):
-    """Scales so that the shorter side is `size`, keeping the aspect ratio."""
+    """Resizes each image so that its shorter side has a given length, keeping the aspect ratio.
+
+    Follow it with `CenterCrop` or `RandomCrop`, so that all images have one shape for batching.
+
+    Args:
+        size: The new length of the shorter side, in pixels.
+        interp: The interpolation: "nearest", "linear", "cubic" or "area".
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.zeros((300, 600, 3), np.uint8)}]
+        >>> (point,) = AugmentImageComponent(ds, [imgaug.ResizeShortestEdge(256)])
+        >>> point["image"].shape
+        (256, 512, 3)
+    """
 
     def __init__(self, size: int, interp: str = "linear") -> None:
         super().__init__(interp)
@@ -88,10 +124,30 @@ class ResizeShortestEdge(_Resampler):
 
 
 class GoogleNetRandomCropAndResize(_Resampler):
-    """The Inception crop: a box of random area and aspect ratio, scaled to `target_shape`.
+    """Crops a box of random area and aspect ratio, and resizes it: the Inception crop.
 
-    If ten draws do not fit, it takes the largest centred square. As the first augmentor of image
-    files it picks the box from the header, and decodes a JPEG at no more detail than the box needs.
+    This is the usual training augmentation for ImageNet. If ten random boxes all fail to fit in the
+    image, the largest centred square is used.
+
+    Put it first among the augmentors, straight after a source of image files. It then chooses the
+    box from the file's header, and saves time by decoding a JPEG at 1/2, 1/4 or 1/8 scale when the
+    box would still have enough pixels. With `masks` or `points`, images are decoded in full.
+
+    Args:
+        crop_area_fraction: The `(low, high)` bounds of the box's area, as a fraction of the image's
+            area. It is drawn uniformly.
+        aspect_ratio_range: The `(low, high)` bounds of the box's width divided by its height. It is
+            drawn log-uniformly.
+        target_shape: The output size, as `(height, width)` or one number for a square.
+        interp: The interpolation: "nearest", "linear", "cubic" or "area".
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, BatchData, imgaug
+        >>> ds = [{"image": np.zeros((height, 400, 3), np.uint8)} for height in (300, 500)]
+        >>> ds = AugmentImageComponent(ds, [imgaug.GoogleNetRandomCropAndResize()])
+        >>> [batch["image"].shape for batch in BatchData(ds, 2)]
+        [(2, 224, 224, 3)]
     """
 
     def __init__(
@@ -114,6 +170,7 @@ class GoogleNetRandomCropAndResize(_Resampler):
         return [self._box(*shape, draws) for draws in uniform(keys, 22).T.tolist()]
 
     def _box(self, rows: int, columns: int, draws: list[float]) -> Box:
+        """Chooses a box from 22 uniform draws: two for its position, then two for each attempt."""
         (small, large), (narrow, wide) = self._area, self._ratio
         for first, second in zip(draws[2::2], draws[3::2], strict=True):
             area = rows * columns * (small + (large - small) * first)
@@ -129,6 +186,7 @@ class GoogleNetRandomCropAndResize(_Resampler):
         return self._resized(sample, self._boxes(sample.shape, keys), self._shape)
 
     def _run_encoded(self, images: Sequence[EncodedImage], keys: Keys) -> Sample:
+        """Like `_run`, but decodes each file at the lowest resolution that its box allows."""
         result = np.empty((len(images), *self._shape, 3), np.uint8)
         resize = _opencv().resize
         for image, draws, out in zip(images, uniform(keys, 22).T.tolist(), result, strict=True):
@@ -145,7 +203,21 @@ class GoogleNetRandomCropAndResize(_Resampler):
 
 
 class Rotation(Augmentor):
-    """Turns each image about its centre by up to `max_deg` either way, filling the corners."""
+    """Rotates each image about its centre by a random angle, keeping its shape.
+
+    Args:
+        max_deg: The angle is uniform in [-max_deg, max_deg], in degrees.
+        fill: The value of pixels that the rotated image does not cover, at the corners.
+        mask_fill: The value of those pixels in masks, such as a label that the loss ignores.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.full((32, 32), 255, np.uint8)}]
+        >>> (point,) = AugmentImageComponent(ds, [imgaug.Rotation(45, fill=7)])
+        >>> int(point["image"][16, 16]), int(point["image"][0, 0])  # the centre and a corner
+        (255, 7)
+    """
 
     def __init__(self, max_deg: float, fill: float = 0, mask_fill: float = 0) -> None:
         _opencv()

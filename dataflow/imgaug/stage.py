@@ -1,4 +1,4 @@
-"""The stage that runs augmentors on a flow's images."""
+"""The stage that runs augmentors on the images of a dataflow."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,11 +21,33 @@ Columns = dict[Field, Any]
 
 
 class AugmentImageComponent(Stage):
-    """Applies augmentors to the image of each datapoint, many images at once where they can.
+    """Applies image augmentors to the image of each datapoint.
 
-    `index` is the image's field: by default "image", or 0 in a list. It holds an (H, W, C) or
-    (H, W) array, or an image file's bytes. The fields in `masks` and `points` move with the
-    image. Points are (x, y) rows, and pixel [i, j] covers x from j to j + 1.
+    Each image gets its own random choices. Images of the same shape are processed together, which
+    is much quicker than one at a time and gives the same result. The stage may come before or after
+    `BatchData`.
+
+    Args:
+        ds: The input dataflow.
+        augmentors: The augmentors from `imgaug` to apply, in order.
+        index: The field that holds the image: by default "image" in a dict, or 0 in a list or
+            tuple. The image is an (H, W, C) or (H, W) array, or the bytes of an image file.
+        masks: Fields that hold arrays of the image's height and width, such as segmentation labels.
+            They are flipped, cropped, resized and rotated with the image, but their values are
+            never blended or recoloured.
+        points: Fields that hold (x, y) rows, such as keypoints, to move with the image. They come
+            out as floats. Pixel [i, j] covers x from j to j + 1 and y from i to i + 1, so the
+            centre of the top left pixel is (0.5, 0.5).
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> image, mask = np.array([[10, 20, 30]], np.uint8), np.array([[1, 0, 0]])
+        >>> ds = [{"image": image, "mask": mask, "nose": [[0.5, 0.5]]}]
+        >>> flip = imgaug.Flip(horiz=True, prob=1)
+        >>> (point,) = AugmentImageComponent(ds, [flip], masks=["mask"], points=["nose"])
+        >>> point["image"].tolist(), point["mask"].tolist(), point["nose"].tolist()
+        ([[30, 20, 10]], [[0, 0, 1]], [[2.5, 0.5]])
     """
 
     def __init__(
@@ -51,6 +73,8 @@ def _listed(keys: Field | Sequence[Field]) -> list[Field]:
 
 
 class _Recipe:
+    """Takes the image, masks and points out of datapoints, augments them and puts them back."""
+
     def __init__(
         self,
         augmentors: list[Augmentor],
@@ -65,6 +89,7 @@ class _Recipe:
         return [default if self.index is None else self.index, *self.masks, *self.points]
 
     def on_batches(self, chunk: Chunk, keys: Keys) -> Chunk:
+        """Augments a chunk whose datapoints are batches. Each example gets its own random key."""
         batches = []
         for batch, key in zip(chunk.rows(), keys, strict=True):
             positions = np.arange(datapoints.batch_size(batch))
@@ -73,6 +98,7 @@ class _Recipe:
         return chunk.holding(batches)
 
     def on_examples(self, chunk: Chunk, keys: Keys) -> Chunk:
+        """Augments a chunk of examples: all at once if their shapes agree, else one at a time."""
         if chunk.stacked:
             given = {key: datapoints.get_field(chunk.data, key) for key in self._fields(chunk.data)}
         else:
