@@ -1,6 +1,5 @@
-"""Augmentors that move whole pixels, a batch at a time: flips, padding and crops."""
+"""Flips, padding and crops. They need no interpolation, so NumPy does a whole batch at once."""
 
-import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +12,7 @@ from .base import Augmentor, probability
 from .sample import Array, Sample
 
 Shape = int | Sequence[int]
+_FLIP_BYTES = 1 << 17
 
 
 def height_and_width(name: str, shape: Shape) -> tuple[int, int]:
@@ -22,8 +22,37 @@ def height_and_width(name: str, shape: Shape) -> tuple[int, int]:
     return checks.whole_number(name, sides[0]), checks.whole_number(name, sides[1])
 
 
+def _mirrored(images: Array, axis: int) -> Array:
+    """Returns a copy of (N, H, W, C) images with the rows (axis 1) or columns (axis 2) reversed."""
+    channels = images.shape[3]
+    if axis == 1 or channels > 3:
+        return images.take(np.arange(images.shape[axis])[::-1], axis)
+    # NumPy is slow to copy a few values at a time, such as one RGB pixel. Copying each channel
+    # separately makes its inner loop a whole row, which is about three times quicker.
+    result = np.empty_like(images)
+    for channel in range(channels):
+        result[..., channel] = images[:, :, ::-1, channel]
+    return result
+
+
 class Flip(Augmentor):
-    """Mirrors each image with probability `prob`, left to right (`horiz`) or upside down."""
+    """Mirrors images at random, either left to right or top to bottom.
+
+    Set exactly one of `horiz` and `vert`. To flip both ways, use two `Flip` augmentors.
+
+    Args:
+        horiz: Whether to mirror left to right.
+        vert: Whether to mirror top to bottom.
+        prob: The probability, from 0 to 1, that an image is flipped.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.array([[1, 2, 3], [4, 5, 6]], np.uint8)}]
+        >>> (point,) = AugmentImageComponent(ds, [imgaug.Flip(horiz=True, prob=1)])
+        >>> point["image"].tolist()
+        [[3, 2, 1], [6, 5, 4]]
+    """
 
     def __init__(self, horiz: bool = False, vert: bool = False, prob: float = 0.5) -> None:
         if horiz == vert:
@@ -37,12 +66,11 @@ class Flip(Augmentor):
             if not chosen.any():
                 return array
             result = array if sample.owned else array.copy()
-            opencv = sys.modules.get("cv2")
-            if opencv and array.dtype == np.uint8 and array.shape[3] == 3 and array[0].size > 3000:
-                for index in np.flatnonzero(chosen):  # ten times quicker, if it is loaded anyway
-                    opencv.flip(array[index], axis - 1, dst=result[index])
-            else:
-                result[chosen] = array[chosen].take(np.arange(array.shape[axis])[::-1], axis)
+            # A few images at a time, so that the temporary copies stay in the CPU's cache.
+            indices, count = np.flatnonzero(chosen), 1 + _FLIP_BYTES // max(1, array[0].nbytes)
+            for start in range(0, len(indices), count):
+                group = indices[start : start + count]
+                result[group] = _mirrored(array[group], axis)
             return result
 
         def points(index: int, xy: Array) -> Array:
@@ -53,7 +81,24 @@ class Flip(Augmentor):
 
 
 class CenterPaste(Augmentor):
-    """Pads each image to `background_shape` with `fill`, and its masks with `mask_fill`."""
+    """Pads each image by placing it in the centre of a larger background.
+
+    Follow it with `RandomCrop` for the random shifts that are usual in CIFAR training.
+
+    Args:
+        background_shape: The padded size, as `(height, width)` or one number for a square. An image
+            that is larger than this is an error.
+        fill: The value of the image's new pixels.
+        mask_fill: The value of the masks' new pixels, such as a label that the loss ignores.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.array([[1, 2]], np.uint8)}]
+        >>> (point,) = AugmentImageComponent(ds, [imgaug.CenterPaste((3, 4))])
+        >>> point["image"].tolist()
+        [[0, 0, 0, 0], [0, 1, 2, 0], [0, 0, 0, 0]]
+    """
 
     def __init__(self, background_shape: Shape, fill: float = 0, mask_fill: float = 0) -> None:
         self._shape = height_and_width("background_shape", background_shape)
@@ -78,12 +123,26 @@ class CenterPaste(Augmentor):
 
 
 class CenterCrop(Augmentor):
-    """Cuts `crop_shape` out of the middle."""
+    """Crops the centre of each image, as is usual for evaluation.
+
+    Args:
+        crop_shape: The size of the crop, as `(height, width)` or one number for a square. An image
+            that is smaller than this is an error.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.array([[1, 2, 3, 4], [5, 6, 7, 8]], np.uint8)}]
+        >>> (point,) = AugmentImageComponent(ds, [imgaug.CenterCrop(2)])
+        >>> point["image"].tolist()
+        [[2, 3], [6, 7]]
+    """
 
     def __init__(self, crop_shape: Shape) -> None:
         self._shape = height_and_width("crop_shape", crop_shape)
 
     def _corners(self, room: Array, keys: Keys) -> Array:
+        """Returns the top and left of each crop. `room` is the image's size minus the crop's."""
         return np.repeat(room // 2, len(keys), axis=1)
 
     def _run(self, sample: Sample, keys: Keys) -> Sample:
@@ -103,7 +162,20 @@ class CenterCrop(Augmentor):
 
 
 class RandomCrop(CenterCrop):
-    """Cuts `crop_shape` out of a random place."""
+    """Crops each image at a random position. All positions inside the image are equally likely.
+
+    Args:
+        crop_shape: The size of the crop, as `(height, width)` or one number for a square. An image
+            that is smaller than this is an error.
+
+    Example:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.array([[1, 2, 3, 4]], np.uint8)}] * 3
+        >>> ds = AugmentImageComponent(ds, [imgaug.RandomCrop((1, 2))])
+        >>> [point["image"].tolist() for point in ds]
+        [[[2, 3]], [[3, 4]], [[2, 3]]]
+    """
 
     def _corners(self, room: Array, keys: Keys) -> Array:
         corners: Array = (uniform(keys, 2) * (room + 1)).astype(np.int64)
