@@ -42,7 +42,7 @@ class DataFlow:
     Stages and trainers run each pass of a stream on a copy of the object that has its own lists,
     dicts, sets and arrays. Shuffling one of them in place therefore does not affect other passes.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import BatchData, DataFlow
         >>> class Squares(DataFlow):
         ...     def __len__(self):

@@ -29,7 +29,7 @@ class LocallyShuffleData(Stage):
         ds: The input dataflow.
         buffer_size: How many datapoints to keep in memory. A larger buffer mixes better.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import LocallyShuffleData
         >>> shuffled = list(LocallyShuffleData(range(8), buffer_size=4))
         >>> shuffled == list(range(8)), sorted(shuffled)
@@ -71,7 +71,7 @@ class BucketByLength(Stage):
         remainder: Whether to yield each bucket's short last batch at the end of a pass. Training
             skips these batches either way.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import BucketByLength
         >>> points = [{"ids": [1]}, {"ids": [2, 3, 4]}, {"ids": [5, 6]}]
         >>> ds = BucketByLength(points, 2, lengths=[2, 4], pad={"ids": 0}, mask="real")
@@ -190,7 +190,7 @@ class CacheData(Stage):
         ds: The input dataflow. It must not be endless, and one pass must fit in memory.
         shuffle: Whether to shuffle the cached datapoints anew for each pass.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import CacheData, MapData
         >>> def load(name):
         ...     print("loading", name)

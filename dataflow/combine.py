@@ -30,7 +30,7 @@ class RepeatedData(Stage):
         num: How many times to repeat it, or -1 to repeat for ever. An endless dataflow has no
             length, so training on it needs `steps_per_epoch`.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import RepeatedData
         >>> list(RepeatedData([1, 2, 3], 2))
         [1, 2, 3, 1, 2, 3]
@@ -53,7 +53,7 @@ class FixedSizeData(Stage):
         ds: The input dataflow.
         size: The number of datapoints in a pass. It may be more or less than the input's length.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import FixedSizeData
         >>> ds = FixedSizeData([0, 1, 2], 2)
         >>> list(ds)
@@ -74,7 +74,7 @@ class ConcatData(Stage):
     Args:
         flows: A list of one or more dataflows.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import ConcatData
         >>> list(ConcatData([[1, 2], [10, 20, 30]]))
         [1, 2, 10, 20, 30]
@@ -94,7 +94,7 @@ class JoinData(Stage):
         flows: A list of one or more dataflows. Either all yield dicts, which are merged and must
             not share keys, or all yield lists or tuples, which are concatenated into a list.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import JoinData
         >>> labelled = [{"x": 1, "y": 0}, {"x": 2, "y": 1}]
         >>> unlabelled = [{"u": 7}, {"u": 8}, {"u": 9}]
@@ -135,7 +135,7 @@ class RandomChooseData(Stage):
         size: The number of datapoints in a pass. By default, the sum of the inputs' lengths. It is
             required if an input has no length.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import RandomChooseData
         >>> web, books = ["web"] * 100, ["book"] * 100
         >>> mixed = list(RandomChooseData([(web, 0.8), (books, 0.2)], size=10))

@@ -24,7 +24,7 @@ class PrintData(Stage):
         num: How many datapoints to print. Later passes do not start the count again.
         name: A label for the output, to tell several `PrintData` stages apart.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import PrintData
         >>> point = {"image": np.array([[0, 64], [128, 255]], np.uint8), "label": 3}
@@ -70,7 +70,7 @@ class TestDataSpeed(Stage):
         warmup: How many datapoints to read before the clock starts, so that one-off costs such as
             starting workers are left out.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import FakeData, TestDataSpeed
         >>> speed = TestDataSpeed(FakeData({"x": [8]}), size=100).start()  # doctest: +ELLIPSIS
         100 datapoints in ... s: ... a second

@@ -61,7 +61,7 @@ class ImageFromFile(Stage):
         max_pixels: The largest width times height to accept. It is checked in the file's header,
             before decoding can use up the memory.
 
-    Example:
+    Examples:
         >>> from PIL import Image
         >>> from flowtrain.dataflow import ImageFromFile
         >>> Image.new("RGB", (6, 4), "red").save("red.png")
@@ -137,7 +137,7 @@ class ImageFolder(ImageFromFile):
     Attributes:
         classes: The class names. A label is an index into this list.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> from PIL import Image
         >>> from flowtrain.dataflow import ImageFolder

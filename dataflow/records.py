@@ -77,7 +77,7 @@ def write_array_record(ds: Any, path: StrPath) -> int:
     Raises:
         FileExistsError: If `path` exists already.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import write_array_record
         >>> write_array_record([{"text": "good"}, {"text": "bad"}], "reviews.array_record")
         2
@@ -111,7 +111,7 @@ class DataFromArrayRecord(Stage):
         shuffle: Whether to shuffle the records, across all files, anew for each pass.
         decode: For files from another writer: a function from a record's bytes to a datapoint.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import DataFromArrayRecord, write_array_record
         >>> write_array_record([{"ids": [4, 2]}, {"ids": [7]}], "tokens.array_record")
         2

@@ -27,7 +27,7 @@ class DataFromArrays(Stage):
             datapoint has the same structure. Memory-mapped arrays stay on disk.
         shuffle: Whether to shuffle the rows anew for each pass.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import DataFromArrays
         >>> ds = DataFromArrays({"x": np.array([[1, 2], [3, 4]]), "y": np.array([0, 1])})
@@ -63,7 +63,7 @@ class DataFromList(Stage):
         drops: Whether to skip items that are None, as a filtered `MapDataset` gives. Finding the
             length then takes one pass. If False, such an item is an error.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import DataFromList
         >>> ds = DataFromList(list("abcdef"), shuffle=True)
         >>> "".join(ds)
@@ -110,7 +110,7 @@ class DataFromGenerator(Stage):
         size: The number of datapoints in a pass. Without it the dataflow has no length, and
             training needs `steps_per_epoch`.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import DataFromGenerator
         >>> def words():
         ...     yield from "to be or not".split()
@@ -155,7 +155,7 @@ class DataFromPasses(Stage):
         fn: Takes the number of the pass, counted from 0, and returns a dataflow or a list. It may
             be called more than once with the same number, and should give the same data each time.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import DataFromPasses
         >>> curriculum = DataFromPasses(lambda number: list(range(number + 2)))
         >>> list(curriculum)
@@ -181,7 +181,7 @@ class FakeData(Stage):
         domain: A tuple `(low, high)`: values are uniform from `low` up to, but not including,
             `high`. Give one tuple for all fields, or a dict or list of tuples like `shapes`.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import BatchData, FakeData
         >>> ds = FakeData(
         ...     {"image": [28, 28, 1], "label": []},

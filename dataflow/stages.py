@@ -37,7 +37,7 @@ class MapData(Stage):
         fn: Takes a datapoint and returns the new datapoint, or None to drop it.
         drops: Whether `fn` may return None. If False, a result of None is an error.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import MapData
         >>> list(MapData([1, 2, 3], lambda x: 10 * x if x != 2 else None))
         [10, 30]
@@ -65,7 +65,7 @@ class RandomMapData(Stage):
             or None to drop it.
         drops: Whether `fn` may return None. False avoids reading a pass to find the length.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import RandomMapData
         >>> def add_noise(x, rng):
         ...     return x + rng.normal()
@@ -98,7 +98,7 @@ class MapDataComponent(Stage):
             datapoints, use `MapData`.
         index: The field: a key if datapoints are dicts, or an index if they are lists or tuples.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import MapDataComponent
         >>> list(MapDataComponent([{"text": "Hello", "label": 1}], str.lower, "text"))
         [{'text': 'hello', 'label': 1}]
@@ -128,7 +128,7 @@ class SelectComponent(Stage):
         ds: The input dataflow.
         keys: The keys or indices of the fields to keep, in the order that you want them.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import SelectComponent
         >>> list(SelectComponent([{"path": "a.jpg", "x": 0.5, "y": 1}], ["x", "y"]))
         [{'x': 0.5, 'y': 1}]
@@ -159,7 +159,7 @@ class BatchData(Stage):
             batch either way. False drops it from evaluation and from your own loops too.
         collate: A function that turns a list of datapoints into a batch, in place of stacking.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import BatchData
         >>> points = [{"x": x} for x in range(5)]
         >>> [batch["x"].tolist() for batch in BatchData(points, 2)]
@@ -195,7 +195,7 @@ class PrefetchData(Stage):
             decoding, which release the GIL. Processes suit pure Python, and receive your functions
             through cloudpickle.
 
-    Example:
+    Examples:
         >>> from flowtrain.dataflow import MapData, PrefetchData
         >>> squares = MapData(range(6), lambda x: x * x, drops=False)
         >>> list(PrefetchData(squares, workers=2))

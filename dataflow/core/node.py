@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,11 +13,18 @@ from .chunk import START, Chunk, Cursor
 from .datapoints import Share
 from .keys import Indices, fold
 
-if TYPE_CHECKING:
-    from .pool import Pool, Pools
-
 logger = logging.getLogger("flowtrain.dataflow")
 WHOLE = Share()
+
+
+class WorkerPool(Protocol):
+    """What a node needs of the workers that a later `PrefetchData` lends it."""
+
+    def map(self, work: "Work | None", ctx: "Context", tasks: Iterator[Any]) -> "Chunks": ...
+
+
+class WorkerPools(Protocol):
+    def of(self, node: Any) -> WorkerPool: ...
 
 
 class Context(NamedTuple):
@@ -38,8 +45,8 @@ class Context(NamedTuple):
     pass_num: int = 0
     full_batches: bool = False
     share: Share = WHOLE
-    pools: "Pools | None" = None
-    pool: "Pool | None" = None
+    pools: WorkerPools | None = None
+    pool: WorkerPool | None = None
 
     def key(self, salt: int) -> int:
         """Returns the random key for this pass of the node with the given `Node.salt`."""

@@ -35,7 +35,7 @@ class ILSVRC12(ImageFromFile):
     Attributes:
         classes: The synset IDs in sorted order. A label is an index into this list.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> from PIL import Image
         >>> from flowtrain.dataflow.dataset import ILSVRC12

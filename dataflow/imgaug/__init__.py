@@ -4,7 +4,7 @@ Images are (H, W, C) or (H, W) arrays. Each image gets its own random choices, w
 the seed, the pass and the image's position. Augmentors that resize or rotate need the `images`
 extra.
 
-Example:
+Examples:
     >>> import numpy as np
     >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
     >>> recipe = [imgaug.CenterPaste(40), imgaug.RandomCrop(32), imgaug.Flip(horiz=True)]

@@ -65,7 +65,7 @@ class ImageAugmentor(Augmentor):
     image, its masks and its points can all be changed in the same way. Only `apply` is required. An
     augmentor that moves pixels should also define `apply_mask` and `apply_points`.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
         >>> class Solarize(imgaug.ImageAugmentor):
@@ -143,7 +143,7 @@ class MapImage(ImageAugmentor):
     Args:
         fn: Takes one (H, W, C) image and returns the new image.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
         >>> ds = [{"image": np.array([[0, 100, 255]], np.uint8)}]
@@ -173,7 +173,7 @@ class RandomApplyAug(Augmentor):
         aug: An augmentor, or a list of augmentors that are applied all together or not at all.
         prob: The probability, from 0 to 1, that an image is augmented.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
         >>> ds = [{"image": np.ones((1, 1), np.uint8)}] * 1000
@@ -200,7 +200,7 @@ class RandomOrderAug(Augmentor):
     Args:
         augs: The augmentors.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
         >>> add, double = imgaug.MapImage(lambda x: x + 1), imgaug.MapImage(lambda x: x * 2)

@@ -55,7 +55,7 @@ class Brightness(Augmentor):
         delta: The number is uniform in [-delta, delta], in the image's own units. For example, 32
             on a uint8 image is like 0.125 on an image scaled to [0, 1].
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
         >>> ds = [{"image": np.array([[100, 110, 120]], np.uint8)}]
@@ -79,7 +79,7 @@ class BrightnessScale(Augmentor):
     Args:
         range: The `(low, high)` bounds of the uniform factor, such as `(0.6, 1.4)`.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
         >>> ds = [{"image": np.array([[10, 100, 200]], np.uint8)}]
@@ -104,7 +104,7 @@ class Contrast(Augmentor):
         factor_range: The `(low, high)` bounds of the uniform factor, such as `(0.6, 1.4)`. A factor
             of 1 changes nothing, and 0 gives a flat grey image.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
         >>> ds = [{"image": np.array([[50, 100, 150]], np.uint8)}]
@@ -130,7 +130,7 @@ class Saturation(Augmentor):
         alpha: The factor is uniform in [1 - alpha, 1 + alpha]. A factor of 1 changes nothing, and 0
             gives a greyscale image.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
         >>> ds = [{"image": np.array([[[200, 100, 100], [90, 90, 90]]], np.uint8)}]
@@ -161,7 +161,7 @@ class Lighting(Augmentor):
             by 255.
         eigvec: A 3 x 3 matrix whose columns are the components, and whose rows are R, G and B.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
         >>> ds = [{"image": np.array([[[100, 100, 100], [200, 200, 200]]], np.uint8)}]
@@ -203,7 +203,7 @@ class Normalize(Augmentor):
             to [0, 1] first.
         std: One positive number, or one for each channel, in the same units.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
         >>> ds = [{"image": np.array([[0, 128, 192]], np.uint8)}]
@@ -234,7 +234,7 @@ class MeanVarianceNormalize(Augmentor):
         all_channel: Whether to take one mean and variance over all channels. If False, each channel
             is standardised separately.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
         >>> ds = [{"image": np.array([[10, 10, 30, 30]], np.uint8)}]
@@ -263,7 +263,7 @@ class RandomCutout(Augmentor):
         w_range: The rectangle's width, in the same form.
         fill: The value of the erased pixels.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
         >>> ds = [{"image": np.array([[1, 1, 1, 1], [1, 1, 1, 1], [1, 1, 1, 1]], np.uint8)}]

@@ -45,7 +45,7 @@ class Flip(Augmentor):
         vert: Whether to mirror top to bottom.
         prob: The probability, from 0 to 1, that an image is flipped.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
         >>> ds = [{"image": np.array([[1, 2, 3], [4, 5, 6]], np.uint8)}]
@@ -91,7 +91,7 @@ class CenterPaste(Augmentor):
         fill: The value of the image's new pixels.
         mask_fill: The value of the masks' new pixels, such as a label that the loss ignores.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
         >>> ds = [{"image": np.array([[1, 2]], np.uint8)}]
@@ -129,7 +129,7 @@ class CenterCrop(Augmentor):
         crop_shape: The size of the crop, as `(height, width)` or one number for a square. An image
             that is smaller than this is an error.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
         >>> ds = [{"image": np.array([[1, 2, 3, 4], [5, 6, 7, 8]], np.uint8)}]
@@ -168,7 +168,7 @@ class RandomCrop(CenterCrop):
         crop_shape: The size of the crop, as `(height, width)` or one number for a square. An image
             that is smaller than this is an error.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
         >>> ds = [{"image": np.array([[1, 2, 3, 4]], np.uint8)}] * 3

@@ -79,7 +79,7 @@ class Resize(_Resampler):
         interp: The interpolation: "nearest", "linear", "cubic" or "area". "area" avoids aliasing
             when shrinking a lot. Masks always use "nearest".
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
         >>> ds = [{"image": np.array([[1, 2]], np.uint8)}]
@@ -105,7 +105,7 @@ class ResizeShortestEdge(_Resampler):
         size: The new length of the shorter side, in pixels.
         interp: The interpolation: "nearest", "linear", "cubic" or "area".
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
         >>> ds = [{"image": np.zeros((300, 600, 3), np.uint8)}]
@@ -141,7 +141,7 @@ class GoogleNetRandomCropAndResize(_Resampler):
         target_shape: The output size, as `(height, width)` or one number for a square.
         interp: The interpolation: "nearest", "linear", "cubic" or "area".
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import AugmentImageComponent, BatchData, imgaug
         >>> ds = [{"image": np.zeros((height, 400, 3), np.uint8)} for height in (300, 500)]
@@ -210,7 +210,7 @@ class Rotation(Augmentor):
         fill: The value of pixels that the rotated image does not cover, at the corners.
         mask_fill: The value of those pixels in masks, such as a label that the loss ignores.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
         >>> ds = [{"image": np.full((32, 32), 255, np.uint8)}]

@@ -39,7 +39,7 @@ class AugmentImageComponent(Stage):
             out as floats. Pixel [i, j] covers x from j to j + 1 and y from i to i + 1, so the
             centre of the top left pixel is (0.5, 0.5).
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
         >>> image, mask = np.array([[10, 20, 30]], np.uint8), np.array([[1, 0, 0]])
