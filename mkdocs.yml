@@ -5,6 +5,9 @@ nav:
   - models.md
   - dataflow.md
   - callbacks.md
+  - writing-callbacks.md
+  - step-callbacks.md
+  - stats.md
   - notifications.md
   - checkpoints.md
   - scaling.md
