@@ -29,6 +29,8 @@ plugins:
           paths: [.]
           options:
             filters: ["!^_", "^__init__$", "^__call__$"]
+            # A NamedTuple has no signature here; the tests compare each Args section with the real one.
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
             merge_init_into_class: true
             show_bases: false
             show_root_heading: true

@@ -101,8 +101,8 @@ class ParamRestore:
         arrays, report = self._select(wanted)
         if report.missing:
             raise ValueError(
-                f"{self} lacks {report.missing[:10]}, so predictions would not come from its "
-                "weights alone. Map names with rename=, or accept that with ignore=."
+                f"{self} lacks {report.missing[:10]}, so predictions would come from "
+                "other or random weights. Map names with rename=, or accept that with ignore=."
             )
         return arrays
 

@@ -155,7 +155,8 @@ class Callback:
         """Takes the state back, at a resume or a rollback.
 
         At a resume it is called before `on_setup`, and again after `before_train`, so that
-        starting values that you set in those do not overwrite it.
+        starting values that you set in those do not overwrite it. `state_per_run` spares the
+        second call.
 
         Args:
             state: What `state_dict` returned.

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._util.classes import describes, overrides
@@ -108,15 +108,6 @@ class Hooks:
                 callback.on_error(error)
             except Exception:
                 logger.exception("%s.on_error failed too:", key)
-
-    @contextlib.contextmanager
-    def set_up(self) -> Iterator[None]:
-        """Runs `on_setup`, and at the end `on_close` for each callback that got that far."""
-        with contextlib.ExitStack() as stack:
-            for key, callback in self.callbacks.items():
-                stack.callback(callback.on_close)
-                self.call(key, "on_setup")
-            yield
 
     def next_step(self) -> float:
         """The next step after which some `trigger_step` must run."""

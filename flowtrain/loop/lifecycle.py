@@ -19,19 +19,22 @@ from .loop import Loop
 from .run import Run
 
 
-def set_epoch_length(run: Run, given: int | None, max_steps: int | None) -> None:
+def set_epoch_length(run: Run, given: int | None, has_max_steps: bool) -> None:
     progress, before = run.progress, run.progress.steps_per_epoch
     if given is None and progress.epoch_is_a_pass and run.reader.must_count:
         return  # it was counted when the run began
     with contextlib.closing(run.reader):
-        counted = None if given else run.reader.steps_per_pass()
-    if (steps := counted if counted is not None else given or max_steps) is None:
+        steps = given or run.reader.steps_per_pass()
+    if steps is None and has_max_steps:
+        progress.epoch_lasts_to_limit = True
+        return
+    if steps is None:
         raise ValueError(
             "The dataflow has no length, so an epoch has none. Set steps_per_epoch in the "
             "TrainConfig, or declare the length: DataFromGenerator(fn, size=n), or __len__."
         )
     progress.steps_per_epoch = whole_number("The dataflow's number of full batches", steps)
-    progress.epoch_is_a_pass = counted is not None
+    progress.epoch_is_a_pass = given is None
     if run.start.checkpoint is not None and steps != before:
         logger.warning(
             "An epoch had %d steps, and from the next one on has %d. If the data has changed, so "
@@ -73,18 +76,17 @@ def has_state_per_run(callback: Callback) -> bool:
 
 def is_finished(run: Run) -> bool:
     """True if an earlier launch finished the run, which is then logged."""
-    marked = processes.gather(run.folder.is_marked_finished())[0]
-    if not (marked and run.progress.end_reason):
+    progress, marked = run.progress, processes.gather(run.folder.is_marked_finished())[0]
+    if not (marked and progress.end_reason):
         return False
+    by_steps = progress.max_steps is not None and progress.last_step == progress.max_steps
     logger.info(
         "The run in %s is finished, at step %d: %s. Raise %s to train it further. "
         "To start another, change log_dir or pass resume=False.",
         run.folder.path,
-        run.progress.step,
-        run.progress.end_reason,
-        "max_steps"
-        if run.progress.max_steps == run.progress.last_step is not None
-        else "max_epoch",
+        progress.step,
+        progress.end_reason,
+        "max_steps" if by_steps else "max_epoch",
     )
     return True
 
@@ -94,7 +96,7 @@ def train(run: Run, restored: snapshot.Restored | None) -> None:
     progress = run.progress
     if processes.is_chief():
         run.folder.unmark_finished()
-    run.stats.monitors_listen, progress.signals = processes.is_chief(), []
+    run.stats.monitors_listen = processes.is_chief()
     try:
         with run.steering.serving(), _finishing_saves(run):
             _train(run, restored)
@@ -109,7 +111,10 @@ def train(run: Run, restored: snapshot.Restored | None) -> None:
 
 def exit_on_late_signal(run: Run) -> None:
     """The run has ended anyway, but the script must not go on. SIGUSR1 is only a warning."""
-    if late := [number for number in run.progress.signals if number != signal.SIGUSR1]:
+    actions = run.actions.agreed(run.progress.step, exchange=True)
+    numbers = [action.arguments["number"] for action in actions if action.kind == "signal"]
+    signals, run.progress.signals = [*run.progress.signals, *map(signal.Signals, numbers)], []
+    if late := [number for number in signals if number != signal.SIGUSR1]:
         _exit(run, late)
 
 
@@ -124,7 +129,9 @@ def _train(run: Run, restored: snapshot.Restored | None) -> None:
         run.saving.reserve_memory()
         run.stats.flush()
         run.learner.is_finite()  # compiles now what each save will need
-        snapshot.take(run)  # a state_dict that cannot be saved fails now, not in an hour
+        # What cannot be saved fails now, and not in an hour.
+        run.learner.evaluation_params(run.learner.state)
+        snapshot.take(run)
         if restored is not None and run.start.uses_init:
             run.saving.request()  # it records that session_init was used, so no restart uses it
     loop.run_until_ended()
@@ -135,14 +142,11 @@ def _train(run: Run, restored: snapshot.Restored | None) -> None:
     if processes.is_chief() and progress.finish_reason:
         run.folder.mark_finished(progress.step, progress.finish_reason)
     processes.barrier()
-    logger.info(
-        "Finished at step %d after %s: %s."
-        if progress.finish_reason
-        else "Paused at step %d after %s: %s. Run the same command to resume.",
-        progress.step,
-        duration(time.monotonic() - began),
-        progress.end_reason,
-    )
+    ending = f"at step {progress.step} after {duration(time.monotonic() - began)}"
+    if progress.finish_reason:
+        logger.info("Finished %s: %s.", ending, progress.finish_reason)
+    else:
+        logger.info("Paused %s: %s. %s", ending, progress.pause_reason, _advice(run))
 
 
 def _fire_before_train(run: Run, restored: snapshot.Restored | None) -> None:
@@ -177,11 +181,15 @@ def _finishing_saves(run: Run) -> Iterator[None]:
 
 
 def _end_by_signal(run: Run) -> None:
-    signals, step = run.progress.signals, run.progress.step
-    saved = "Run the same command to resume."
-    advice = saved if run.saving.enabled else "With no ModelSaver, nothing is saved."
-    logger.warning("Stopped by %s at step %d. %s", signals[0].name, step, advice)
+    signals, run.progress.signals = run.progress.signals, []
+    logger.warning("Stopped by %s at step %d. %s", signals[0].name, run.progress.step, _advice(run))
     _exit(run, signals)
+
+
+def _advice(run: Run) -> str:
+    if run.saving.enabled:
+        return "Run the same command to resume."
+    return "With no ModelSaver, nothing is saved."
 
 
 def _exit(run: Run, signals: Sequence[signal.Signals]) -> None:

@@ -17,6 +17,7 @@ class Progress:
     max_steps: int | None
     steps_per_epoch: int = 1
     epoch_is_a_pass: bool = False  # True unless the config chose `steps_per_epoch`
+    epoch_lasts_to_limit: bool = False  # for data with no length, if only `max_steps` is given
     step: int = 0
     epoch: int = 0
     epoch_end: int = 0  # the step with which the current epoch ends
@@ -89,6 +90,8 @@ class Progress:
             if old is not None and (new is None or new > old):
                 self.stop_reason = None
         self.max_epoch, self.max_steps = max_epoch, max_steps
+        if self.epoch_lasts_to_limit and max_steps is not None and max_steps > self.epoch_end:
+            self.steps_per_epoch = max_steps - self.epoch_end
 
     def save(self) -> SavedProgress:
         pass_num, cursor, taken = self.position

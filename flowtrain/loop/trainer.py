@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,29 +61,32 @@ class Trainer(TrainerHandle):
             failing_together(self.log_dir),
             compile_cache.kept_in(self.log_dir),
         ):
-            with contextlib.ExitStack() as ending:
-                ending.callback(self._actions.discard, *KINDS)
-                run = self._begin(ending)
-                ending.callback(run.stores.note_newest)
-                self._log.open(self.log_dir / LOG if self.is_chief else Path(os.devnull))
-                run.progress.set_limits(self.config.max_epoch, self.config.max_steps)
-                if lifecycle.is_finished(run):
-                    return
-                restored, self._restored = self._restored, None
-                self._training = True
-                try:
-                    lifecycle.train(run, restored)
-                except Exception:
-                    self._broken = True
-                    raise
-                finally:
-                    self._training = False
-            lifecycle.exit_on_late_signal(run)
+            try:
+                with contextlib.ExitStack() as ending:
+                    self._launch(self._begin(ending))
+                lifecycle.exit_on_late_signal(self._run)
+            finally:
+                self._actions.discard(*KINDS)
+
+    def _launch(self, run: Run) -> None:
+        self._log.open(self.log_dir / LOG if self.is_chief else Path(os.devnull))
+        run.progress.set_limits(self.config.max_epoch, self.config.max_steps)
+        if lifecycle.is_finished(run):
+            return
+        restored, self._restored = self._restored, None
+        self._training = True
+        try:
+            lifecycle.train(run, restored)
+        except Exception:
+            self._broken = True
+            raise
+        finally:
+            self._training = False
 
     def _begin(self, ending: contextlib.ExitStack) -> Run:
         """Sets the callbacks up and makes the folder ready. A failure here is a "failed_start"."""
         try:
-            run = ending.enter_context(self._set_up())
+            run = self._set_up(ending)
             run.learner.observe(run.hooks.observers())
             if self.is_chief:
                 run.stores.check_unchanged()
@@ -94,6 +97,7 @@ class Trainer(TrainerHandle):
             self._report_failed_start([*self.config.callbacks], error)
             raise
         self._has_begun = True
+        ending.callback(run.stores.note_newest)
         return run
 
     def _report_failed_start(self, callbacks: Sequence[Any], error: Exception) -> None:
@@ -128,17 +132,19 @@ class Trainer(TrainerHandle):
             prefix: What the stock inferencers put in front of their stats' names.
             trial: Runs only the first batch, to find mistakes and learn the stats' names.
         """
-        if not self._is_set_up:
-            self._check_config()
         if ds is None and (inferencers, fn, averaged) != (None, None, True):
             raise TypeError("Give evaluate a dataflow too: evaluate(ds, inferencers, ...).")
-        with self._set_up() as run, self._using(weights):
-            if not (
-                self._has_begun or trial or weights or run.start.checkpoint or run.start.uses_init
-            ):
-                log.logger.warning(
-                    "These weights were neither trained nor restored from %s.", self.log_dir
-                )
+        with contextlib.ExitStack() as ending:
+            if not self._is_set_up:  # it is when a callback is the caller
+                self._check_config()
+                start = self._set_up(ending).start
+                if not (self._has_begun or weights or start.checkpoint or start.uses_init):
+                    log.logger.warning(
+                        "These weights were neither trained nor restored from %s.", self.log_dir
+                    )
+            run = self._run
+            if weights is not None:
+                ending.enter_context(self._using(weights))
             if ds is None:
                 return run.run_evaluators(lambda callback: True)
             listed = check_inferencers(inferencers)
@@ -151,9 +157,7 @@ class Trainer(TrainerHandle):
             run.stats.stats_without_ema.update(() if averaged else stats)
             return stats
 
-    def _using(self, weights: ParamRestore | None) -> contextlib.AbstractContextManager[None]:
-        if weights is None:
-            return contextlib.nullcontext()
+    def _using(self, weights: ParamRestore) -> contextlib.AbstractContextManager[None]:
         if not isinstance(weights, ParamRestore):
             raise TypeError(f"weights must be a ParamRestore(path), but it is {weights!r:.80}.")
         learner = self._run.learner
@@ -166,21 +170,20 @@ class Trainer(TrainerHandle):
             return self._assembled.folder.path
         return Path(self.config.log_dir).expanduser().absolute()
 
-    @contextlib.contextmanager
-    def _set_up(self) -> Iterator[Run]:
-        """Has the callbacks set up for a while. It may be nested."""
+    def _set_up(self, ending: contextlib.ExitStack) -> Run:
+        """Sets the callbacks up, until `ending` is closed."""
         run = self._run
-        with contextlib.ExitStack() as stack:
-            if not self._is_set_up:
-                for callback in run.hooks.callbacks.values():
-                    self._attach(callback)
-                self._is_set_up = True
-                stack.callback(setattr, self, "_is_set_up", False)
-                stack.callback(run.reader.close)
-                stack.callback(run.evaluator.close)
-                stack.enter_context(run.hooks.set_up())
-                lifecycle.check_stat_names(run)
-            yield run
+        for callback in run.hooks.callbacks.values():
+            self._attach(callback)
+        self._is_set_up = True
+        ending.callback(setattr, self, "_is_set_up", False)
+        ending.callback(run.reader.close)
+        ending.callback(run.evaluator.close)
+        for key, callback in run.hooks.callbacks.items():
+            ending.callback(callback.on_close)
+            run.hooks.call(key, "on_setup")
+        lifecycle.check_stat_names(run)
+        return run
 
     def _is_busy(self, callback: Callback) -> bool:
         other = getattr(callback, "trainer", self)
@@ -234,7 +237,7 @@ class Trainer(TrainerHandle):
         if run.start.checkpoint is not None:
             self._restored = snapshot.resume(run, run.start.checkpoint)
             run.saving.mark_saved()
-        lifecycle.set_epoch_length(run, config.steps_per_epoch, config.max_steps)
+        lifecycle.set_epoch_length(run, config.steps_per_epoch, config.max_steps is not None)
         return run
 
 

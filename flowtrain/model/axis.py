@@ -8,6 +8,7 @@ and each collective in the trace is replaced by what it gives on one device.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -61,10 +62,9 @@ def _rewritten(equation: Any) -> Any:
 
     def on_one_device(*operands: Any) -> Any:
         # The collective's own batching rule knows its result for a single participant.
-        def collective() -> Any:
-            return equation.primitive.bind(*operands, **equation.params)
-
-        return jax.tree.map(lambda x: x[0], jax.vmap(collective, axis_name=AXIS, axis_size=1)())
+        collective = partial(equation.primitive.bind, **equation.params)
+        results = jax.vmap(collective, axis_name=AXIS, axis_size=1)(*(x[None] for x in operands))
+        return jax.tree.map(lambda x: x[0], results)
 
     with jax.disable_jit(False):
         (call,) = jax.make_jaxpr(jax.jit(on_one_device))(*(v.aval for v in equation.invars)).eqns

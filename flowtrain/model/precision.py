@@ -12,7 +12,7 @@ from .state import Tree
 PRECISIONS = {"fp32": None, "bf16": jnp.bfloat16, "fp16": jnp.float16}
 
 # These cast their inputs and parameters to their `dtype`, and keep statistics in float32.
-# Recurrent cells are left out: their carry must have one dtype from the first step to the last.
+# A recurrent cell keeps its own dtype, for its carry's sake, but the dense layers in it do not.
 _LAYERS = (
     *(nn.Dense, nn.DenseGeneral, nn.Einsum, nn.Embed, nn.MultiHeadDotProductAttention),
     *(nn.Conv, nn.ConvLocal, nn.ConvTranspose),

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._util.classes import overrides
+from .._util.log import logger
 from .._util.trees import describe, named, partition, with_named
 from ..dataflow.core import datapoints
 from ..model.desc import ModelDesc
@@ -246,6 +247,8 @@ class Learner(LiveModel):
     def evaluating(self, weights: Mapping[str, Any], extra: Mapping[str, Any]) -> Iterator[None]:
         """For a while, inference uses these arrays in place of the live ones of the same names."""
         state = self.with_values(self.inference_state(False), weights, "params", "model_state")
+        if missing := sorted(named(state.extra).keys() - extra.keys()):
+            logger.warning("The weights lack the extra state %s, so the live one is used.", missing)
         outer, self._borrowed = self._borrowed, self.with_values(state, extra, "extra")
         try:
             yield
