@@ -27,6 +27,7 @@ from flowtrain.callbacks import (
     EarlyStopping,
     Inferencer,
     InferenceRunner,
+    LayerStats,
     MinSaver,
     ModelSaver,
     PeriodicTrigger,
@@ -35,6 +36,7 @@ from flowtrain.callbacks import (
 )
 from flowtrain.dataflow import BatchData, DataFlow, LocallyShuffleData
 from tests.helpers import Mlp, classify, flow, injected, linear, stats_rows, trainer, validation
+from tests.model.carrying import Carrying
 
 
 class Interrupt(Callback):
@@ -179,7 +181,17 @@ def skips(cut):
     return run(False, guard, InterruptSecondVisit(), keep=2, dataflow=data, steps_per_epoch=4)
 
 
-RUNS = [
+def extra_state(cut):
+    class Teacher(Carrying):
+        def evaluation_params(self, state):
+            return state.extra["teacher"]
+
+    best = validation(), MinSaver("validation_loss")
+    options = {"model": Teacher(), "max_epoch": None, "max_steps": 11, "devices": 2}
+    return run(cut, LayerStats(5), *best, **options)
+
+
+FORMAT_1 = [
     freezing,
     frozen_bfloat16,
     several_optimizers,
@@ -190,6 +202,7 @@ RUNS = [
     pending_step_hooks,
     skips,
 ]
+RUNS = {1: FORMAT_1, 2: [*FORMAT_1, extra_state]}
 
 
 def ending(finished):
@@ -200,7 +213,7 @@ def ending(finished):
 
 
 def record(archive):
-    for build in RUNS:
+    for build in RUNS[max(RUNS)]:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             whole = build(False)
             whole.train()

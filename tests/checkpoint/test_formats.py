@@ -13,9 +13,12 @@ HERE = Path(__file__).parent
 SIXTEEN_BITS = ("fp16", "frozen_bfloat16")  # JAX's versions round these differently
 
 
-@pytest.mark.parametrize("build", released_runs.RUNS, ids=lambda build: build.__name__)
-def test_a_run_of_format_1_ends_on_its_recorded_values(build, monkeypatch):
-    shutil.unpack_archive(HERE / "format-1-runs.tar.gz", filter="data")
+@pytest.mark.parametrize(
+    ("version", "build"),
+    [(version, build) for version, builds in released_runs.RUNS.items() for build in builds],
+)
+def test_a_run_ends_on_its_recorded_values(version, build, monkeypatch):
+    shutil.unpack_archive(HERE / f"format-{version}-runs.tar.gz", filter="data")
     monkeypatch.chdir(build.__name__)
     run = build(cut=False)
     assert 0 < run.global_step < 12

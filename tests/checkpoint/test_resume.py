@@ -213,14 +213,15 @@ def test_changes_that_a_run_cannot_survive_are_refused_by_name():
 
 
 @pytest.mark.parametrize("optimizer", [injected, optax.sgd])
-def test_a_new_initial_learning_rate_takes_effect_and_is_reported(optimizer, capsys):
+def test_a_new_initial_learning_rate_takes_effect_and_is_reported_if_injected(optimizer, capsys):
     crashed(model=linear(optimizer=optimizer(0.1)))
     crashed(model=linear(optimizer=optimizer(0.1)))
     assert "WARNING" not in capsys.readouterr().out
     start = trainer(model=linear(optimizer=optimizer(0.1))).params
     moved = trained(model=linear(optimizer=optimizer(0.0003))).params["w"] - start["w"]
     assert 0 < abs(moved).max() < 0.001
-    assert re.search(r"WARNING.*learning.rate.*0\.1.*0\.0003", Path("run/log.log").read_text())
+    warning = re.search(r"WARNING.*learning_rate.*0\.1.*0\.0003", Path("run/log.log").read_text())
+    assert bool(warning) == (optimizer is injected)  # no other optimizer declares its settings
 
 
 def test_other_changes_are_handled_and_reported():
