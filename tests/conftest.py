@@ -44,3 +44,20 @@ def real_data():
 def _fashion_mnist():
     if not Path("/usr/share/datasets/fashion-mnist").is_dir():
         pytest.skip("install Debian's dataset-fashion-mnist")
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The number of steps in each call to the devices."""
+    from flowtrain.loop import feed
+    from flowtrain.parallel.learner import Learner
+
+    sizes, update = [], Learner.update
+
+    def counted(self, batches, start, stop, step):
+        sizes.append(stop - start)
+        return update(self, batches, start, stop, step)
+
+    monkeypatch.setattr(feed, "_GATHERING_SECONDS", 60)
+    monkeypatch.setattr(Learner, "update", counted)
+    return sizes

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -151,6 +152,21 @@ def crash_at(step):
     return hooks(provides=(), trigger_step=trigger_step)
 
 
+class Terminate(Callback):
+    """Sends this process SIGTERM after one step, and leaves the other steps fused."""
+
+    provides = ()
+
+    def __init__(self, step):
+        self.step = step
+
+    def next_trigger_step(self):
+        return self.step if self.global_step < self.step else np.inf
+
+    def trigger_step(self, metrics):
+        signal.raise_signal(signal.SIGTERM)
+
+
 def history(trainer, name):
     return [value for _, value in trainer.monitors.get_history(name)]
 
@@ -163,7 +179,8 @@ def stats_rows(folder="run"):
 def tensorboard(folder="run"):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    return EventAccumulator(str(folder), size_guidance={"scalars": 0, "images": 0}).Reload()
+    sizes = dict.fromkeys(("scalars", "images", "histograms", "tensors"), 0)
+    return EventAccumulator(str(folder), size_guidance=sizes).Reload()
 
 
 def assert_close(actual, expected, tolerance=1e-5):
@@ -174,7 +191,8 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 def assert_identical(actual, expected):
     def bits(tree):
-        return jax.tree.map(lambda x: (str(np.asarray(x).dtype), np.asarray(x).tobytes()), tree)
+        leaves, structure = jax.tree.flatten(tree)
+        return structure, [(str(x.dtype), x.tobytes()) for x in map(np.asarray, leaves)]
 
     assert bits(actual) == bits(expected)
 

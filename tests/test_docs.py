@@ -1,6 +1,7 @@
 """A page's blocks marked `python` make one program, which is run. Fragments are marked `py`."""
 
 import importlib
+import inspect
 import re
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODULES = ["", ".callbacks", ".dataflow", ".dataflow.imgaug", ".dataflow.dataset", ".compat"]
 
 
 def blocks(page, language="python"):
@@ -23,9 +25,7 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page):
         assert (page.parent / target).exists()
 
 
-@pytest.mark.parametrize(
-    "module", ["", ".callbacks", ".dataflow", ".dataflow.imgaug", ".dataflow.dataset", ".compat"]
-)
+@pytest.mark.parametrize("module", MODULES)
 def test_each_public_name_has_a_docstring_and_a_place_in_the_manual(module):
     imported = importlib.import_module(f"flowtrain{module}")
     manual = "".join(page.read_text() for page in PAGES)
@@ -33,6 +33,23 @@ def test_each_public_name_has_a_docstring_and_a_place_in_the_manual(module):
     for name in imported.__all__:
         assert getattr(imported, name).__doc__, name
         assert re.search(rf"\b{name}\b", manual), name
+
+
+def test_public_names_document_their_arguments_and_most_have_an_example():
+    modules = [importlib.import_module(f"flowtrain{module}") for module in MODULES]
+    exports = {getattr(module, name) for module in modules for name in module.__all__}
+    exports = [export for export in exports if not inspect.ismodule(export)]
+    for export in exports:
+        members = [getattr(export, name) for name in vars(export) if not name.startswith("_")]
+        takes_arguments = inspect.isfunction(export) or "__init__" in vars(export)
+        for function in [*[export] * takes_arguments, *filter(inspect.isfunction, members)]:
+            text = inspect.getdoc(function) or ""
+            is_protocol = getattr(function, "_is_protocol", False)
+            for name in (
+                () if is_protocol else inspect.signature(function).parameters.keys() - {"self"}
+            ):
+                assert re.search(rf"Args:\n(.*\n)*? +\**{name}: ", text), (function, name)
+    assert sum(">>> " in export.__doc__ for export in exports) > len(exports) / 2
 
 
 @pytest.mark.usefixtures("_fashion_mnist")

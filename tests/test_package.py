@@ -34,6 +34,14 @@ print("unchanged")
     assert python("-c", code).stdout == "unchanged\n"
 
 
+def test_the_stock_callbacks_door_to_the_engine_has_only_public_names():
+    from flowtrain import callbacks
+    from flowtrain.callbacks import base
+
+    names = {name for name in vars(base) if not name.startswith("__")}
+    assert names <= {*flowtrain.__all__, *callbacks.__all__}
+
+
 def test_docstring_examples():
     names = [module.name for module in pkgutil.walk_packages(flowtrain.__path__, "flowtrain.")]
     results = [doctest.testmod(importlib.import_module(name)) for name in names]

@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 
 import jax
+import numpy as np
+from PIL import Image
 
 from flowtrain.callbacks import Callback, Profiler
 from flowtrain.dataflow import MapData
@@ -75,21 +77,32 @@ def test_the_profiler_traces_its_window():
     assert set(re.findall(rb"marked-(\d)", trace.read_bytes())) == {b"3", b"4", b"5"}
 
 
+def put_media(callback):
+    monitors = callback.trainer.monitors
+    monitors.put_image("dot", np.eye(2))
+    monitors.put_histogram("a/b", [2, 3], edges=[0, 1, 5])
+    monitors.put_text("sample", "<b>")
+
+
 def test_mlflows_real_client_logs_every_step_to_one_run(server):
     def respond(request):
         info = {"run_id": "r1", "run_uuid": "r1", "experiment_id": "7"}
+        info["artifact_uri"] = artifacts.as_uri()
         answers = {
             "get-by-name": {"experiment": {"experiment_id": "7", "name": "mine"}},
             "create": {"run": {"info": info}},
+            "get": {"run": {"info": info}},
         }
         answer = answers.get(request.path.partition("?")[0].rpartition("/")[2], {})
         return 200, {"Content-Type": "application/json"}, json.dumps(answer).encode()
 
-    server.respond = respond
+    server.respond, artifacts = respond, Path("artifacts").absolute()
     script = write_script("""
         from flowtrain.callbacks import MLflowMonitor, ModelSaver
+        from tests.callbacks.test_diagnosis import put_media
         for epochs in (1, 2):
-            trained(ModelSaver(), MLflowMonitor("mine", sys.argv[1]), max_epoch=epochs)
+            tracker = MLflowMonitor("mine", sys.argv[1])
+            trained(ModelSaver(), tracker, hooks(trigger=put_media), max_epoch=epochs)
         from flowtrain import SaverRestore
         fork = {"log_dir": "fork", "session_init": SaverRestore("run")}
         trained(ModelSaver(), MLflowMonitor("mine", sys.argv[1]), **fork)
@@ -104,12 +117,16 @@ def test_mlflows_real_client_logs_every_step_to_one_run(server):
     losses = sorted((int(m["step"]), m["value"]) for m in metrics if m["key"] == "loss")
     assert losses == [(row["global_step"], row["loss"]) for row in stats_rows()]
     assert server.requests[-1].json["status"] == "FINISHED"
+    assert (artifacts / "sample/step-4.txt").read_text() == "<b>"
+    assert json.loads((artifacts / "a_b/step-8.json").read_text())["counts"] == [2, 3]
+    assert np.array(Image.open(artifacts / "dot/step-8.png")).tolist() == [[255, 0], [0, 255]]
 
 
 def test_wandbs_real_client_records_every_step_offline(server):
     script = write_script("""
         from flowtrain.callbacks import ModelSaver, WandbMonitor
-        draw = hooks(trigger=lambda self: self.trainer.monitors.put_image("dot", np.eye(2)))
+        from tests.callbacks.test_diagnosis import put_media
+        draw = hooks(trigger=put_media)
         for epochs in (1, 2):
             trained(ModelSaver(), WandbMonitor(mode="offline"), draw, max_epoch=epochs)
     """)
@@ -122,3 +139,6 @@ def test_wandbs_real_client_records_every_step_offline(server):
     recorded = b"".join(file.read_bytes() for file in files)
     assert all(repr(row["loss"]).encode() in recorded for row in stats_rows())
     assert list(Path("run/wandb").glob("offline-*/files/media/images/*.png"))
+    assert b'"histogram"' in recorded
+    page = next(Path("run/wandb").glob("offline-*/files/media/html/*.html"))
+    assert "<pre>&lt;b&gt;</pre>" in page.read_text()

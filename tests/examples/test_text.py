@@ -29,6 +29,14 @@ def test_windows_predict_each_symbol_once(name, count):
     assert rows["next"][real].tolist() == (rows["ids"][real] + 1).tolist() == [*range(1, count)]
 
 
+def test_each_of_the_lstms_batches_continues_the_one_before():
+    example = load("char_lstm")
+    rows = example.in_streams(example.windows(np.arange(100), 4), 3)
+    ids, following, last = (rows[k].reshape(8, 3, -1) for k in ("ids", "next", "is_last"))
+    assert (ids[1:, :, 0] == following[:-1, :, -1]).all()
+    assert last.all(axis=(1, 2)).tolist() == last.any(axis=(1, 2)).tolist() == [False] * 7 + [True]
+
+
 def test_gpt2_learns_alike_on_two_meshes_and_writes(capsys):
     example = load("gpt2")
     Path("text.txt").write_text("a very good day " * 400)

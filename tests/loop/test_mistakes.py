@@ -1,6 +1,7 @@
 """Mistakes fail before step 1 and name the fix; exceptions arrive whole."""
 
 import os
+import re
 import traceback
 from pathlib import Path
 
@@ -160,6 +161,13 @@ def test_right_declarations_and_helper_methods_pass():
 
     model = declaring(x=((-1, 4), "float32"), id=((-1,), "int32"))
     assert history(trained(Helped(), MaxSaver("mine"), model=model), "mine") == [1, 1]
+
+
+def test_a_suspicious_method_beside_a_real_hook_is_a_warning(capsys):
+    trained(hooks(trigger=nothing, on_epoch_begin=nothing, process_scalars=nothing))
+    out = capsys.readouterr().out
+    assert re.search("WARNING: Mine.on_epoch_begin is not a hook.*Rename it to before_epoch", out)
+    assert re.search("WARNING: Mine.process_scalars is not a hook.*Subclass Monitor", out)
 
 
 def test_a_stat_that_a_users_callback_might_log_fails_at_first_use():

@@ -13,11 +13,12 @@ import numpy as np
 import pytest
 
 from flowtrain import ParamRestore, Predictor, init_distributed
-from tests.helpers import Mlp, arrays, assert_close, environment, numpy_loss, stats_rows
-from tests.parallel import job
+from tests.helpers import Mlp, arrays, assert_close, environment, flow, numpy_loss, stats_rows
+from tests.model.carrying import train_by_hand
+from tests.parallel import job, open_job
 
 
-def launch(**options):
+def launch(module=job, **options):
     """Each rank's exit status and output."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -28,7 +29,7 @@ def launch(**options):
             command = [
                 sys.executable,
                 "-m",
-                job.__name__,
+                module.__name__,
                 json.dumps({"rank": rank, "port": port, **options}),
             ]
             output = stack.enter_context(open(f"out-{rank}", "w"))
@@ -116,6 +117,19 @@ def test_both_roll_back_together():
     assert [row["global_step"] for row in stats_rows() if np.isfinite(row["loss"])] == [
         *range(1, 13)
     ]
+
+
+@pytest.mark.parametrize("sharded", [True, False])
+def test_extra_state_and_step_callbacks_through_a_pause_and_a_rollback(sharded):
+    statuses, outputs = launch(open_job, sharded=sharded)
+    assert statuses == [0, 0], outputs
+    assert seen(0) == seen(1)
+    assert seen(0)["steps"] == [6, 12]
+    whole, data = open_job.build("whole", sharded, 4), [*flow(16 * 14)]
+    expected = train_by_hand(whole.params, data[:8] + data[10:])
+    assert_close(seen(0)["state"], jax.tree.map(lambda x: np.asarray(x).tolist(), [*expected]))
+    whole.train()
+    assert_close(stats_rows(), stats_rows("whole"), 2e-4)
 
 
 def test_stop_training_in_one_stops_both_at_that_step():

@@ -14,7 +14,6 @@ import pytest
 
 from flowtrain.callbacks import MinSaver, ModelSaver, PeriodicTrigger, ScheduledHyperParamSetter
 from flowtrain.dataflow import MapData
-from flowtrain.parallel.learner import Learner
 from tests.helpers import (
     Mlp,
     arrays,
@@ -31,21 +30,6 @@ from tests.helpers import (
     validation,
     write_script,
 )
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """The number of steps in each call to the devices."""
-    from flowtrain.loop import feed
-
-    sizes, update = [], Learner.update
-    monkeypatch.setattr(feed, "_GATHERING_SECONDS", 60)
-    monkeypatch.setattr(
-        Learner,
-        "update",
-        lambda self, b, i, j, step: sizes.append(j - i) or update(self, b, i, j, step),
-    )
-    return sizes
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -82,6 +66,41 @@ def test_a_call_is_cut_only_where_something_is_due(calls):
     best = [MinSaver("validation_loss"), PeriodicTrigger(validation(), every_k_steps=30)]
     trained(setter, *best, model=linear(optimizer=injected()), steps_per_epoch=100)
     assert np.cumsum(calls).tolist() == [7, 30, 60, 90, 100, 120, 128, 150, 180, 200]
+
+
+def test_a_subclass_of_a_stock_callback_keeps_steps_fused_unless_it_needs_every_step(calls):
+    class Best(MinSaver):
+        pass
+
+    class Schedule(ScheduledHyperParamSetter):
+        pass
+
+    class Every(PeriodicTrigger):
+        pass
+
+    class Chatty(MinSaver):
+        def trigger_step(self, metrics):
+            seen.append(self.global_step)
+            super().trigger_step(metrics)
+
+    mine = Best("validation_loss"), Every(validation(), every_k_steps=30)
+    schedule = Schedule("learning_rate", [(7, 0.5)], step_based=True)
+    trained(schedule, *mine, model=linear(optimizer=injected()), steps_per_epoch=50, max_epoch=1)
+    assert calls == [7, 23, 20]
+    seen = []
+    trained(Chatty("loss"))
+    assert seen == [*range(1, 9)]
+
+
+def test_trigger_step_runs_at_just_the_steps_that_it_asks_for(calls):
+    seen, wanted = [], [3, 4, 17]
+    mine = hooks(
+        trigger_step=lambda self, metrics: seen.append((self.global_step, metrics["loss"])),
+        next_trigger_step=lambda self: next((s for s in wanted if s > self.global_step), np.inf),
+    )
+    run = trained(mine, PeriodicTrigger(ModelSaver(), every_k_steps=7), steps_per_epoch=10)
+    assert seen == [pair for pair in run.monitors.get_history("loss") if pair[0] in wanted]
+    assert np.cumsum(calls).tolist() == [3, 4, 7, 10, 14, 17, 20]
 
 
 class Convolving(Mlp):

@@ -1,14 +1,18 @@
 """Accumulation, precision, rematerialisation and custom steps, under both trainers."""
 
+import inspect
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 from flowtrain import FunctionalModel, ShardedTrainer, SyncMultiDeviceTrainer, Weighted
 from flowtrain.callbacks import InferenceRunner, ModelSaver, ScalarStats, ScheduledHyperParamSetter
+from flowtrain.model import precision
 from tests.helpers import (
     Mlp,
     arrays,
@@ -121,6 +125,17 @@ def test_sixteen_bits_compute_on_float32_weights(kind, precision, dtype):
     }
     assert_close(run.params, full.params, 0.02)
     assert history(run, "loss") != history(full, "loss")
+
+
+@pytest.mark.parametrize("library", [nn, nnx])
+def test_every_flax_layer_with_a_dtype_gets_16_bits_or_is_left_out_on_purpose(library):
+    kinds = [x for x in vars(library).values() if inspect.isclass(x)]
+    layers = [kind for kind in kinds if issubclass(kind, library.Module)]
+    dtypes = {kind: inspect.signature(kind.__init__).parameters.get("dtype") for kind in layers}
+    inferring = [kind for kind, dtype in dtypes.items() if dtype and dtype.default is None]
+    assert len(inferring) > 15
+    missed = [kind.__name__ for kind in inferring if not issubclass(kind, precision._LAYERS)]
+    assert [name for name in missed if not name.endswith(("Cell", "PReLU"))] == []
 
 
 def test_fp16_skips_an_overflow_saves_small_gradients_and_resumes_its_scale(train, monkeypatch):

@@ -1,0 +1,242 @@
+"""State of the user's own: teachers, carries, evaluation weights and a functional model's state."""
+
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import safetensors.numpy
+
+from flowtrain import (
+    FunctionalModel,
+    ParamRestore,
+    PerExample,
+    Predictor,
+    ShardedTrainer,
+    SyncMultiDeviceTrainer,
+    export_weights,
+)
+from flowtrain.callbacks import DivergenceGuard, MinSaver, ModelSaver
+from tests.helpers import (
+    Mlp,
+    Terminate,
+    arrays,
+    assert_close,
+    assert_identical,
+    classify,
+    config,
+    first_weights,
+    flow,
+    history,
+    linear_forward,
+    numpy_loss,
+    trained,
+    trainer,
+    validation,
+)
+from tests.model.carrying import Carrying, logits_by_hand, train_by_hand
+
+TRAINERS = [
+    lambda settings: SyncMultiDeviceTrainer(settings, 1),
+    lambda settings: SyncMultiDeviceTrainer(settings, 4),
+    lambda settings: ShardedTrainer(settings, 4, fsdp=2),
+    lambda settings: ShardedTrainer(settings, 4, fsdp=2, tensor=2),
+]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_it_equals_a_hand_written_loop_through_a_resume_and_a_rollback(seed):
+    rng, data = random.Random(seed), [batch for batch in flow(16 * 14)]
+    options = {
+        "model": Carrying(["linen", "nnx"][seed // 4]),
+        "accumulate": rng.choice([1, 2, 4]),
+        "steps_per_call": rng.choice([1, 5]),
+        "steps_per_epoch": 4,
+        "max_epoch": 3,
+    }
+
+    def build(*callbacks, **more):
+        return TRAINERS[seed % 4](config(*callbacks, **options, **more))
+
+    clean = [*data[:8], *data[10:]]
+    whole = build(dataflow=clean, log_dir="whole")
+    expected = train_by_hand(whole.params, clean)
+    whole.train()
+    assert_close((whole.params, whole.state.extra), expected)
+    data[9] = {**data[9], "x": data[9]["x"] * np.nan}
+    with pytest.raises(SystemExit):
+        build(ModelSaver(), DivergenceGuard(), Terminate(6), dataflow=data).train()
+    run = build(ModelSaver(), DivergenceGuard(), dataflow=data)
+    run.train()
+    assert run.progress.rollbacks == 1
+    assert_identical(run.state, whole.state)
+
+
+def test_it_is_sharded_and_moves_between_trainers():
+    start = trainer(model=Carrying()).params
+    for epochs, make in enumerate(TRAINERS[::-1], 1):
+        run = make(config(ModelSaver(), model=Carrying(), max_epoch=epochs))
+        run.train()
+        specs = jax.tree.map(lambda x: x.sharding.spec, (run.state.params, run.state.extra))
+        assert specs[1]["teacher"] == specs[0]
+        assert (
+            run.state.extra["carry"].addressable_shards[0].data.shape[0]
+            == [8, 4, 4, 16][epochs - 1]
+        )
+    assert_close((run.params, run.state.extra), train_by_hand(start, [*flow()] * 4))
+
+
+@pytest.mark.parametrize("make", TRAINERS[1:3])
+def test_inference_sees_the_live_teacher_and_a_fresh_carry(make, capsys):
+    run = make(config(ModelSaver(), validation(), model=Carrying()))
+    run.train()
+    data, extra = arrays(21, 9), jax.device_get(run.state.extra)
+    logits = logits_by_hand(run.params, extra["teacher"], 0, data["x"])
+    assert_close(history(run, "validation_loss")[-1], numpy_loss(logits, data["label"]).mean())
+    assert_close(run.predict(data)["logits"], logits)
+    assert_close(Predictor(Carrying(), ParamRestore("run"))(data)["logits"], logits)
+    fresh = make(config(validation(), model=Carrying(), log_dir="other"))
+    assert_close(fresh.evaluate(weights=ParamRestore("run")), run.evaluate())
+    assert_identical(run.state.extra, extra)
+    assert "WARNING" not in capsys.readouterr().out
+    export_weights("run", "w.npz")
+    without = Predictor(Carrying(), ParamRestore("w.npz"))(data)["logits"]
+    assert_close(without, logits_by_hand(run.params, run.params, 0, data["x"]))
+    assert "without the extra state ['seen', 'teacher/bias'" in capsys.readouterr().out
+    assert run.evaluate(weights=ParamRestore("w.npz")) == run.evaluate()
+    assert "so the live one is used" in capsys.readouterr().out
+
+
+def test_a_teacher_starts_from_the_restored_weights():
+    weights = {"kernel": np.ones((4, 3), np.float32), "bias": np.ones(3, np.float32)}
+    run = trainer(model=Carrying(), session_init=ParamRestore(weights))
+    assert_identical(run.state.extra["teacher"], weights)
+
+
+@pytest.mark.parametrize("kind", ["linen", "nnx"])
+def test_a_call_passes_no_gradient_and_leaves_batchnorm_alone(kind):
+    class Twice(Mlp):
+        def forward(self, net, batch, ctx):
+            outputs = super().forward(net, batch, ctx)
+            other = ctx.call(
+                ctx.params, lambda net: Mlp.forward(self, net, {"x": batch["x"] + 9}, ctx)
+            )
+            return {**outputs, "other": other["logits"]}
+
+        def loss(self, outputs, batch, ctx):
+            return {"loss": [classify(outputs, batch, ctx)["loss"], outputs["other"] ** 2]}
+
+    plain = trained(model=Mlp(kind, dropout=0), log_dir="plain", devices=2)
+    assert_close(trained(model=Twice(kind, dropout=0), devices=2).state, plain.state)
+
+
+def test_an_overflow_leaves_the_extra_state_as_it_was():
+    class Overflowing(Carrying):
+        def loss(self, outputs, batch, ctx):
+            return {
+                "loss": classify(outputs, batch, ctx)["loss"] * jnp.where(ctx.step == 2, 1e6, 1)
+            }
+
+    assert trained(model=Overflowing(), precision="fp16").state.extra["seen"] == 7 * 16
+
+
+@pytest.mark.parametrize("scale", [None, 2])
+def test_evaluation_params_are_validated_kept_and_exported(scale):
+    class Chosen(Carrying):
+        def evaluation_params(self, state):
+            teacher = state.extra["teacher"]
+            return teacher if scale is None else optax.tree.scale(scale, teacher)
+
+    run = trained(
+        ModelSaver(), validation(), MinSaver("validation_loss"), model=Chosen(), devices=2
+    )
+    data, teacher = arrays(21, 9), jax.device_get(run.state.extra["teacher"])
+    chosen = optax.tree.scale(scale or 1, teacher)
+    logits = logits_by_hand(chosen, teacher, 0, data["x"])
+    assert_close(history(run, "validation_loss")[-1], numpy_loss(logits, data["label"]).mean())
+    assert_close(run.predict(data, averaged=True)["logits"], logits)
+    assert_close(run.predict(data)["logits"], logits_by_hand(run.params, teacher, 0, data["x"]))
+    for averaged, expected in ((True, chosen), (False, run.params)):
+        export_weights("run", "w.safetensors", averaged=averaged)
+        assert_identical(safetensors.numpy.load_file("w.safetensors"), expected)
+    best = run.evaluate(weights=ParamRestore("run/min-validation_loss"))
+    assert_close(best["validation_loss"], min(history(run, "validation_loss")))
+
+
+@pytest.mark.parametrize("make", TRAINERS[1:3])
+def test_a_functional_models_state_passes_through_micro_batches_and_is_exported(make):
+    def forward(params, batch, ctx):
+        centred = batch["x"] - ctx.state["mean"]
+        ctx.state = {
+            "mean": ctx.state["mean"] + centred.mean(0) / 2,
+            "calls": ctx.state["calls"] + 1,
+        }
+        return {"logits": centred @ params["w"]}
+
+    state = {"mean": np.zeros(4), "calls": 0}
+    model = FunctionalModel(first_weights(), forward, classify, optax.sgd(0.1), state=state)
+    run = make(config(ModelSaver(), validation(), model=model, accumulate=2))
+    run.train()
+    mean = 0
+    for batch in [*flow(), *flow()]:
+        for micro in (batch["x"][::2], batch["x"][1::2]):
+            mean = (mean + micro.mean(0)) / 2
+    assert_close(run.state.model_state, {"mean": mean, "calls": 16})
+    export_weights("run", "w.npz")
+    logits = Predictor(model, ParamRestore("w.npz"))(arrays(5))["logits"]
+    assert_close(logits, (arrays(5)["x"] - mean) @ run.params["w"])
+
+
+def changed(**methods):
+    return type("Changed", (Carrying,), methods)()
+
+
+def stateful(state, forward=linear_forward):
+    return FunctionalModel(first_weights(), forward, classify, optax.sgd(0.1), state=state)
+
+
+MISTAKES = {
+    r"'carry' was float32\[16, 3\] and is now absent": lambda: trained(
+        model=changed(update_extra=lambda self, extra, step: {"teacher": step.params, "seen": 0})
+    ),
+    "PerExample state 'c' is float32\\[3\\].*batch's size, 16": lambda: trained(
+        model=changed(
+            init_extra=lambda self, params, batch: {"c": PerExample(jnp.zeros(3))},
+            forward=lambda self, net, batch, ctx: {"logits": net(batch["x"])},
+        )
+    ),
+    "has 32 examples.*rows for 16": lambda: trained(
+        model=Carrying(), dataflow=[arrays(16), arrays(32)]
+    ),
+    "ctx.call was given a tree in which 'bias' is absent": lambda: trained(
+        model=changed(forward=lambda self, net, b, ctx: ctx.call({}, lambda net: net(b["x"])))
+    ),
+    "evaluation_params returned a tree in which 'bias' is absent": lambda: trained(
+        ModelSaver(),
+        model=changed(evaluation_params=lambda self, state: state.extra),
+        max_epoch=None,
+        steps_per_epoch=10**9,
+    ),
+    "extra state has changed: carry was float32\\[16, 3\\] and is absent": lambda: (
+        trained(ModelSaver(), model=Carrying()),
+        trained(
+            model=changed(
+                init_extra=lambda *_: None,
+                update_extra=lambda *_: None,
+                forward=lambda self, net, batch, ctx: {"logits": net(batch["x"])},
+            )
+        ),
+    ),
+    "both have an array at 'w'": lambda: trained(model=stateful({"w": 0.0})),
+    "Assign the whole state": lambda: trained(
+        model=stateful({"n": 0}, lambda p, b, ctx: setattr(ctx, "state", 1))
+    ),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_names_its_cause(message):
+    with pytest.raises(ValueError, match=message):
+        MISTAKES[message]()
