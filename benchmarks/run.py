@@ -119,14 +119,28 @@ def steps(args, scratch):
     table("Microseconds a step", ["", *MODELS], rows)
 
 
+def callbacks(args, scratch):
+    where = fashion_mnist(scratch), scratch / "run"
+    runs = [measure("step_case.py", "hooks", *where) for _ in range(args.rounds)]
+    rows = [
+        [
+            name,
+            summary([time for run in runs for time in run[name]["flowtrain"]]),
+            summary([ratio for run in runs for ratio in ratios(run[name])], 2),
+        ]
+        for name in runs[0]
+    ]
+    table("At every step of the tiny model", ["", "Microseconds a step", "Over bare"], rows)
+    runs = [measure("step_case.py", "layer_stats", *where) for _ in range(args.rounds)]
+    times = [[time for run in runs for time in run[name]] for name in ("without", "with")]
+    row = [*map(summary, times), summary(np.divide(times[1], times[0]), 3)]
+    table(
+        "LayerStats on the medium model, microseconds a step", ["Without", "With", "Ratio"], [row]
+    )
+
+
 def overheads(args, scratch):
     where = fashion_mnist(scratch), scratch / "run"
-    hooks = measure("step_case.py", "hooks", *where)
-    rows = [
-        [name, summary(times["flowtrain"]), summary(ratios(times), 2)]
-        for name, times in hooks.items()
-    ]
-    table("A trigger_step on the tiny model", ["It", "Microseconds a step", "Over bare"], rows)
     rows = [
         [name, summary(times)] for name, times in measure("step_case.py", "deep", *where).items()
     ]
@@ -182,7 +196,17 @@ def remote(args, scratch):
 
 SUITES = {
     suite.__name__: suite
-    for suite in (steps, overheads, million, dataflow, memory, buckets, checkpoint, remote)
+    for suite in (
+        steps,
+        callbacks,
+        overheads,
+        million,
+        dataflow,
+        memory,
+        buckets,
+        checkpoint,
+        remote,
+    )
 }
 
 

@@ -20,7 +20,7 @@ from jax.sharding import PartitionSpec as P
 from step_common import MODELS, linen, load, report, shuffled_batches
 
 from flowtrain import ModelDesc, SyncMultiDeviceTrainer, TrainConfig
-from flowtrain.callbacks import Callback
+from flowtrain.callbacks import Callback, LayerStats, StepCallback
 from flowtrain.dataflow import BatchData, DataFromArrays
 
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
@@ -124,6 +124,14 @@ class Hook(Callback):
         self.loss = metrics["loss"] if self.reads else None
 
 
+class HardestExample(StepCallback):
+    def inside_step(self, step):
+        return step.values["loss"].argmax()
+
+    def after_step(self, global_step, result):
+        self.hardest = int(result)
+
+
 def models(data, folder):
     """With several CPU devices, only the CNN."""
     result = {}
@@ -139,9 +147,40 @@ def hooks(data, folder):
     hidden, size, steps = MODELS["tiny"]
     run = partial(timed, lambda _: linen(hidden), size, steps, data, folder)
     bare = {"bare": hand_written(hidden, size, steps, data)}
+    callbacks = {
+        "A StepCallback that reads a value": HardestExample(),
+        "A trigger_step that does nothing": Hook(reads=False),
+        "A trigger_step that reads the loss": Hook(reads=True),
+    }
+    return {name: run(bare, [callback]) for name, callback in callbacks.items()}
+
+
+def layer_stats(data, folder):
+    """The medium model with and without LayerStats, in alternate blocks of 200 steps."""
+    hidden, size, _ = MODELS["medium"]
+    trainers = {
+        name: trainer(
+            lambda _: linen(hidden),
+            size,
+            data,
+            folder / name,
+            callbacks=[Turns({}), *callbacks],
+            steps_per_epoch=200,
+        )
+        for name, callbacks in (("without", []), ("with", [LayerStats(every=100)]))
+    }
+    return in_turns(trainers, 21, 200)
+
+
+def in_turns(trainers, epochs, steps):
+    """Trains each for one more epoch in turn. Microseconds a step in all but the first."""
+    for epoch in range(1, epochs + 1):
+        for each in trainers.values():
+            each.config.max_epoch = epoch
+            each.train()
     return {
-        name: run(bare, [Hook(name == "reads the loss")])
-        for name in ("does nothing", "reads the loss")
+        name: [1e6 * s / steps for s in each.config.callbacks[0].seconds["flowtrain"][1:]]
+        for name, each in trainers.items()
     }
 
 
@@ -159,14 +198,7 @@ def deep(data, folder):
         name: trainer(build, 32, data, folder / name, callbacks=[Turns({})], **options)
         for name, build in (("Linen", lambda _: linen([16] * 99)), ("NNX", in_nnx))
     }
-    for epochs in range(1, 11):
-        for each in trainers.values():
-            each.config.max_epoch = epochs
-            each.train()
-    return {
-        n: [1e4 * s for s in t.config.callbacks[0].seconds["flowtrain"][1:]]
-        for n, t in trainers.items()
-    }
+    return in_turns(trainers, 10, 100)
 
 
 def million(data, folder):

@@ -2,6 +2,10 @@
 
     python examples/char_lstm.py tinyshakespeare.txt
 
+The text is read in 64 parallel streams. Each batch goes on where the one before left off, from the
+LSTM's state there, so the network learns from far more context than the 64 characters through which
+gradients flow (truncated backpropagation through time).
+
 Expect 1.49 nats a character on the last tenth of Tiny Shakespeare, after a few minutes on two CPU
 cores.
 """
@@ -16,11 +20,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from flowtrain import ModelDesc, SyncMultiDeviceTrainer, TrainConfig, Weighted
+from flowtrain import ModelDesc, PerExample, SyncMultiDeviceTrainer, TrainConfig, Weighted
 from flowtrain.callbacks import Callback, InferenceRunner, MinSaver, ModelSaver, ScalarStats
 from flowtrain.dataflow import BatchData, DataFromArrays
 
-PADDING = -1
+PADDING, STREAMS = -1, 64
 
 
 class CharLSTM(nn.Module):
@@ -42,11 +46,20 @@ class Model(ModelDesc):
     def build(self, rngs: Any) -> CharLSTM:
         return CharLSTM(self.symbols, self.width)
 
-    def forward(self, net: CharLSTM, batch: Any, ctx: Any) -> jax.Array:
-        return net(batch["ids"], ctx.training)[0]
+    def init_extra(self, params: Any, batch: Any) -> PerExample:
+        zeros = jnp.zeros((len(batch["ids"]), self.width))
+        return PerExample((zeros, zeros))  # validation starts from these for each of its batches
 
-    def loss(self, logits: jax.Array, batch: Any, ctx: Any) -> dict[str, Weighted]:
-        nats = optax.softmax_cross_entropy_with_integer_labels(logits, batch["next"])
+    def forward(self, net: CharLSTM, batch: Any, ctx: Any) -> dict[str, Any]:
+        logits, carry = net(batch["ids"], ctx.training, ctx.extra)
+        return {"logits": logits, "carry": carry}
+
+    def update_extra(self, extra: Any, step: Any) -> Any:
+        at_end = step.batch["is_last"][:, None]
+        return jax.tree.map(lambda x: jnp.where(at_end, 0, x), step.outputs["carry"])
+
+    def loss(self, outputs: Any, batch: Any, ctx: Any) -> dict[str, Weighted]:
+        nats = optax.softmax_cross_entropy_with_integer_labels(outputs["logits"], batch["next"])
         return {"loss": Weighted(nats, batch["next"] != PADDING)}
 
     def optimizer(self) -> optax.GradientTransformation:
@@ -91,6 +104,13 @@ def windows(ids: np.ndarray, length: int) -> dict[str, np.ndarray]:
     }
 
 
+def in_streams(rows: dict[str, np.ndarray], streams: int) -> dict[str, np.ndarray]:
+    """Orders the rows so that row i of each batch continues row i of the batch before."""
+    length = len(rows["ids"]) // streams
+    order = np.arange(streams * length).reshape(streams, length).T.ravel()
+    return {**{name: x[order] for name, x in rows.items()}, "is_last": (order + 1) % length == 0}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", type=Path, help="a UTF-8 file, whose last tenth is held out")
@@ -102,7 +122,7 @@ def main() -> None:
     characters = list(args.text.read_text(encoding="utf-8-sig"))
     alphabet, ids = np.unique(characters, return_inverse=True)
     cut = len(ids) * 9 // 10
-    train = BatchData(DataFromArrays(windows(ids[:cut], 64), shuffle=True), 64, remainder=False)
+    train = BatchData(DataFromArrays(in_streams(windows(ids[:cut], 64), STREAMS)), STREAMS)
     test = BatchData(DataFromArrays(windows(ids[cut - 1 :], 1024)), 64)
 
     config = TrainConfig(
