@@ -95,11 +95,9 @@ class Saving:
         for (stat, maximize), (best, weights_only) in self._best.items():
             # A callback may have changed the weights since the stat was measured.
             measured = origins[stat] if all(stat in names for names in put) else state
-            store, then = (
-                self.stores.best(stat, maximize),
-                measured._replace(opt_state=state.opt_state),
-            )
-            add(store, then, (1, None), run=None if weights_only else run, best=best)
+            measured = measured._replace(opt_state=state.opt_state)
+            store = self.stores.best(stat, maximize)
+            add(store, measured, (1, None), run=None if weights_only else run, best=best)
         if self._regular:
             add(self.stores.regular, state, self.retention or (None, None), run=run, best=None)
             self.mark_saved()

@@ -19,10 +19,15 @@ from .run import Run
 def take(run: Run) -> SavedRun:
     """The stats must have been flushed."""
     states = {key: callback.state_dict() for key, callback in run.hooks.callbacks.items()}
-    progress = run.progress
+    callbacks, arrays = format2.encode_callbacks(states)
     return SavedRun(
-        *(run.experiment, run.start.origin, progress.save(), progress.journal, run.stats.save()),
-        *format2.encode_callbacks(states),
+        experiment=run.experiment,
+        origin=run.start.origin,
+        progress=run.progress.save(),
+        journal=run.progress.journal,
+        stats=run.stats.save(),
+        callbacks=callbacks,
+        arrays=arrays,
     )
 
 

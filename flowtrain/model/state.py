@@ -1,11 +1,12 @@
 """The training state, as models and callbacks see it."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from .._util.trees import named
+from .._util.trees import combine, named, partition
 
 Batch: TypeAlias = Any
 """A dict, tuple or other tree of arrays whose first axis counts the examples."""
@@ -79,3 +80,14 @@ def unwrap_extra(extra: Tree) -> tuple[Tree, frozenset[str]]:
 
     marked = frozenset(name for name, mark in named(jax.tree.map(marks, extra)).items() if mark)
     return jax.tree.map(jnp.asarray, jax.tree.map(contents, extra)), marked
+
+
+def split_rows(state: TrainState, per_example: Collection[str]) -> tuple[TrainState, Tree]:
+    """Returns the state without its `PerExample` arrays, and those arrays."""
+    shared, rows = partition(state.extra, per_example)
+    return state._replace(extra=shared), rows
+
+
+def merge_rows(state: TrainState, rows: Tree) -> TrainState:
+    """Undoes `split_rows`."""
+    return state._replace(extra=combine(state.extra, rows))

@@ -1,6 +1,7 @@
 """The `ctx` of `ModelDesc.train_step`, which also records what the rest of the step needs."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from .._util.log import logger
 from .._util.trees import named, partition, typed_like, with_named
 from ..model import losses
 from ..model.axis import AXIS
-from ..model.state import Batch, Params, TrainState, Tree
+from ..model.state import Batch, Params, TrainState, Tree, split_rows
 from .gradients import Gradients
 from .keys import TRAINING, key_for
 from .loss_scale import all_finite
@@ -29,20 +30,29 @@ class Scratch(NamedTuple):
     grads: Params  # the latest gradient of each parameter, if anything looks at this step
 
 
-class ForwardPass(NamedTuple):
-    """The arguments and results of one `ctx.gradient`."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ForwardArguments:
+    """The arguments of a `ctx.gradient` that all devices share."""
 
     state: TrainState
-    batch: Batch
     key: jax.Array
-    of: str
+    of: str = field(metadata={"static": True})
+
+
+class ForwardSlices(NamedTuple):
+    """One device's part of that call: its examples, and their outputs and values."""
+
+    batch: Batch
+    rows: Tree
     results: Tree
 
 
 class TrainStepContext:
     """Implements `StepContext`, which documents the methods that users call.
 
-    `observed` says whether `update_extra` or a `StepCallback` will look at this step.
+    `observed` says whether `update_extra` or a `StepCallback` will look at this step. If so,
+    the last `gradient` call outside any loop is kept, in `last_arguments` and `last_slices`.
     """
 
     def __init__(
@@ -64,12 +74,13 @@ class TrainStepContext:
         self._means: list[Any] = []
         self._norms: dict[str, Any] = {}
         self._finite: list[jax.Array] = []
-        self._last_pass: ForwardPass | None = None
+        self.last_arguments: ForwardArguments | None = None
+        self.last_slices: ForwardSlices | None = None
 
     def run(
         self, train_step: Callable[..., Any], state: TrainState, batch: Batch
-    ) -> tuple[TrainState, dict[str, Any], Scratch, ForwardPass | None]:
-        """Calls the model's `train_step`. Returns its state and means, and what was recorded."""
+    ) -> tuple[TrainState, dict[str, Any], Scratch]:
+        """Calls the model's `train_step`. Returns its state, its means and the bookkeeping."""
         grads = jax.tree.map(jnp.zeros_like, state.params) if self._observed else None
         scratch = Scratch(jnp.uint32(0), jnp.bool_(True), grads)
         result = train_step(state._replace(scratch=scratch), batch, self)
@@ -80,7 +91,7 @@ class TrainStepContext:
         new, scratch = result[0]._replace(scratch=None), result[0].scratch
         finite = jnp.array([scratch.finite, *self._finite]).all()
         means = {**self._global_means(result[1]), **self._norms}
-        return new, means, scratch._replace(finite=finite), self._last_pass
+        return new, means, scratch._replace(finite=finite)
 
     @property
     def _is_inner(self) -> bool:
@@ -114,12 +125,15 @@ class TrainStepContext:
         if not inner:
             trained = partition(grads, self._gradients.frozen)[0]
             self._means += means.values()
-            self._last_pass = ForwardPass(plain, batch, key, of, results)
             if state.loss_scale is not None:
                 self._finite.append(all_finite(trained))
             if self._log_grad_norm:
                 name = "grad_norm" if of == "loss" else f"{of}_grad_norm"
                 self._norms[name] = optax.tree.norm(trained)
+        if self._observed and not inner:
+            shared, rows = split_rows(plain, self._gradients.per_example)
+            self.last_arguments = ForwardArguments(shared, key, of)
+            self.last_slices = ForwardSlices(batch, rows, jax.tree.map(lambda x: x[None], results))
         unapplied = {name: g for name, g in named(grads).items() if name not in self._applied}
         return grads, means, self._noting(state._replace(model_state=model_state), unapplied)
 

@@ -12,7 +12,7 @@ from .._util.trees import combine, partition
 from ..model import losses
 from ..model.axis import AXIS, as_one_device
 from ..model.networks import Network
-from ..model.state import Batch, Params, TrainState, Tree
+from ..model.state import Batch, Params, TrainState, Tree, split_rows
 from .jaxprs import has_convolution
 
 
@@ -53,8 +53,7 @@ class Gradients:
     ) -> Gradient:
         count = self.accumulate
         keys = jax.random.split(jax.random.fold_in(key, jax.lax.axis_index(AXIS)), count)
-        shared, rows = partition(state.extra, self.per_example)
-        state = state._replace(extra=shared)
+        state, rows = split_rows(state, self.per_example)
 
         def to_micro_batches(x: jax.Array) -> jax.Array:
             # Each takes every count-th example, so a batch split over devices stays where it is.

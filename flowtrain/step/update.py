@@ -3,19 +3,20 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from .._util.classes import overrides
-from .._util.trees import combine, describe, named, partition, typed_like
+from .._util.trees import combine, describe, named, typed_like
 from ..model.axis import as_one_device
 from ..model.context import Step
 from ..model.desc import ModelDesc
-from ..model.state import Batch, Params, TrainState, Tree, unwrap_extra
+from ..model.state import Batch, Params, TrainState, Tree, merge_rows, split_rows, unwrap_extra
 from . import ema, hyperparams, loss_scale
-from .context import TrainStepContext
+from .context import ForwardArguments, ForwardSlices, TrainStepContext
 from .finished import FinishedStep
 from .frozen import merge_frozen, split_frozen
 from .gradients import Gradients, Slice, only_arrays
@@ -61,63 +62,54 @@ class TrainStep:
         self, state: TrainState, frozen: Params, batch: Batch, observers: Mapping[str, Observer]
     ) -> tuple[TrainState, StepResults]:
         observed = bool(observers) or overrides(self.model, "update_extra", ModelDesc)
-        new, metrics, finite, step = self._update(merge_frozen(state, frozen), batch, observed)
-        names = tuple(metrics)
-        results = {}
-        if step is not None:
-            step.params = combine(new.params, frozen)
+        old = merge_frozen(state, frozen)
+        shared, (rows, slices) = self._on_each_device(self._update, old, batch, observed)
+        new, means, settings, scratch, arguments = shared
+        new, results = merge_rows(new, rows), {}
+        if observed:
+            step = FinishedStep(
+                global_step=new.step,
+                batch=batch,
+                grads=scratch.grads,
+                params=combine(new.params, frozen),
+                _old_params=old.params,
+                _means=means,
+                _slices=slices and slices.results,
+                _run_whole=slices and as_one_device(partial(self._run_model, arguments, slices)),
+            )
             extra = _checked_extra(new.extra, self.model.update_extra(new.extra, step))
             if state.loss_scale is not None:
-                extra = loss_scale.unless_overflow(finite, extra, new.extra)
+                extra = loss_scale.unless_overflow(scratch.finite, extra, new.extra)
             new, results = new._replace(extra=extra), _observe(step, observers)
+        metrics = {**settings, **means}
+        names = tuple(sorted(metrics, key=lambda name: (name != "loss", name not in means, name)))
         row = jnp.stack([jnp.float32(metrics[name]) for name in names])
         return new, jax.tree.map(lambda x: x[None], StepResults(row, results, names))
 
-    def _update(
-        self, state: TrainState, batch: Batch, observed: bool
-    ) -> tuple[TrainState, dict[str, Any], jax.Array, FinishedStep | None]:
-        per_example = self.gradients.per_example
-        differentiated: list[str] = []  # a string cannot be among a traced function's results
+    def _on_each_device(
+        self, fn: Callable[..., tuple[Tree, Tree]], state: TrainState, batch: Batch, *more: Any
+    ) -> tuple[Tree, Tree]:
+        """Runs `fn` with each device's slice of the batch and of the `PerExample` state."""
 
         def on_device(shared: TrainState, sliced: tuple[Batch, Tree]) -> tuple[Tree, Tree]:
-            old, batch = shared._replace(extra=combine(shared.extra, sliced[1])), sliced[0]
-            new, means, scratch, last = self._context(old, batch, observed).run(
-                self.model.train_step, old, batch
-            )
-            new, settings = self._finish(old, new, scratch.finite)
-            extra, rows = partition(new.extra, per_example)
-            whole_inputs = sliced_inputs = results = None
-            if observed and last is not None:
-                differentiated.append(last.of)
-                last_extra, last_rows = partition(last.state.extra, per_example)
-                whole_inputs = last.state._replace(extra=last_extra), last.key
-                sliced_inputs = last.batch, last_rows
-                results = jax.tree.map(lambda x: x[None], last.results)
-            whole = new._replace(extra=extra), means, settings, scratch, whole_inputs
-            return whole, (rows, sliced_inputs, results)
+            batch, rows = sliced
+            return fn(merge_rows(shared, rows), batch, *more)
 
-        extra, rows = partition(state.extra, per_example)
-        whole, sliced = self.spread(on_device)(state._replace(extra=extra), (batch, rows))
-        (new, means, settings, scratch, whole_inputs), (rows, sliced_inputs, results) = (
-            whole,
-            sliced,
-        )
+        shared, rows = split_rows(state, self.gradients.per_example)
+        return self.spread(on_device)(shared, (batch, rows))
 
-        @as_one_device
-        def run_whole() -> tuple[Tree, Any]:
-            part = Slice(sliced_inputs[0], sliced_inputs[1], whole_inputs[1])
-            outputs, values, _ = self.gradients.run_model(whole_inputs[0], part, differentiated[0])
-            return only_arrays(outputs), values
+    def _update(self, old: TrainState, batch: Batch, observed: bool) -> tuple[Tree, Tree]:
+        """Returns what is the same on every device, and what belongs to this one's slice."""
+        ctx = self._context(old, batch, observed)
+        new, means, scratch = ctx.run(self.model.train_step, old, batch)
+        new, settings = self._finish(old, new, scratch.finite)
+        new, rows = split_rows(new, self.gradients.per_example)
+        return (new, means, settings, scratch, ctx.last_arguments), (rows, ctx.last_slices)
 
-        step = FinishedStep(
-            *(new.step, batch, scratch.grads, new.params, state.params, means, results),
-            run_whole if differentiated else None,
-        )
-        metrics = {"loss": means["loss"], **means} | {
-            name: value for name, value in settings.items() if name not in means
-        }
-        new = new._replace(extra=combine(new.extra, rows))
-        return new, metrics, scratch.finite, step if observed else None
+    def _run_model(self, arguments: ForwardArguments, whole: ForwardSlices) -> tuple[Tree, Any]:
+        part = Slice(whole.batch, whole.rows, arguments.key)
+        outputs, values, _ = self.gradients.run_model(arguments.state, part, arguments.of)
+        return only_arrays(outputs), values
 
     def _context(self, state: TrainState, batch: Batch, observed: bool) -> TrainStepContext:
         return TrainStepContext(
@@ -135,24 +127,24 @@ class TrainStep:
             settings["loss_scale"] = old.loss_scale["scale"]
             new = loss_scale.unless_overflow(finite, new, old)
             new = new._replace(loss_scale=loss_scale.adjusted(old.loss_scale, finite))
-        average = self.ema_decay and ema.update(
-            old.average, new.params, self.ema_decay, old.step + 1
-        )
-        return new._replace(step=old.step + 1, average=average), settings
+        new = new._replace(step=old.step + 1)
+        if self.ema_decay is not None:
+            new = new._replace(
+                average=ema.update(old.average, new.params, self.ema_decay, new.step)
+            )
+        return new, settings
 
     def written_params(self, state: TrainState, batch: Batch) -> set[str]:
         """The parameters that `train_step` replaces. A custom step may write to frozen ones."""
         written: set[str] = set()
 
-        def on_device(shared: TrainState, sliced: tuple[Batch, Tree]) -> tuple[None, None]:
-            old, batch = shared._replace(extra=combine(shared.extra, sliced[1])), sliced[0]
+        def note_written(old: TrainState, batch: Batch) -> tuple[None, None]:
             new = self._context(old, batch, False).run(self.model.train_step, old, batch)[0]
             before = named(old.params)
             written.update(name for name, x in named(new.params).items() if x is not before[name])
             return None, None
 
-        extra, rows = partition(state.extra, self.gradients.per_example)
-        jax.eval_shape(self.spread(on_device), state._replace(extra=extra), (batch, rows))
+        jax.eval_shape(partial(self._on_each_device, note_written), state, batch)
         return written
 
 
