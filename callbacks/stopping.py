@@ -108,7 +108,3 @@ class TimeLimit(Callback):
     def trigger_step(self, metrics: Mapping[str, float]) -> None:
         if self._is_over():
             raise PauseTraining(f"it reached its time limit of {duration(self.seconds)}")
-
-    def after_train(self) -> None:
-        if not self.trainer.checkpoints.enabled:  # or a relaunch would go on from the last pause
-            self.trainer.request_save()

@@ -34,7 +34,7 @@ def _upgrade_run(run: dict[str, Any]) -> dict[str, Any]:
     commands = _encoded({name: _encoded({}) for name in run["commands"]})
     return {
         "experiment": _encoded(experiment),
-        "origin": run["origin"],
+        "origin": _encoded({**_fields(run["origin"]), "has_saver": True}),
         "journal": _encoded({"skips": progress.pop("skips"), "commands": commands}),
         "progress": _encoded({**progress, "max_steps": None}),
         "stats": _encoded({**_fields(run["stats"]), "quiet": []}),

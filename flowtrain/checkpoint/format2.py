@@ -32,6 +32,7 @@ class Experiment(TypedDict):
 class Origin(TypedDict):
     session_inits: list[str]
     slurm_job: str | None
+    has_saver: bool  # False if no callback had said how many checkpoints to keep
 
 
 class SavedProgress(TypedDict):

@@ -35,7 +35,7 @@ class Start:
         names = spellings(init, folder.path) if init else []
         self.uses_init = init is not None and not set(names) & set(used)
         used += [name for name in names if name not in used]
-        self.origin = format2.Origin(session_inits=used, slurm_job=slurm.job_id())
+        self.origin = format2.Origin(session_inits=used, slurm_job=slurm.job_id(), has_saver=True)
         self.checkpoint = None if self.uses_init else self._own
         if self.uses_init and isinstance(init, SaverRestore):
             self.checkpoint = open_checkpoint(init.path)

@@ -58,9 +58,9 @@ class Actions:
         """Makes everything that any process has queued so far agreed. All must call it."""
         self._exchange_if_due(step, True)
 
-    def holds(self, kind: str) -> bool:
-        """True if this process knows of such an action that has not been fully applied."""
-        return any(action.kind == kind for action in (*self._queued.copy(), *self._agreed))
+    def waiting(self, kind: str) -> list[dict[str, Any]]:
+        """The arguments of the actions that this process knows of and has not fully applied."""
+        return [one.arguments for one in (*self._agreed, *self._queued.copy()) if one.kind == kind]
 
     def discard(self, *kinds: str) -> None:
         self._agreed = [action for action in self._agreed if action.kind not in kinds]
@@ -73,7 +73,8 @@ class Actions:
             return
         queued = [self._queued.popleft() for _ in range(len(self._queued))]
         self._agreed += queued if self._alone else self._gather(step, queued)
-        self._agreed.sort(key=lambda action: KINDS.index(action.kind))
+        # Of several rollbacks, the one to the earliest step comes first and supersedes the rest.
+        self._agreed.sort(key=lambda one: (KINDS.index(one.kind), one.arguments.get("step", 0)))
 
     def _gather(self, step: int, queued: list[Action]) -> list[Action]:
         now = time.monotonic()

@@ -3,16 +3,15 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 from .._util.checks import choices
 from .._util.classes import describes
-from .._util.trees import named
 from ..dataflow.base import node_of
 from ..dataflow.core.node import WHOLE
 from ..dataflow.reader import Reader
 from ..model.context import Forward
-from ..model.inputs import check_inputs, numeric_part
+from ..model.inputs import check_inputs
 from ..model.state import Batch, TrainState
 from ..parallel import processes
 from ..parallel.inference import pipelined
@@ -20,6 +19,10 @@ from ..parallel.learner import Learner
 from .inferencer import Inferencer
 
 _MOST_READERS = 8
+
+
+class _ValuesRead(BaseException):
+    pass
 
 
 class _Values(Mapping[str, Any]):
@@ -47,11 +50,9 @@ class _Values(Mapping[str, Any]):
 class Evaluator:
     """Makes validation passes. `between_batches(number)` may raise to interrupt one."""
 
-    def __init__(
-        self, learner: Learner, training_batch: Batch, between_batches: Callable[[int], None]
-    ) -> None:
+    def __init__(self, learner: Learner, between_batches: Callable[[int], None]) -> None:
         self._learner, self._between_batches = learner, between_batches
-        self._training_fields = named(numeric_part(training_batch)).keys()
+        self._reads_values: dict[tuple[int, Forward | None], bool] = {}
         self._readers: dict[tuple[int, bool], tuple[Any, Reader]] = {}
 
     def run(
@@ -70,10 +71,10 @@ class Evaluator:
         first = reader.first_batch(training=False)
         check_inputs(self._learner.model, first, allow_missing=True)
         batches = [first] if first_batch_only else reader.evaluation_batches()
-        # `loss` may not suit this data or `fn`, so it waits until it is needed. Several processes
-        # cannot wait if they can help it, since one alone may be the one that needs it.
-        suits_loss = fn is None and named(numeric_part(first)).keys() >= self._training_fields
-        with_loss = not keep_outputs or (suits_loss and not processes.is_alone())
+        # `loss` may not suit this data or `fn`, so it runs only once its values are read.
+        if first_batch_only and keep_outputs and not processes.is_alone():
+            self._reads_values[id(ds), fn] = self._any_process_reads(inferencers, state, fn, first)
+        with_loss = not keep_outputs or self._reads_values.get((id(ds), fn), False)
         for inferencer in inferencers:
             inferencer.reset()
         with contextlib.closing(self._results(state, batches, fn, with_loss, keep_outputs)) as each:
@@ -82,6 +83,23 @@ class Evaluator:
                 for inferencer in inferencers:
                     inferencer.update(*results)
         return _merged_results(inferencers)
+
+    def _any_process_reads(
+        self, inferencers: Sequence[Inferencer], state: TrainState, fn: Forward | None, batch: Batch
+    ) -> bool:
+        """One process cannot run `loss` alone, so several must know beforehand if it is needed."""
+
+        def refuse() -> NoReturn:
+            raise _ValuesRead
+
+        outputs, _ = self._learner.inference(fn, False, True)(state, batch)
+        reads = True
+        with contextlib.suppress(_ValuesRead):
+            for inferencer in inferencers:
+                inferencer.reset()
+                inferencer.update(outputs, _Values(refuse), batch)
+            reads = False
+        return any(processes.gather(reads))
 
     def _results(
         self,

@@ -195,6 +195,8 @@ class TrainerHandle(ABC):
     def request_rollback(self, step: int, skip_batches: int = 0, reason: str = "") -> None:
         """Asks to go back to a checkpoint from before a bad step, and to train on from there.
 
+        Hyperparameters go back too, so assign new ones when the "rollback" event arrives.
+
         Args:
             step: The bad step.
             skip_batches: How many batches to leave out this time, up to and including its batch.
@@ -239,9 +241,9 @@ class TrainerHandle(ABC):
 
 
 def report_divergence(run: Parts, step: int, problem: str) -> None:
-    if not run.actions.holds("rollback"):
+    if not run.actions.waiting("rollback"):
         run.emit(Event("divergence", step, problem))
-    if not run.actions.holds("rollback"):
+    if not run.actions.waiting("rollback"):
         raise FloatingPointError(
             f"{problem} Try a lower learning rate or gradient clipping, and look for NaN in "
             "the data. JAX_DEBUG_NANS=1 finds the operation; DivergenceGuard rolls back."

@@ -11,7 +11,6 @@ from .._util.log import logger
 from ..step.update import Observer
 from .actions import Actions
 from .callback import PHASES, Callback, Monitor, PauseTraining, StepCallback, StopTraining
-from .events import Event
 from .progress import Progress
 from .spelling import check_callback
 from .timer import Timer
@@ -87,9 +86,6 @@ class Hooks:
         """Triggers a callback out of turn, which must not end the run."""
         with contextlib.suppress(StopTraining, PauseTraining):
             self.callbacks[key].trigger_epoch()
-
-    def emit(self, event: Event) -> None:
-        self.fire("on_event", event)
 
     def tell_monitors(self, hook: str, *args: Any) -> None:
         """Every monitor hears, even if one raises: the NaN that ends a run belongs in its stats."""

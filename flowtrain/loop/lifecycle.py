@@ -57,12 +57,12 @@ def check_stat_names(run: Run) -> None:
                     "a second InferenceRunner needs its own prefix=."
                 )
             owners[name] = key
-            run.stats.declared.add(name)
+    run.stats.declared = declared = {*owners, *run.hyperparams} - {"global_step", "epoch_num"}
     # A callback that declares nothing might yet log any name: then first use decides.
     if all(callback.provides is not None for callback in callbacks.values()):
         for callback in callbacks.values():
             for name in _listed(callback.requires):
-                if name not in run.stats.declared:
+                if name not in declared:
                     raise KeyError(f"{type(callback).__name__}: {run.stats.unknown(name)}")
 
 

@@ -132,7 +132,8 @@ class Monitors:
 
     def _flushed(self, name: str) -> float | None:
         self._stats.flush()
-        if (value := self._history.last(name)) is None and name not in self._stats.declared:
+        value, declared = self._history.last(name), self._stats.declared
+        if value is None and declared is not None and name not in declared:
             raise KeyError(self._stats.unknown(name))
         return value
 

@@ -62,13 +62,13 @@ class Run:
         self.saving = Saving(self.stores, learner, progress, stats)
         self.steering = Steering(path, progress, actions, stats, self.timer)
         check = _interruption_check(self.hooks, actions, progress, self.timer)
-        self.evaluator = Evaluator(learner, batch, check)
+        self.evaluator = Evaluator(learner, check)
         self.monitors = Monitors(stats, learner.metric_names)
         self.hyperparams = Hyperparams(learner, actions)
         self.checkpoints = Checkpoints(self.saving, actions, stats)
 
     def emit(self, event: Event) -> None:
-        self.hooks.emit(event)
+        self.hooks.fire("on_event", event)
 
     def run_evaluators(self, chosen: Callable[[Callback], bool]) -> dict[str, float]:
         """Triggers some of the validation callbacks. Returns their stats without logging them."""

@@ -22,7 +22,7 @@ def take(run: Run) -> SavedRun:
     callbacks, arrays = format2.encode_callbacks(states)
     return SavedRun(
         experiment=run.experiment,
-        origin=run.start.origin,
+        origin={**run.start.origin, "has_saver": run.saving.retention is not None},
         progress=run.progress.save(),
         journal=run.progress.journal,
         stats=run.stats.save(),
@@ -88,6 +88,8 @@ def resume(run: Run, checkpoint: Checkpoint) -> Restored:
     restored = Restored(run, checkpoint)
     run.progress.journal = restored.saved.journal
     run.progress.load_limits(restored.saved.progress)
+    # A run that only a pause or a request has saved must go on being saved, or it would repeat.
+    run.saving.enabled = not restored.saved.origin["has_saver"]
     logger.info("Restored step %d from %s.", run.progress.step, checkpoint.path)
     return restored
 
@@ -99,7 +101,7 @@ def roll_back(run: Run, step: int, skip: int, reason: str) -> None:
     run.saving.writer.wait()
     processes.barrier()
     last_good = max(0, step - max(skip, 1))
-    checkpoint = _checkpoint_up_to(run, last_good, reason)
+    checkpoint = _checkpoint_before(run, step, last_good, reason)
     processes.barrier()
     if processes.is_chief():
         run.stores.move_later_aside(checkpoint.order)
@@ -115,21 +117,23 @@ def roll_back(run: Run, step: int, skip: int, reason: str) -> None:
         f"step {start} (rollback {len(journal['skips'])})."
     ).strip()
     logger.warning("%s", text)
-    restored.announce(run, "rollback", text)
     for name, settings in journal["commands"].items():
         if name not in restored.saved.journal["commands"]:  # what was set since then still holds
             for hyperparam, value in settings.items():
                 run.learner.set_hyperparam(hyperparam, value)
+    restored.announce(run, "rollback", text)
+    run.actions.exchange(run.progress.step)
     run.saving.request()  # so that the journal outlives a kill
 
 
-def _checkpoint_up_to(run: Run, step: int, reason: str) -> Checkpoint:
-    """The newest checkpoint up to `step` or, where retention has left none so old, the oldest."""
+def _checkpoint_before(run: Run, bad_step: int, last_good: int, reason: str) -> Checkpoint:
+    """The newest up to `last_good` or, where retention has left none so old, the oldest."""
     store = run.stores.regular
-    oldest = next((checkpoint.order[0] for checkpoint in store.checkpoints()), 0)
-    if (found := store.newest_good(up_to=max(step, oldest))) is None:
+    oldest = next((checkpoint.order[0] for checkpoint in store.checkpoints()), bad_step)
+    if oldest >= bad_step or (found := store.newest_good(up_to=max(last_good, oldest))) is None:
         raise RuntimeError(
-            f"{reason} There is no checkpoint to roll back to. Add a ModelSaver, and call "
-            "trainer.request_save() in before_train to have one from the start.".strip()
+            f"{reason} There is no checkpoint from before step {bad_step} to roll back to. Add a "
+            "ModelSaver that keeps more, and call trainer.request_save() in before_train to have "
+            "one from the start.".strip()
         )
     return found

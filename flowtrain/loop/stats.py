@@ -13,7 +13,6 @@ from .._util.checks import choices
 from ..checkpoint.format2 import SavedStats
 from ..model.state import TrainState
 from ..parallel.learner import IN_FLIGHT, Learner
-from ..step import hyperparams
 from ..step.update import StepResults
 from .events import Record
 from .history import History
@@ -64,10 +63,13 @@ class Stats:
 
     Attributes:
         put_at: The step at which a callback last put each stat.
-        origins: The state as it was when each stat of the current step was put.
-        declared: The names that are known to be logged, sooner or later.
+        origins: For each stat that was put at the current step, the state as it was then.
+        declared: The names that are known to be logged, sooner or later. It is None until the
+            callbacks have been set up.
         quiet: The stats to keep off the console and out of the status.
-        stats_without_ema: Those measured on the trained weights, and not the evaluation weights.
+        averaged: For each stat that `evaluate` has returned, whether it last came from the
+            evaluation weights.
+        stats_without_ema: Those that had not, when they were last put.
         monitors_listen: False outside `train`, and in every process but the chief.
     """
 
@@ -79,8 +81,9 @@ class Stats:
         self.history = History()
         self.put_at: dict[str, int] = {}
         self.origins: dict[str, TrainState] = {}
-        self.declared = {*learner.metric_names, *hyperparams.find(learner.state.opt_state)}
+        self.declared: set[str] | None = None
         self.quiet: set[str] = set()
+        self.averaged: dict[str, bool] = {}
         self.stats_without_ema: set[str] = set()
         self._queue: deque[_Entry] = deque()
         self._records: list[Record] = []  # fetched, and not yet handed to the monitors
@@ -108,6 +111,10 @@ class Stats:
         self.put_at[name] = step
         if self._backdated is None:
             self.origins[name] = self._learner.state
+        if self.averaged.get(name, True):
+            self.stats_without_ema.discard(name)
+        else:
+            self.stats_without_ema.add(name)
         if quiet:
             self.quiet.add(name)
 
@@ -151,8 +158,9 @@ class Stats:
             entry.deliver()
 
     def unknown(self, name: str) -> str:
+        known = {*(self.declared or ()), *self.history.newest()}
         return (
-            f"No stat is named {name!r}. {choices(name, {*self.declared, *self.history.newest()})} "
+            f"No stat is named {name!r}. {choices(name, known)} "
             "If a callback logs it only later, name it in that callback's `provides`."
         )
 

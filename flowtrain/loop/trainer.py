@@ -154,7 +154,7 @@ class Trainer(TrainerHandle):
             with run.stats.capturing() if trial else contextlib.nullcontext():
                 state = run.learner.inference_state(averaged)
                 stats = run.evaluator.run(ds, listed, state, fn, first_batch_only=trial)
-            run.stats.stats_without_ema.update(() if averaged else stats)
+            run.stats.averaged.update(dict.fromkeys(stats, averaged))
             return stats
 
     def _using(self, weights: ParamRestore) -> contextlib.AbstractContextManager[None]:

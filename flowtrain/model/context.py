@@ -1,7 +1,6 @@
 """The objects that a model's methods are handed: `ctx` and `step`."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import Any, Protocol
 
 import jax
@@ -35,7 +34,7 @@ class Context:
         self.state: Tree = None
         self._key, self._draws, self._extra, self._call = key, 0, extra, call
 
-    @cached_property
+    @property
     def extra(self) -> Tree:
         """The model's extra state. `PerExample` arrays have the rows of this `batch`."""
         return self._extra()

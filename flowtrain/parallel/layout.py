@@ -102,7 +102,8 @@ class Layout:
 
     def place(self, value: Any, sharding: Any) -> jax.Array:
         """A copy of `value` that shares no memory with it, and so can be donated."""
-        if isinstance(value, jax.Array) and not value.weak_type:  # a weak type would compile twice
+        # A weak type would make the step compile twice, so it goes through NumPy.
+        if isinstance(value, jax.Array) and not jax.typeof(value).weak_type:
             is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
             if self._alone or is_key or not value.is_fully_addressable:
                 placed: jax.Array = jax.device_put(value.copy(), sharding)

@@ -13,13 +13,13 @@ import numpy as np
 
 from .._util.classes import overrides
 from .._util.log import logger
-from .._util.trees import describe, named, partition, with_named
+from .._util.trees import combine, describe, named, partition, with_named
 from ..dataflow.core import datapoints
 from ..model.desc import ModelDesc
 from ..model.inputs import check_inputs
 from ..model.networks import check_like_params
-from ..model.precision import PRECISIONS
-from ..model.state import Batch, Params, TrainState, Tree, unwrap_extra
+from ..model.precision import PRECISIONS, at_least_float32
+from ..model.state import Batch, Params, TrainState, Tree, split_rows, unwrap_extra
 from ..step import ema, fusing, hyperparams, loss_scale
 from ..step.frozen import merge_frozen, split_frozen
 from ..step.gradients import Gradients
@@ -154,6 +154,10 @@ class Learner(LiveModel):
         if self.frozen and overrides(self.model, "train_step", ModelDesc):
             with self.layout.tracing():
                 self.constant -= step.written_params(state, inputs)
+            if self.network.dtype:  # they are updated after all, so they need the precision
+                changing, constants = partition(state.params, self.constant)
+                wide = jax.tree.map(at_least_float32, changing)
+                state = state._replace(params=combine(wide, constants))
         if self.ema_decay is not None:
             changing = partition(state.params, self.constant)[0]
             average = self._create(
@@ -240,7 +244,7 @@ class Learner(LiveModel):
         state = self.state
         params = self.evaluation_params(state) if averaged else state.params
         params = jax.tree.map(cast_like, params, state.params)
-        shared = partition(state.extra, self.per_example)[0]
+        shared = split_rows(state, self.per_example)[0].extra
         return TrainState(state.step, params, state.model_state, extra=shared)
 
     @contextlib.contextmanager

@@ -82,16 +82,20 @@ class TrainStepContext:
     ) -> tuple[TrainState, dict[str, Any], Scratch]:
         """Calls the model's `train_step`. Returns its state, its means and the bookkeeping."""
         grads = jax.tree.map(jnp.zeros_like, state.params) if self._observed else None
-        scratch = Scratch(jnp.uint32(0), jnp.bool_(True), grads)
-        result = train_step(state._replace(scratch=scratch), batch, self)
+        self._first_scratch = Scratch(jnp.uint32(0), jnp.bool_(True), grads)
+        result = train_step(state._replace(scratch=self._first_scratch), batch, self)
         if not (
             isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], TrainState)
         ):
             raise TypeError('train_step must end with: return state, {"loss": value}')
-        new, scratch = result[0]._replace(scratch=None), result[0].scratch
+        new, scratch = result[0]._replace(scratch=None), self._scratch(result[0])
         finite = jnp.array([scratch.finite, *self._finite]).all()
         means = {**self._global_means(result[1]), **self._norms}
         return new, means, scratch._replace(finite=finite)
+
+    def _scratch(self, state: TrainState) -> Scratch:
+        """A state that was built anew, and not with `_replace`, has lost its scratch."""
+        return state.scratch or self._first_scratch
 
     @property
     def _is_inner(self) -> bool:
@@ -118,12 +122,13 @@ class TrainStepContext:
         per_example: Callable[[Params], Any] | None = None,
     ) -> tuple[Params, dict[str, Any], TrainState]:
         inner, plain = self._is_inner, state._replace(scratch=None)
-        key = self._next_key(state.scratch.inner_calls if inner else 0)
+        key = self._next_key(self._scratch(state).inner_calls if inner else 0)
         grads, means, model_state, results = self._gradients(
             plain, batch, key, of, per_example, keep_results=self._observed and not inner
         )
+        frozen = named(state.params).keys() - self._optimizers.trained_by(None)
+        trained = partition(grads, frozen)[0]
         if not inner:
-            trained = partition(grads, self._gradients.frozen)[0]
             self._means += means.values()
             if state.loss_scale is not None:
                 self._finite.append(all_finite(trained))
@@ -134,7 +139,7 @@ class TrainStepContext:
             shared, rows = split_rows(plain, self._gradients.per_example)
             self.last_arguments = ForwardArguments(shared, key, of)
             self.last_slices = ForwardSlices(batch, rows, jax.tree.map(lambda x: x[None], results))
-        unapplied = {name: g for name, g in named(grads).items() if name not in self._applied}
+        unapplied = {name: g for name, g in named(trained).items() if name not in self._applied}
         return grads, means, self._noting(state._replace(model_state=model_state), unapplied)
 
     def apply(
@@ -147,13 +152,13 @@ class TrainStepContext:
         used = {name: grad for name, grad in named(grads).items() if name in names}
         self._applied |= names
         if state.loss_scale is not None:
-            finite = state.scratch.finite & all_finite(used)
-            state = state._replace(scratch=state.scratch._replace(finite=finite))
+            calls, finite, grads = self._scratch(state)
+            state = state._replace(scratch=Scratch(calls, finite & all_finite(used), grads))
         return self._noting(state._replace(params=params, opt_state=opt_state), used)
 
     def _noting(self, state: TrainState, grads: Mapping[str, Any]) -> TrainState:
         """Records a call, and the gradients that it computed or applied, in the scratch."""
-        calls, finite, old = state.scratch
+        calls, finite, old = self._scratch(state)
         new = jax.tree.map(typed_like, old, with_named(old, grads))
         return state._replace(scratch=Scratch(calls + self._is_inner, finite, new))
 

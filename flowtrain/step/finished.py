@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 
 from ..model.state import Batch, Params, Tree
+from .context import ForwardSlices
 
 
 @dataclass(eq=False)
 class FinishedStep:
     """Implements `Step`. Anything that costs time to trace is made when it is first read.
 
-    `slices` has the outputs and values of each micro-batch on each device, along two first axes.
-    `run_whole` computes them again from the whole batch, for those that cannot be joined.
+    `_slices` has the outputs and values of each micro-batch on each device, along two first axes.
+    `_run_whole` computes them again from the whole batch, for those that cannot be joined.
     """
 
     global_step: jax.Array
@@ -25,7 +26,7 @@ class FinishedStep:
     params: Params
     _old_params: Params
     _means: Mapping[str, Any]
-    _slices: Tree
+    _slices: ForwardSlices | None
     _run_whole: Callable[[], tuple[Tree, dict[str, Any]]] | None
 
     @property
@@ -42,18 +43,18 @@ class FinishedStep:
 
     def _joined(self, index: int) -> Tree:
         """The outputs (0) or the values (1)."""
-        if (run_whole := self._run_whole) is None:
+        if (run_whole := self._run_whole) is None or self._slices is None:
             raise ValueError(
                 "This step has no outputs: train_step calls ctx.gradient only inside a scan or "
                 "the like, or not at all. Make its last ctx.gradient call outside."
             )
-        if self._slices is None:  # each example ran alone
+        if self._slices.results is None:  # each example ran alone
             return run_whole()[index]
-        slices, structure = jax.tree.flatten(self._slices[index])
+        slices, structure = jax.tree.flatten(self._slices.results[index])
         if all(x.shape[:2] == (1, 1) for x in slices):
             return jax.tree.unflatten(structure, [x[0, 0] for x in slices])
         shapes = [x.shape for x in jax.tree.leaves(jax.eval_shape(run_whole)[index])]
-        size = len(jax.tree.leaves(self.batch)[0])
+        size = len(jax.tree.leaves(self._slices.batch)[0])
         joined = [
             # By the rule of `loss`, a scalar is its slice's mean.
             x.mean(dtype=jnp.float32) if index == 1 and x.ndim == 2 else _join(x, shape, size)
@@ -65,7 +66,7 @@ class FinishedStep:
         return jax.tree.unflatten(structure, joined)
 
 
-def batch_axis(part: tuple[int, ...], whole: tuple[int, ...], parts: int) -> int | None:
+def _batch_axis(part: tuple[int, ...], whole: tuple[int, ...], parts: int) -> int | None:
     """The one axis along which an array grows with the batch, or None if there is no such axis."""
     if len(part) != len(whole):
         return None
@@ -76,7 +77,7 @@ def batch_axis(part: tuple[int, ...], whole: tuple[int, ...], parts: int) -> int
 def _join(slices: jax.Array, whole: tuple[int, ...], batch_size: int) -> jax.Array | None:
     """Puts the examples back in the batch's order. Micro-batches are interleaved on a device."""
     devices, micro, *part = slices.shape
-    axis = batch_axis(tuple(part), whole, devices * micro)
+    axis = _batch_axis(tuple(part), whole, devices * micro)
     if axis is None or whole[axis] % batch_size:
         return None
     moved = jnp.moveaxis(slices, axis + 2, 2)

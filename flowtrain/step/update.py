@@ -74,7 +74,7 @@ class TrainStep:
                 params=combine(new.params, frozen),
                 _old_params=old.params,
                 _means=means,
-                _slices=slices and slices.results,
+                _slices=slices,
                 _run_whole=slices and as_one_device(partial(self._run_model, arguments, slices)),
             )
             extra = _checked_extra(new.extra, self.model.update_extra(new.extra, step))
@@ -168,10 +168,13 @@ def _observe(step: FinishedStep, observers: Mapping[str, Observer]) -> dict[str,
 
 def _checked_result(key: str, result: Any) -> Tree:
     arrays = only_arrays(result)
-    if len(jax.tree.leaves(arrays)) != len(jax.tree.leaves(result)):
+    numeric = [
+        x for x in jax.tree.leaves(arrays) if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    ]
+    if len(numeric) != len(jax.tree.leaves(result)):
         raise TypeError(
-            f"{key}.inside_step must return arrays, or dicts and tuples of them, but it returned "
-            f"{result!r:.80}. Make text and other objects in after_step."
+            f"{key}.inside_step must return arrays of numbers, or dicts and tuples of them, but "
+            f"it returned {result!r:.80}. Make text and other objects in after_step."
         )
     return arrays
 

@@ -18,6 +18,7 @@ from flowtrain import ParamRestore, PauseTraining, SaverRestore, StopTraining
 from flowtrain.callbacks import (
     Inferencer,
     InferenceRunner,
+    MinSaver,
     ModelSaver,
     Monitor,
     PeriodicTrigger,
@@ -119,6 +120,27 @@ def test_a_pause_lets_the_steps_other_hooks_run_and_the_same_trainer_go_on():
     assert_identical(run.state, trained(log_dir="whole").state)
 
 
+def test_a_run_with_no_saver_is_saved_at_its_end_only_if_it_never_had_one():
+    def pause(self):
+        if self.epoch_num == 1:
+            raise PauseTraining
+
+    assert [trained(hooks(trigger=pause)).global_step for _ in range(2)] == [4, 8]
+    assert trainer().global_step == 8
+    trained(ModelSaver(), max_epoch=1, log_dir="saved")
+    trained(log_dir="saved")
+    assert trainer(log_dir="saved").global_step == 4
+
+
+def test_a_look_at_the_raw_weights_does_not_change_what_the_best_checkpoint_gives():
+    look = hooks(trigger=lambda self: self.trainer.evaluate(flow(), ScalarStats(), averaged=False))
+    run = trainer(validation(), look, MinSaver("validation_loss"), ema_decay=0.9)
+    assert run.monitors.get_history("validation_loss") == []
+    run.train()
+    best = run.evaluate(weights=ParamRestore("run/min-validation_loss"))
+    assert_close(best["validation_loss"], min(history(run, "validation_loss")))
+
+
 def test_a_signal_while_the_callbacks_close_still_ends_the_script():
     with pytest.raises(SystemExit):
         trained(hooks(on_close=lambda self: signal.raise_signal(signal.SIGTERM)))
@@ -188,8 +210,9 @@ def test_a_users_own_guard_rolls_back_with_a_lower_rate_and_sends_an_alert(serve
     assert stats_rows() == stats_rows("whole")
     assert "Not to my taste. Went back to step 4" in server.posted("diverged")[0]["text"]
     assert "Trying a lower rate." in server.posted("alert")[0]["text"]
-    with pytest.raises(RuntimeError, match="no checkpoint to roll back to"):
-        trained(guard, log_dir="unsaved", **options)
+    for savers in ([], [PeriodicTrigger(ModelSaver(1), every_k_steps=7)]):
+        with pytest.raises(RuntimeError, match="no checkpoint from before step 7"):
+            trained(guard, *savers, log_dir=f"without{len(savers)}", **options)
 
 
 def test_evaluate_takes_any_data_and_any_weights_and_keeps_none():

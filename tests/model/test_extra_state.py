@@ -189,6 +189,26 @@ def test_a_functional_models_state_passes_through_micro_batches_and_is_exported(
     assert_close(logits, (arrays(5)["x"] - mean) @ run.params["w"])
 
 
+def test_keys_as_state_and_extra_state_that_is_first_read_inside_a_scan():
+    class Keyed(FunctionalModel):
+        def init_extra(self, params, batch):
+            return {"key": jax.random.key(3), "row": PerExample(jnp.ones(len(batch["x"])))}
+
+    def forward(params, batch, ctx):
+        rows, _ = jax.lax.scan(
+            lambda x, _: (x + ctx.extra["row"], None), batch["x"][:, 0], length=1
+        )
+        noise = jax.random.normal(ctx.extra["key"]) + jax.random.normal(ctx.state["own"])
+        return {**linear_forward(params, batch, ctx), "sum": rows + ctx.extra["row"] + noise}
+
+    model = Keyed(first_weights(), forward, classify, optax.sgd(0.1), {"own": jax.random.key(4)})
+    for epochs in (1, 2):
+        run = trained(ModelSaver(), validation(), model=model, max_epoch=epochs, devices=2)
+    expected = arrays(4)["x"][:, 0] + 2 + sum(jax.random.normal(jax.random.key(n)) for n in (3, 4))
+    for predict in (run.predict, Predictor(model, ParamRestore("run"))):
+        assert_close(predict(arrays(4))["sum"], expected)
+
+
 def changed(**methods):
     return type("Changed", (Carrying,), methods)()
 

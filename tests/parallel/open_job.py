@@ -18,6 +18,7 @@ from flowtrain.callbacks import (
     InferenceRunner,
     LayerStats,
     ModelSaver,
+    Monitor,
     PeriodicTrigger,
     StepCallback,
 )
@@ -28,11 +29,11 @@ from tests.model.carrying import Carrying
 
 class Model(Carrying):
     def optimizer(self):
-        return injected(0.5)
+        return injected(0.5, momentum=0.0)
 
 
 class Hardest(StepCallback):
-    every, provides = 2, ("hardest",)
+    every, provides = 8, ("hardest",)
 
     def inside_step(self, step):
         return step.batch["id"][step.values["loss"].argmax()]
@@ -49,6 +50,21 @@ class OnlyInChief(Inferencer):
         return {"last": self.last}
 
 
+class Guesses(Inferencer):
+    def update(self, outputs, values, batch):
+        self.last = outputs.sum()
+
+    def result(self):
+        return {"guesses": self.last}
+
+
+class SetAgain(Monitor):
+    """It runs in the chief alone, and between the steps at which the processes compare notes."""
+
+    def process_scalars(self, records):
+        self.trainer.hyperparams["momentum"] = 1e-6 * records[-1].step
+
+
 def lower_rate_in_chief(self):
     if self.trainer.is_chief:
         self.trainer.hyperparams["learning_rate"] = 0.1
@@ -62,12 +78,15 @@ def pause_in_one(self):
 def build(folder, sharded, devices=None):
     data = arrays(16 * 14)
     data["x"][16 * 9] = np.nan
+    unsuited_to_loss = InferenceRunner(flow(21, 8), Guesses(), "ids", lambda n, b, c: b["id"])
     settings = config(
         ModelSaver(),
-        DivergenceGuard(),
+        DivergenceGuard(max_tries=1),
         Hardest(),
-        LayerStats(3),
-        InferenceRunner(flow(21, 8), OnlyInChief()),
+        LayerStats(8),
+        PeriodicTrigger(InferenceRunner(flow(21, 8), OnlyInChief()), every_k_steps=8),
+        PeriodicTrigger(unsuited_to_loss, every_k_steps=8),
+        SetAgain(),
         hooks(before_train=lower_rate_in_chief),
         PeriodicTrigger(hooks(trigger=pause_in_one), every_k_steps=6),
         model=Model(),

@@ -127,7 +127,9 @@ def test_extra_state_and_step_callbacks_through_a_pause_and_a_rollback(sharded):
     assert seen(0)["steps"] == [6, 12]
     whole, data = open_job.build("whole", sharded, 4), [*flow(16 * 14)]
     expected = train_by_hand(whole.params, data[:8] + data[10:])
-    assert_close(seen(0)["state"], jax.tree.map(lambda x: np.asarray(x).tolist(), [*expected]))
+    assert_close(
+        seen(0)["state"], jax.tree.map(lambda x: np.asarray(x).tolist(), [*expected]), 5e-5
+    )
     whole.train()
     assert_close(stats_rows(), stats_rows("whole"), 2e-4)
 

@@ -50,9 +50,18 @@ def test_a_custom_step_may_still_write_to_some(steps_per_call):
                 params={**state.params, "count": state.params["count"] + 1}
             ), values
 
-    params = {"w": 0.0, "count": 0.0, "base": 2.0}
+    params = {"w": 0.0, "count": jnp.bfloat16(256), "base": 2.0}
     loss = lambda p, *_: {"loss": p["w"] * p["base"] + p["count"]}  # noqa: E731
     model = Counting(params, lambda p, *_: p, loss, optax.sgd(1.0))
-    run = trained(model=model, freeze="count|base", steps_per_call=steps_per_call, ema_decay=0.5)
-    assert_close(run.params, {"w": -16, "count": 8, "base": 2})
-    assert_close(run.state.average["count"], np.average(range(1, 9), weights=2.0 ** np.arange(8)))
+    run = trained(
+        model=model,
+        freeze="count|base",
+        steps_per_call=steps_per_call,
+        ema_decay=0.5,
+        precision="bf16",
+        log_grad_norm=True,
+    )
+    assert_close(run.params, {"w": -16, "count": 264, "base": 2})
+    average = np.average(range(257, 265), weights=2.0 ** np.arange(8))
+    assert_close(run.state.average["count"], average, 1e-4)
+    assert run.monitors.get_latest("grad_norm") == 2

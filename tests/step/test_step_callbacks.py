@@ -158,6 +158,19 @@ def test_a_custom_step_shows_the_gradient_that_each_part_was_given():
     assert_close(look.seen[8], ({"a": 3, "b": 2, "c": 0}, {"a": -6, "b": -2, "c": 0}, 5))
 
 
+def test_a_custom_step_may_enlarge_the_batch_and_build_its_state_anew():
+    class TwoViews(FunctionalModel):
+        def train_step(self, state, batch, ctx):
+            both = jax.tree.map(lambda x: jnp.concatenate([x, x]), batch)
+            state, values = super().train_step(type(state)(*state[:4]), both, ctx)
+            return type(state)(*state[:4]), values
+
+    look = Look(lambda step: step.outputs["logits"])
+    model = TwoViews(first_weights(), linear_forward, classify, optax.sgd(1))
+    trained(look, model=model, accumulate=2)
+    assert_close(look.seen[1], np.tile(next(iter(flow()))["x"] @ first_weights()["w"], (2, 1)))
+
+
 def test_with_per_example_gradients_the_outputs_are_still_whole():
     class Private(FunctionalModel):
         def train_step(self, state, batch, ctx):
@@ -199,6 +212,7 @@ def test_large_results_shorten_a_call_but_keep_it_fused(calls):
 MISTAKES = {
     "Look.every must be at least 1": lambda: Look(lambda step: 0, every=0),
     "Look.inside_step must return arrays": lambda: Look(lambda step: "text", every=500),
+    "arrays of numbers": lambda: Look(lambda step: jax.random.key(0)),
     "must define inside_step": StepCallback,
     "Subclass StepCallback": lambda: hooks(inside_step=lambda self, step: 0),
 }
