@@ -131,12 +131,13 @@ def callbacks(args, scratch):
         for name in runs[0]
     ]
     table("At every step of the tiny model", ["", "Microseconds a step", "Over bare"], rows)
-    runs = [measure("step_case.py", "layer_stats", *where) for _ in range(args.rounds)]
-    times = [[time for run in runs for time in run[name]] for name in ("without", "with")]
-    row = [*map(summary, times), summary(np.divide(times[1], times[0]), 3)]
-    table(
-        "LayerStats on the medium model, microseconds a step", ["Without", "With", "Ratio"], [row]
-    )
+    rows = []
+    for period, case in ((100, "layer_stats"), (1, "layer_stats_always")):
+        runs = [measure("step_case.py", case, *where) for _ in range(args.rounds)]
+        times = [[time for run in runs for time in run[name]] for name in ("without", "with")]
+        rows.append([period, *map(summary, times), summary(np.divide(times[1], times[0]), 2)])
+    header = ["Every", "Without", "With", "Ratio"]
+    table("LayerStats on the medium model, microseconds a step", header, rows)
 
 
 def overheads(args, scratch):

@@ -155,21 +155,20 @@ def hooks(data, folder):
     return {name: run(bare, [callback]) for name, callback in callbacks.items()}
 
 
-def layer_stats(data, folder):
-    """The medium model with and without LayerStats, in alternate blocks of 200 steps."""
+def layer_stats(data, folder, every=100, steps=200):
+    """The medium model with and without LayerStats, in alternate blocks."""
     hidden, size, _ = MODELS["medium"]
+    build = partial(trainer, lambda _: linen(hidden), size, data, steps_per_epoch=steps)
     trainers = {
-        name: trainer(
-            lambda _: linen(hidden),
-            size,
-            data,
-            folder / name,
-            callbacks=[Turns({}), *callbacks],
-            steps_per_epoch=200,
-        )
-        for name, callbacks in (("without", []), ("with", [LayerStats(every=100)]))
+        "without": build(folder / "without", callbacks=[Turns({})]),
+        "with": build(folder / "with", callbacks=[Turns({}), LayerStats(every)]),
     }
-    return in_turns(trainers, 21, 200)
+    return in_turns(trainers, 21, steps)
+
+
+def layer_stats_always(data, folder):
+    """At every step, where its cost stands clear of the noise."""
+    return layer_stats(data, folder, every=1, steps=20)
 
 
 def in_turns(trainers, epochs, steps):

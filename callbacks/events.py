@@ -108,7 +108,7 @@ def _header(length: int) -> bytes:
 
 
 def _checksum(data: bytes) -> bytes:
-    """A record's masked CRC. tensorboardX's own writer takes 15 times as long for a record."""
+    """A record's masked CRC. tensorboardX's writer is 3 times slower, or 15 without `crc32c`."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 

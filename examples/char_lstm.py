@@ -6,7 +6,7 @@ The text is read in 64 parallel streams. Each batch goes on where the one before
 LSTM's state there, so the network learns from far more context than the 64 characters through which
 gradients flow (truncated backpropagation through time).
 
-Expect 1.49 nats a character on the last tenth of Tiny Shakespeare, after a few minutes on two CPU
+Expect 1.48 nats a character on the last tenth of Tiny Shakespeare, after a few minutes on two CPU
 cores.
 """
 

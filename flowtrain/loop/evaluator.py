@@ -52,7 +52,7 @@ class Evaluator:
 
     def __init__(self, learner: Learner, between_batches: Callable[[int], None]) -> None:
         self._learner, self._between_batches = learner, between_batches
-        self._reads_values: dict[tuple[int, Forward | None], bool] = {}
+        self._reads_values: dict[tuple[Any, ...], bool] = {}
         self._readers: dict[tuple[int, bool], tuple[Any, Reader]] = {}
 
     def run(
@@ -72,9 +72,10 @@ class Evaluator:
         check_inputs(self._learner.model, first, allow_missing=True)
         batches = [first] if first_batch_only else reader.evaluation_batches()
         # `loss` may not suit this data or `fn`, so it runs only once its values are read.
+        job = fn, id(ds), *map(id, inferencers)
         if first_batch_only and keep_outputs and not processes.is_alone():
-            self._reads_values[id(ds), fn] = self._any_process_reads(inferencers, state, fn, first)
-        with_loss = not keep_outputs or self._reads_values.get((id(ds), fn), False)
+            self._reads_values[job] = self._any_process_reads(inferencers, state, fn, first)
+        with_loss = not keep_outputs or self._reads_values.get(job, False)
         for inferencer in inferencers:
             inferencer.reset()
         with contextlib.closing(self._results(state, batches, fn, with_loss, keep_outputs)) as each:
