@@ -16,6 +16,7 @@ from .core import datapoints
 from .core.chunk import Chunk
 from .core.keys import Indices, generator
 from .core.node import Context, Node, Stream, in_chunks
+from .core.origins import Items
 from .core.pool import Pools
 from .core.primitives import Table
 
@@ -128,7 +129,7 @@ def indexable(items: Any, allow_none: bool = False) -> Table:
             )
         return [datapoints.private_copy(row) for row in rows]
 
-    return Table(len(items), load)
+    return Table(len(items), load, Items(items))
 
 
 class UserStream(Stream):

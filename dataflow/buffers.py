@@ -148,7 +148,6 @@ class _Cache(Node):
             raise ValueError("Cannot cache an endless flow. Put RepeatedData after CacheData.")
         self.finite, self.counted, self.vectorised = True, False, False
         self.work = self._work
-        self._parent = parent
         self._lock = threading.Lock()
         self._rows: dict[bool, list[Any]] = {}
 
@@ -160,7 +159,7 @@ class _Cache(Node):
         return self._rows[ctx.full_batches]
 
     def _fill(self, ctx: Context) -> dict[bool, list[Any]]:
-        rows = full = list(self._parent.rows(Context(pools=ctx.pools, pool=ctx.pool)))
+        rows = full = list(self.parents[0].rows(Context(pools=ctx.pools, pool=ctx.pool)))
         if self.batched:
             sizes = [datapoints.batch_size(row) for row in rows]
             largest = max(sizes, default=0)
@@ -169,7 +168,7 @@ class _Cache(Node):
 
     def __getstate__(self) -> dict[str, Any]:
         self._stored(Context())
-        return {**vars(self), "_parent": None, "_lock": None}
+        return {**vars(self), "parents": (), "_lock": None}
 
     def count(self, ctx: Context) -> int:
         return len(self._stored(ctx))

@@ -12,6 +12,7 @@ from .core.chunk import Chunk, Cursor
 from .core.decoding import MAX_PIXELS, EncodedImage, ImageError
 from .core.keys import Indices
 from .core.node import Context, Node, logger
+from .core.origins import Classes, Files
 from .core.primitives import Table, shuffled
 
 StrPath = str | os.PathLike[str]
@@ -70,6 +71,8 @@ class ImageFromFile(Stage):
         ((4, 6, 3), [255, 0, 0], 7)
     """
 
+    _classes: Classes | None = None  # set by a subclass whose labels come from folder names
+
     def __init__(
         self,
         paths: Iterable[StrPath],
@@ -87,6 +90,8 @@ class ImageFromFile(Stage):
             raise ValueError(
                 f"Got {len(names)} paths but {len(targets)} labels: give one for each."
             )
+
+        origin = Files(names, targets, self._classes)
 
         def open_one(index: int) -> dict[str, Any]:
             with open(names[index], "rb") as file:
@@ -108,7 +113,7 @@ class ImageFromFile(Stage):
             def rows(indices: Indices) -> list[Any]:
                 return [load(index) for index in indices.tolist()]
 
-            return shuffled(Table(len(names), rows), shuffle)
+            return shuffled(Table(len(names), rows, origin), shuffle)
 
         super().__init__(_SkipDamaged(table(decode_one)) if skip_damaged else table(decode_one))
         self._encoded = None if skip_damaged else table(open_one)
@@ -159,6 +164,7 @@ class ImageFolder(ImageFromFile):
         max_pixels: int = MAX_PIXELS,
     ) -> None:
         paths, labels, self.classes = by_class(Path(root).expanduser(), classes)
+        self._classes = Classes(os.fspath(root), tuple(self.classes))
         super().__init__(
             paths, shuffle, labels=labels, skip_damaged=skip_damaged, max_pixels=max_pixels
         )

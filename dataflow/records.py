@@ -18,6 +18,7 @@ import numpy as np
 from .base import Stage, node_of
 from .core.keys import Indices
 from .core.node import Context
+from .core.origins import Records
 from .core.pool import Pools
 from .core.primitives import Table, shuffled
 from .images import StrPath
@@ -137,7 +138,7 @@ class DataFromArrayRecord(Stage):
         def load(indices: Indices) -> list[Any]:
             return [(decode or _unpack_own)(source[index]) for index in indices.tolist()]
 
-        super().__init__(shuffled(Table(len(source), load), shuffle))
+        super().__init__(shuffled(Table(len(source), load, Records(source)), shuffle))
 
 
 def _check_readable(name: str) -> None:

@@ -13,6 +13,7 @@ from .core import datapoints
 from .core.chunk import Chunk, Cursor
 from .core.keys import Keys, generator
 from .core.node import Context, Node
+from .core.origins import Arrays
 from .core.primitives import Table, Transform, shuffled
 
 
@@ -47,7 +48,12 @@ class DataFromArrays(Stage):
         if len(sizes) != 1 or () in sizes:
             found = ", ".join(f"{datapoints.field_name(p)} is {s}" for p, s in shapes.items())
             raise ValueError(f"The arrays must have one row for each example, but {found}.")
-        table = Table(sizes.pop()[0], lambda rows: datapoints.take(columns, rows), stacked=True)
+        table = Table(
+            sizes.pop()[0],
+            lambda rows: datapoints.take(columns, rows),
+            Arrays(columns),
+            stacked=True,
+        )
         super().__init__(shuffled(table, shuffle))
 
 
@@ -136,7 +142,7 @@ class _PerPass(Node):
         super().__init__()
         self.fn, self.first = fn, node_of(fn(0))
         self.finite, self.counted = self.first.finite, self.first.counted
-        self.batched = self.first.batched
+        self.parents, self.batched = [self.first], self.first.batched
 
     def count(self, ctx: Context) -> int:
         return self.first.count(ctx)
@@ -222,6 +228,7 @@ class FakeData(Stage):
         table = Table(
             checks.whole_number("size", size),
             lambda rows: [None if random else datapoints.private_copy(fixed) for _ in rows],
+            origin=None,
         )
         super().__init__(Transform(table, fill, random=True) if random else table)
 

@@ -10,6 +10,7 @@ what lets any worker load any part of the data, and lets a run resume exactly.
 - `combinators`: nodes that combine several inputs or several passes.
 - `keys`: stateless random numbers and permutations.
 - `datapoints`: reading, copying and stacking the fields of datapoints.
+- `origins` and `digests`: what each source reads from, and how that is recognised later.
 - `pool` and `processes`: the threads and processes of `PrefetchData`.
 - `decoding`: reading image files.
 """

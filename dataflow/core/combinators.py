@@ -25,7 +25,6 @@ class Combined(Stream):
 
     def __init__(self, *parents: Node) -> None:
         super().__init__(*parents)
-        self.parents = parents
         self.indexed = all(parent.indexed and parent.finite for parent in parents)
         self.work = self._gather if self.indexed else None
 
@@ -223,7 +222,7 @@ class Zip(Stream):
 
     def __init__(self, parents: Sequence[Node], merge: Callable[[Sequence[Any]], Any]) -> None:
         super().__init__(*parents)
-        self.parents, self.merge = parents, merge
+        self.merge = merge
         self.indexed = all(parent.indexed and parent.finite for parent in parents)
         self.work = self._work if self.indexed else None
 

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from .chunk import START, Chunk, Cursor
 from .datapoints import Share
 from .keys import Indices, fold
+from .origins import Origin
 
 logger = logging.getLogger("flowtrain.dataflow")
 WHOLE = Share()
@@ -76,6 +77,8 @@ class Node:
     files. A map on top of it passes the tasks through and adds its function to `work`.
 
     Attributes:
+        parents: Its inputs. A source has none.
+        origin: What a source reads from, if it can say.
         indexed: It has random access: its tasks are positions, and `work` accepts any of them.
         dense: Its positions are 0, 1, 2, ... with no gaps. A filter leaves gaps, because the
             datapoints that it keeps retain their positions.
@@ -91,6 +94,7 @@ class Node:
     """
 
     work: Work | None = None
+    origin: Origin | None = None
     indexed = False
     dense = True
     finite = True
@@ -102,6 +106,7 @@ class Node:
     salt = 0
 
     def __init__(self, *parents: "Node") -> None:
+        self.parents: Sequence[Node] = parents
         self._counts: dict[bool, int] = {}
         if parents:
             self.finite = all(parent.finite for parent in parents)

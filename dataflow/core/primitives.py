@@ -9,6 +9,7 @@ from . import datapoints
 from .chunk import Chunk, Cursor, join
 from .keys import Indices, Keys, generator, permute, spread
 from .node import Context, Node, Stream, in_chunks
+from .origins import Origin
 
 
 class Table(Node):
@@ -19,9 +20,15 @@ class Table(Node):
 
     indexed = True
 
-    def __init__(self, size: int, load: Callable[[Indices], Any], stacked: bool = False) -> None:
+    def __init__(
+        self,
+        size: int,
+        load: Callable[[Indices], Any],
+        origin: Origin | None,
+        stacked: bool = False,
+    ) -> None:
         super().__init__()
-        self.size, self.vectorised = size, stacked
+        self.size, self.origin, self.vectorised = size, origin, stacked
         self.work = lambda ctx, indices: Chunk(indices, load(indices), stacked)
 
     def count(self, ctx: Context) -> int:

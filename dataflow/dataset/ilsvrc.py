@@ -9,6 +9,7 @@ import numpy as np
 
 from flowtrain._util.checks import optional_import
 
+from ..core.origins import Classes
 from ..images import ImageFromFile, by_class, image_files, subfolders
 from . import files
 
@@ -68,6 +69,7 @@ class ILSVRC12(ImageFromFile):
             self.classes = known or sorted(set(truth.values()))
             numbers = {synset: number for number, synset in enumerate(self.classes)}
             labels = np.array([_label(path, truth, numbers) for path in paths], np.int32)
+        self._classes = Classes(str(folder), tuple(self.classes))
         shuffle = split == "train" if shuffle is None else shuffle
         super().__init__(paths, shuffle, labels=labels, skip_damaged=skip_damaged)
 

@@ -1,0 +1,127 @@
+"""Recognising a dataflow's data: between a run and its resume, and between two dataflows."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .base import Stage, UserStream, node_of
+from .core.digests import digests, sample
+from .core.node import Context, Node, logger
+from .core.origins import Classes, Files
+
+_MOST_DIGESTED = 16  # sources; the others are known by their length
+
+
+def _sources(node: Node) -> Iterator[Node]:
+    """Yields the sources of a pipeline in order, with those that a user's stream holds."""
+    if not node.parents:
+        yield node
+    for parent in node.parents:
+        yield from _sources(parent)
+    if isinstance(node, UserStream):
+        for name, value in sorted(vars(node.flow).items()):
+            if isinstance(value, Stage):
+                yield from _sources(node_of(value))
+            elif name == "_node" and isinstance(node.flow, Stage):
+                yield from _sources(value)
+
+
+def fingerprint(ds: Any) -> dict[str, Any]:
+    """Describes which data `ds` reads, as JSON. Compare two descriptions with `differences`.
+
+    It has each source's length and digests of its content. No stage is run and no stream is read,
+    so a stream is known only by its length. Content that is not repeatable is left out.
+
+    Args:
+        ds: A dataflow.
+    """
+    sources = list(_sources(node_of(ds)))
+    digested = sample(range(len(sources)), _MOST_DIGESTED)
+    return {
+        "sources": [
+            {
+                "size": int(source.count(Context())) if source.finite else None,
+                "digests": digests(source.origin, len(digested)) if number in digested else {},
+            }
+            for number, source in enumerate(sources)
+        ]
+    }
+
+
+def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Says how a dataflow's data has changed, in phrases. The list is empty if it has not.
+
+    Args:
+        saved: The earlier `fingerprint`. What only one of the two knows is not compared.
+        now: The current one.
+    """
+    before, after = saved.get("sources"), now.get("sources")
+    if not before or not after:
+        return []
+    if len(before) != len(after):
+        return [f"it has {len(after)} source{'s' * (len(after) > 1)}, and had {len(before)}"]
+    found = []
+    for number, (old, new) in enumerate(zip(before, after, strict=True), start=1):
+        name = f"its source {number} of {len(after)}" if len(after) > 1 else "its source"
+        if None not in (old["size"], new["size"]) and old["size"] != new["size"]:
+            found.append(f"{name} has {new['size']:,} examples, and had {old['size']:,}")
+        elif any(old["digests"].get(key, value) != value for key, value in new["digests"].items()):
+            found.append(f"{name} holds other examples")
+    return found if len(found) <= 4 else [*found[:3], f"{len(found) - 3} more sources differ"]
+
+
+def check_same_classes(train_ds: Any, other_ds: Any) -> None:
+    """Checks that the image folders of two dataflows give each class the same label.
+
+    A class that no training folder has is logged as a warning.
+
+    Args:
+        train_ds: The training data.
+        other_ds: The data that the model is evaluated on.
+
+    Raises:
+        ValueError: If a class has one label in a training folder and another in `other_ds`.
+    """
+    trained, others = _folders(train_ds), _folders(other_ds)
+    for first, second in itertools.product(trained, others):
+        _check_labels(first, second)
+    known = {name for folder in trained for name in folder.names}
+    for folder in others if trained else ():
+        if unknown := [name for name in folder.names if name not in known]:
+            logger.warning(
+                "%s has classes that the training folder %s lacks: %s. Check their spelling.",
+                folder.folder,
+                trained[0].folder,
+                _some(unknown),
+            )
+
+
+def _folders(ds: Any) -> list[Classes]:
+    origins = [source.origin for source in _sources(node_of(ds))]
+    return [origin.classes for origin in origins if isinstance(origin, Files) and origin.classes]
+
+
+def _check_labels(train: Classes, other: Classes) -> None:
+    labels = {name: label for label, name in enumerate(train.names)}
+    moved = [(name, i) for i, name in enumerate(other.names) if labels.get(name, i) != i]
+    if not moved:
+        return
+    name, label = moved[0]
+    missing = sorted(labels.keys() - set(other.names))
+    extra = sorted(set(other.names) - labels.keys())
+    raise ValueError(
+        f"The image folders {train.folder} and {other.folder} disagree on their classes: {name!r} "
+        f"has label {labels[name]} in the first and {label} in the second. "
+        + (f"Only the first has {_some(missing)}. " if missing else "")
+        + (f"Only the second has {_some(extra)}. " if extra else "")
+        + (
+            "Give both one list of all the classes: ImageFolder(folder, classes=[...])."
+            if extra
+            else f"Use the training set's: ImageFolder({other.folder!r}, classes=train.classes)."
+        )
+    )
+
+
+def _some(names: list[str]) -> str:
+    rest = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return ", ".join(map(repr, names[:5])) + rest
