@@ -1,5 +1,6 @@
 """Progress: a bar in a terminal or notebook, and one line for each epoch everywhere."""
 
+import contextlib
 import html
 import sys
 import time
@@ -36,10 +37,12 @@ class _Terminal:
 
     def show(self, title: str, fraction: float, details: str) -> None:
         self._bar.update(self._task, description=title, completed=fraction, details=details)
-        self._bar.refresh()
+        with contextlib.suppress(OSError):  # a closed terminal must not end the run
+            self._bar.refresh()
 
     def close(self) -> None:
-        self._bar.stop()
+        with contextlib.suppress(OSError):
+            self._bar.stop()
 
 
 class _Notebook:

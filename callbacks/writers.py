@@ -1,21 +1,27 @@
 """stats.jsonl."""
 
 import json
+import math
 import os
-import shutil
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, BinaryIO
 
+from flowtrain._util import durable
 from flowtrain._util.filenames import ABANDONED_STATS, STATS
-from flowtrain._util.text import json_safe
+from flowtrain._util.text import json_safe, read_text
 
 from .base import Monitor, Record
+
+_LONGEST_LINE = 1 << 20
+_APPEND = os.O_RDWR | os.O_APPEND
 
 
 class JSONWriter(Monitor):
     """Appends one line to stats.jsonl for each step, with all that was logged at it.
 
-    A resume moves the lines written after its checkpoint to stats.abandoned.jsonl.
+    A resume moves the lines written after its checkpoint to stats.abandoned.jsonl, and so any
+    line that is no longer a step's JSON.
     """
 
     state_per_run = True
@@ -31,18 +37,48 @@ class JSONWriter(Monitor):
 
     def _opened(self) -> BinaryIO:
         if self._file is None:
-            folder = self.trainer.log_dir
-            file = self._file = (folder / STATS).open("a+b")
-            if self._size is not None and file.tell() > self._size:
-                last_line = self._line()
-                file.seek(self._size)
-                if file.read(len(last_line) + 1) != last_line:
-                    file.seek(self._size)
-                    with (folder / ABANDONED_STATS).open("ab") as abandoned:
-                        shutil.copyfileobj(file, abandoned)
-                file.truncate(self._size)
-            self._size = file.seek(0, os.SEEK_END)
+            path = self.trainer.log_dir / STATS
+            if self._size is not None and path.exists():
+                self._abandon_later_lines(path, self._size)
+            self._file = path.open("ab")
+            self._folder = os.open(path.parent, os.O_RDONLY)
+        elif self._is_replaced(self._file):
+            self._file.close()
+            self._file = os.fdopen(os.open(STATS, _APPEND, dir_fd=self._folder), "a+b")
+            self._file.seek(max(0, self._file.tell() - 1))
+            self._file.write(b"" if self._file.read() in b"\n" else b"\n")
+        self._size = self._file.seek(0, os.SEEK_END)
         return self._file
+
+    def _is_replaced(self, file: BinaryIO) -> bool:
+        """An editor saves a new file under the old name. The folder's path may be another run's."""
+        try:
+            return not os.path.samestat(os.stat(STATS, dir_fd=self._folder), os.stat(file.fileno()))
+        except FileNotFoundError:
+            return False
+
+    def _abandon_later_lines(self, path: Path, size: int) -> None:
+        """Leaves the lines before the newest step's. Unless edited, they end at `size`."""
+        step = self._row.get("global_step", 0)
+        with path.open("rb") as file:
+            file.seek(max(0, size - _LONGEST_LINE))
+            head = file.read(min(size, _LONGEST_LINE))
+            is_intact = file.tell() == size and head[-1:] in b"\n"
+            later = file.readlines()
+        last = head[:-1].rpartition(b"\n")[2]
+        is_intact &= not size or _step_of(last) < step
+        if is_intact and all(_step_of(line) >= step for line in later):
+            self._keep_abandoned(path, later)
+            os.truncate(path, size)
+            return
+        lines = [line.encode() + b"\n" for line in read_text(path).split("\n") if line.strip()]
+        self._keep_abandoned(path, [line for line in lines if _step_of(line) >= step])
+        durable.write(path, b"".join(line for line in lines if _step_of(line) < step))
+
+    def _keep_abandoned(self, path: Path, lines: list[bytes]) -> None:
+        if lines and lines != [self._line()]:
+            with path.with_name(ABANDONED_STATS).open("ab") as file:
+                file.writelines(line.rstrip(b"\n") + b"\n" for line in lines)
 
     def before_train(self) -> None:
         if self.trainer.is_chief:
@@ -76,5 +112,14 @@ class JSONWriter(Monitor):
     def _close(self) -> None:
         file, self._file = self._file, None
         if file is not None:
+            os.close(self._folder)
             with file:
                 file.write(self._line())
+
+
+def _step_of(line: bytes) -> float:
+    """The step of a line, or infinity if it has none."""
+    try:
+        return float(json.loads(line)["global_step"])
+    except (ValueError, TypeError, KeyError):
+        return math.inf

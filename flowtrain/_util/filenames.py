@@ -1,9 +1,10 @@
-"""The names of the files that callbacks write in a run's folder."""
+"""The names of the files that several modules use in a run's folder."""
 
 import re
 
 STATS, ABANDONED_STATS = "stats.jsonl", "stats.abandoned.jsonl"
 EVENTS = "events.out.tfevents.{}.flowtrain"
+HISTORY = "history.bin"
 PREDICTIONS = "predictions"
 
 

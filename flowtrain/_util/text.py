@@ -8,6 +8,8 @@ import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 
+_LARGEST_FLOAT32 = 3.4e38
+
 
 def read_text(path: Path) -> str:
     """A file as any editor saves it: UTF-8 or UTF-16, with or without a BOM, or Windows-1252."""
@@ -23,17 +25,22 @@ def read_text(path: Path) -> str:
 
 
 def parse_setting(line: str) -> tuple[str, float]:
-    """`name: value` or `name=value`, where the value is a finite number."""
+    """`name: value` or `name=value`, where the value is finite, and a rate is not negative."""
     plain = unicodedata.normalize("NFKC", line).replace("\N{MINUS SIGN}", "-")
     name, _, value = (
         part.strip().strip("\"'") for part in plain.replace("=", ":", 1).partition(":")
     )
     try:
-        if name and math.isfinite(number := float(value)):
-            return name, number
+        number = float(value)
     except ValueError:
-        pass
-    raise ValueError(f"{line.strip()!r} is not a name and a number, such as 'learning_rate: 1e-4'")
+        number = math.nan
+    if not name or not abs(number) <= _LARGEST_FLOAT32:
+        raise ValueError(
+            f"{line.strip()!r} is not a name and a number, such as 'learning_rate: 1e-4'"
+        )
+    if number < 0 and re.search(r"(learning_rate|(?<![a-z])lr)$", name):
+        raise ValueError(f"{name} cannot be {number:g}: a negative rate would raise the loss")
+    return name, number
 
 
 def duration(seconds: float) -> str:

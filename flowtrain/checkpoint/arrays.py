@@ -4,7 +4,12 @@ Arrays on the devices go to Orbax, each process writing its own shards. Those th
 need have, such as the stats, go to one safetensors file.
 """
 
-from collections.abc import Callable, Mapping
+import ast
+import asyncio
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +18,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from .._util.paths import plain_path
 from ..dataflow.core.pool import root_logger_kept
 from ..parallel import processes
 
@@ -51,10 +57,14 @@ def start_writing(folder: Path, arrays: Mapping[str, Any]) -> tuple[Index, Calla
     options = ocp.options.MultiprocessingOptions(barrier_sync_key_prefix=folder.name)
     handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=options)
     checkpointer = ocp.AsyncCheckpointer(handler, multiprocessing_options=options)
-    checkpointer.save((folder / _ORBAX).absolute(), args=ocp.args.PyTreeSave(trees[_ORBAX]))
+    with contextlib.ExitStack() as starting:
+        path = starting.enter_context(plain_path(folder)) / _ORBAX
+        checkpointer.save(path, args=ocp.args.PyTreeSave(trees[_ORBAX]))
+        link = starting.pop_all()
 
     def wait() -> None:
-        checkpointer.close()
+        with link:
+            checkpointer.close()
         if processes.is_chief():
             (folder / _HOST).write_bytes(safetensors.numpy.save(trees[_HOST]))
 
@@ -73,12 +83,12 @@ def _plain(array: Any) -> Any:
 def read(folder: Path, index: Index, shardings: Mapping[str, Any]) -> dict[str, Any]:
     """The arrays of `index`: straight into their `shardings`, or else as NumPy arrays."""
     found = _from_orbax(folder, {n: e for n, e in index.items() if e["in"] == _ORBAX}, shardings)
-    with safetensors.safe_open(folder / _HOST, "numpy") as file:
+    with plain_path(folder) as path, safetensors.safe_open(path / _HOST, "numpy") as file:
         for name, entry in index.items():
             if entry["in"] == _HOST:
                 dtype, tail = ("uint32", [-1]) if "prng" in entry else (entry["dtype"], [])
                 found[name] = (
-                    file.get_tensor(entry["key"]).view(dtype).reshape(entry["shape"] + tail)
+                    file.get_tensor(entry["key"]).view(_dtype(dtype)).reshape(entry["shape"] + tail)
                 )
                 if name in shardings:
                     found[name] = jax.device_put(found[name], shardings[name])
@@ -86,6 +96,50 @@ def read(folder: Path, index: Index, shardings: Mapping[str, Any]) -> dict[str, 
         name: jax.random.wrap_key_data(found[name], impl=e["prng"]) if "prng" in e else found[name]
         for name, e in index.items()
     }
+
+
+def _dtype(text: str) -> Any:
+    """A structured dtype is spelt as a list or a dict."""
+    return np.dtype(ast.literal_eval(text) if text[0] in "[{" else text)
+
+
+def check_readable(folder: Path, index: Index) -> None:
+    """Opens each array that was just written. Orbax can finish a save that it cannot read."""
+    with _reader() as reader, plain_path(folder) as path:
+        found = reader.metadata(path / _ORBAX).item_metadata
+    for name, entry in index.items():
+        if entry["in"] == _ORBAX:
+            shape = getattr(found and found.get(entry["key"]), "shape", None)
+            if shape is None or list(shape[: len(entry["shape"])]) != entry["shape"]:
+                raise ValueError(f"{name} does not read back")
+
+
+def _reader() -> Any:
+    me = jax.process_index()  # reading waits for no other process, so one may do it alone
+    options = ocp.options.MultiprocessingOptions(me, {me}, barrier_sync_key_prefix=f"read{me}")
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=options)
+    return ocp.Checkpointer(handler, multiprocessing_options=options)
+
+
+@contextlib.contextmanager
+def _merged(folder: Path) -> Iterator[Path]:
+    """The path at which Orbax can read a checkpoint's arrays.
+
+    Given a path with brackets, Orbax left each process's store unmerged. Formats 1 and 2 have such
+    checkpoints. They are merged in a temporary folder of links, so that no file of theirs changes.
+    """
+    if (folder / _ORBAX / "manifest.ocdbt").exists():
+        with plain_path(folder) as path:
+            yield path / _ORBAX
+        return
+    with tempfile.TemporaryDirectory(prefix="flowtrain-") as temporary:
+        for entry in (folder / _ORBAX).absolute().iterdir():
+            Path(temporary, entry.name).symlink_to(entry)
+        context = ocp.type_handlers.get_ts_context()
+        merge = ocp.type_handlers.merge_ocdbt_per_process_files(Path(temporary), context, False)
+        with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has an event loop already
+            thread.submit(asyncio.run, merge).result()
+        yield Path(temporary)
 
 
 def _from_orbax(folder: Path, index: Index, shardings: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,9 +153,6 @@ def _from_orbax(folder: Path, index: Index, shardings: Mapping[str, Any]) -> dic
         for name, entry in index.items()
     }
     arguments = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), wanted, partial_restore=True)
-    me = jax.process_index()  # reading waits for no other process, so one may do it alone
-    options = ocp.options.MultiprocessingOptions(me, {me}, barrier_sync_key_prefix=f"read{me}")
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=options)
-    with ocp.Checkpointer(handler, multiprocessing_options=options) as reader:
-        tree = reader.restore((folder / _ORBAX).absolute(), args=arguments)
+    with _reader() as reader, _merged(folder) as path:
+        tree = reader.restore(path, args=arguments)
     return {name: tree[entry["key"]] for name, entry in index.items()}

@@ -9,9 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from .._util import durable
 from ..parallel import processes
-from . import arrays, format1, format2
+from . import arrays, format1, format2, format3
 
 NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
 _CONTENTS, _SUMS = "checkpoint.json", "SHA256SUMS"
@@ -46,16 +45,19 @@ class Checkpoint:
     def contents(self) -> dict[str, Any]:
         """What checkpoint.json holds, upgraded to the current format if it is older."""
         contents: dict[str, Any] = json.loads((self.path / _CONTENTS).read_bytes())
-        return format1.upgrade(contents) if contents["format"] == format1.VERSION else contents
+        for older in (format1, format2):
+            if contents["format"] <= older.VERSION:
+                contents = older.upgrade(contents)
+        return contents
 
     def verify(self) -> "Checkpoint":
         """Checks every byte, since Orbax restores flipped bits without complaint."""
         if (problem := self._problem()) is not None:
             raise DamagedCheckpoint(f"The checkpoint {self.path} is damaged: {problem}.")
-        if self.contents["format"] > format2.VERSION:
+        if self.contents["format"] > format3.VERSION:
             raise ValueError(
                 f"The checkpoint {self.path} has format {self.contents['format']}, but this "
-                f"flowtrain reads formats up to {format2.VERSION}. Upgrade flowtrain."
+                f"flowtrain reads formats up to {format3.VERSION}. Upgrade flowtrain."
             )
         return self
 
@@ -81,39 +83,42 @@ class Checkpoint:
     def read(self, part: str, shardings: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Reads the arrays under `part` as NumPy arrays, or those in `shardings` onto devices."""
         index = {n: e for n, e in self.specs(part).items() if shardings is None or n in shardings}
-        return arrays.read(self.path, index, shardings or {})
+        try:
+            return arrays.read(self.path, index, shardings or {})
+        except ValueError as error:  # as TensorStore reports anything
+            raise ValueError(f"Cannot read the checkpoint {self.path}: {error!s:.300}") from error
 
-    def saved_run(self) -> format2.SavedRun:
+    def saved_run(self) -> format3.SavedRun:
         """Everything that a resume needs besides the state on the devices."""
-        if format2.RUN not in self.contents:
+        if format3.RUN not in self.contents:
             raise ValueError(
                 f"{self.path} holds weights alone, so no run can go on from it. "
                 "Use ParamRestore for it."
             )
-        found = {f"{format2.RUN}/{name}": x for name, x in self.read(format2.RUN).items()}
-        return format2.decode(self.contents[format2.RUN], found)
+        found = {f"{format3.RUN}/{name}": x for name, x in self.read(format3.RUN).items()}
+        return format3.decode(self.contents[format3.RUN], found)
 
 
 def start_writing(
     partial: Path, contents: Mapping[str, Any], named_arrays: Mapping[str, Any]
-) -> Callable[[Path], None]:
-    """Begins a checkpoint in `partial`. The function returned finishes it under its final name.
+) -> Callable[[], None]:
+    """Begins a checkpoint in `partial`. The function returned finishes it.
 
     Every process calls both, and the chief does all but the writing of shards.
     """
     partial.mkdir(parents=True, exist_ok=True)
     index, wait = arrays.start_writing(partial, named_arrays)
-    whole = {"format": format2.VERSION, "time": time.time(), **contents, "arrays": index}
+    whole = {"format": format3.VERSION, "time": time.time(), **contents, "arrays": index}
 
-    def finish(target: Path) -> None:
+    def finish() -> None:
         wait()
         if not processes.is_chief():
             return
+        arrays.check_readable(partial, index)
         # The contents come last, which shows that the list itself is whole.
         files = [*sorted(filter(Path.is_file, partial.rglob("*"))), partial / _CONTENTS]
         (partial / _CONTENTS).write_text(json.dumps(whole, allow_nan=False, indent=1))
         lines = [f"{_digest(file)}  {file.relative_to(partial).as_posix()}\n" for file in files]
         (partial / _SUMS).write_text("".join(lines))
-        durable.commit(partial, target)
 
     return finish

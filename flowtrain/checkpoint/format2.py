@@ -1,113 +1,18 @@
-"""Format 2, the one that is written: every name in checkpoint.json.
+"""Format 2, which is only read: what it lacks of format 3."""
 
-docs/checkpoints.md describes it. Changing a name here needs a new format.
-"""
-
-from collections.abc import Mapping
-from typing import Any, NamedTuple, TypedDict
-
-from .._util.trees import named
-from ..model.state import Params, TrainState
-from . import values
+from typing import Any
 
 VERSION = 2
-RUN, BEST, EVALUATION = "run", "best", "evaluation"
-STATE_PARTS = ("params", "model_state", "opt_state", "average", "loss_scale", "extra")
+_ADDED: dict[str, list[Any]] = {
+    "experiment": ["data", None, "callbacks", {"dict": []}],
+    "journal": ["held", {"dict": []}],
+    "stats": ["archive", None],
+}
 
 
-class Experiment(TypedDict):
-    """The settings, as they were at the start of a launch, that a resume compares."""
-
-    seed: int
-    batch_size: int
-    frozen: list[str]
-    devices: str
-    precision: str
-    accumulate: int
-    ema_decay: float | None
-    dense: bool
-    hyperparams: dict[str, float]
-
-
-class Origin(TypedDict):
-    session_inits: list[str]
-    slurm_job: str | None
-    has_saver: bool  # False if no callback had said how many checkpoints to keep
-
-
-class SavedProgress(TypedDict):
-    step: int
-    epoch: int
-    epoch_end: int
-    steps_per_epoch: int
-    epoch_is_a_pass: bool
-    max_epoch: int | None
-    max_steps: int | None
-    position: list[Any]
-    pending_hooks: list[tuple[str, str]]
-    stop_reason: str | None
-
-
-class Journal(TypedDict):
-    """What a rollback must not undo."""
-
-    skips: list[list[int]]  # a step, and how many batches are left out after it
-    commands: dict[str, dict[str, float]]  # by its name, each obeyed command and what it set
-
-
-class SavedStats(TypedDict):
-    series: dict[str, list[Any]]
-    extremes: dict[str, list[float]]
-    put_at: dict[str, int]
-    quiet: list[str]
-
-
-class Best(TypedDict):
-    stat: str
-    value: float
-    averaged: bool
-
-
-class SavedRun(NamedTuple):
-    """What a checkpoint holds of the host's side of a run.
-
-    `callbacks` has each one's state, still encoded: a custom pytree can only be decoded with the
-    callback's help. The arrays of those states are in `arrays`.
-    """
-
-    experiment: Experiment
-    origin: Origin
-    progress: SavedProgress
-    journal: Journal
-    stats: SavedStats
-    callbacks: dict[str, Any]
-    arrays: dict[str, Any]
-
-
-_RUN_PARTS = ("experiment", "origin", "progress", "journal", "stats")
-
-
-def encode_callbacks(states: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the `callbacks` and `arrays` of a `SavedRun`."""
-    arrays: dict[str, Any] = {}
-    return {k: values.encode(x, arrays, f"{RUN}/callbacks/{k}") for k, x in states.items()}, arrays
-
-
-def encode(
-    step: int, state: TrainState, evaluation: Params, run: SavedRun | None, best: Best | None
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the contents of checkpoint.json, and the arrays by their names."""
-    arrays = named({**{part: getattr(state, part) for part in STATE_PARTS}, EVALUATION: evaluation})
-    contents: dict[str, Any] = {"step": step, **({BEST: best} if best else {})}
-    if run is not None:
-        arrays |= run.arrays
-        parts = {
-            key: values.encode(getattr(run, key), arrays, f"{RUN}/{key}") for key in _RUN_PARTS
-        }
-        contents[RUN] = {**parts, "callbacks": run.callbacks}
-    return contents, arrays
-
-
-def decode(run: Mapping[str, Any], arrays: dict[str, Any]) -> SavedRun:
-    parts = {key: values.decode(run[key], arrays) for key in _RUN_PARTS}
-    return SavedRun(**parts, callbacks=run["callbacks"], arrays=arrays)
+def upgrade(contents: dict[str, Any]) -> dict[str, Any]:
+    """Returns the contents of checkpoint.json as format 3 would have them. No file changes."""
+    if (run := contents.get("run")) is None:
+        return contents
+    added = {part: {"dict": [*run[part]["dict"], *items]} for part, items in _ADDED.items()}
+    return {**contents, "run": run | added}

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._util.log import logger
 from .._util.trees import compile_patterns, describe, matching
-from .format2 import RUN
+from .format3 import RUN
 from .store import open_checkpoint
 from .weights import StrPath, is_checkpoint_path, read_weights
 

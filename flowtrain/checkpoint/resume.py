@@ -1,5 +1,6 @@
 """Loading a checkpoint onto the devices, in a run whose settings may have changed since."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,11 +8,12 @@ import numpy as np
 
 from .._util.log import logger
 from .._util.trees import describe, named, with_named
+from ..dataflow import identity
 from ..dataflow.reader import Reader
 from ..parallel.learner import Learner
 from ..step import hyperparams
 from .checkpoint import Checkpoint
-from .format2 import STATE_PARTS, Experiment
+from .format3 import STATE_PARTS, Experiment
 
 _MUST_STAY = {"seed": "seed", "batch_size": "batch size", "frozen": "list of frozen parameters"}
 _MUST_FIT = {
@@ -23,7 +25,9 @@ _MUST_FIT = {
 _REPORTED = ("devices", "precision", "accumulate", "ema_decay")
 
 
-def describe_experiment(learner: Learner, reader: Reader) -> Experiment:
+def describe_experiment(
+    learner: Learner, reader: Reader, dataflow: Any, callbacks: dict[str, str]
+) -> Experiment:
     """Call it before anything is restored or set, so that it has the initial values."""
     found = hyperparams.find(learner.state.opt_state)
     return Experiment(
@@ -36,6 +40,8 @@ def describe_experiment(learner: Learner, reader: Reader) -> Experiment:
         ema_decay=learner.ema_decay,
         dense=reader.is_dense,
         hyperparams={name: float(h.value) for name, h in found.items() if not h.scheduled},
+        data=identity.fingerprint(dataflow),
+        callbacks=callbacks,
     )
 
 
@@ -62,11 +68,32 @@ def check_changes(
             was, it_is = old.get(name, "absent"), new.get(name, "absent")
             # Format 1 widened frozen parameters to float32 too. They are loaded as they are.
             is_frozen = part == "params" and name in learner.frozen
-            if was != it_is and not (is_frozen and was == f"float32{list(arrays[name].shape)}"):
+            if is_frozen and was == f"float32{list(arrays[name].shape)}":
+                continue
+            # Before format 3, a Linen variable that holds a tuple was not kept.
+            if name not in old and part == "model_state" and _lacks_tuples(checkpoint, name):
+                logger.warning("The checkpoint has no %s, which starts afresh.", name)
+            elif was != it_is:
                 raise refusal(f"the {what} has changed: {name} was {was} and is {it_is}")
     for key in _REPORTED:
         if before[key] != now[key]:
             logger.warning("The run goes on with %s: %s, not %s.", key, now[key], before[key])
+    if changes := data_changes(before, now):
+        logger.warning(
+            "The run goes on with other training data: %s. It reads on from the same position, so "
+            "this pass may repeat or miss examples. For a new experiment, change log_dir.",
+            changes,
+        )
+
+
+def _lacks_tuples(checkpoint: Checkpoint, name: str) -> bool:
+    return bool(checkpoint.contents["format"] < 3 and re.search(r"/\d+(/|$)", name))
+
+
+def data_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """How the training data differs between two experiments, or an empty string."""
+    known = before["data"] is not None
+    return "; ".join(identity.differences(before["data"], now["data"])) if known else ""
 
 
 def load_state(checkpoint: Checkpoint, learner: Learner) -> None:
@@ -74,8 +101,8 @@ def load_state(checkpoint: Checkpoint, learner: Learner) -> None:
     for part in STATE_PARTS:
         # The average has no arrays of its own for frozen parameters.
         tree = getattr(learner.donated if part == "average" else learner.state, part)
-        arrays = named(tree)
-        if arrays and checkpoint.specs(part):
+        saved = checkpoint.specs(part)
+        if arrays := {name: array for name, array in named(tree).items() if name in saved}:
             shardings = {name: array.sharding for name, array in arrays.items()}
             for array in arrays.values():
                 array.delete()  # or the devices would need room for both

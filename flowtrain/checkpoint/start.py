@@ -7,7 +7,7 @@ from .._util.log import logger
 from ..cluster import slurm
 from ..parallel import processes
 from ..rundir.folder import RunFolder
-from . import format2
+from . import format3
 from .checkpoint import Checkpoint
 from .restore import ParamRestore, SaverRestore, spellings
 from .store import CHECKPOINTS, RunCheckpoints, open_checkpoint
@@ -20,6 +20,7 @@ class Start:
         checkpoint: The checkpoint to restore the whole run from, if any.
         uses_init: True if `session_init` is new to this run. One that it has used is ignored.
         origin: What checkpoints record, so that a later launch can tell that.
+        rollback: One that was killed before its checkpoint was saved, and must be completed.
     """
 
     def __init__(
@@ -31,15 +32,20 @@ class Start:
     ) -> None:
         self._folder, self._stores, self._init, self._resume = folder, stores, init, resume
         self._own = self._own_checkpoint()
+        self.rollback = self._unsaved_rollback()
+        if self.rollback is not None:
+            self._own = stores.regular.newest_good(up_to=self.rollback["step"])
         used = _origin(self._own)["session_inits"] if self._own else []
         names = spellings(init, folder.path) if init else []
         self.uses_init = init is not None and not set(names) & set(used)
         used += [name for name in names if name not in used]
-        self.origin = format2.Origin(session_inits=used, slurm_job=slurm.job_id(), has_saver=True)
+        self.origin = format3.Origin(session_inits=used, slurm_job=slurm.job_id(), has_saver=True)
         self.checkpoint = None if self.uses_init else self._own
         if self.uses_init and isinstance(init, SaverRestore):
             self.checkpoint = open_checkpoint(init.path)
-        if init is not None and not self.uses_init:
+        if self.uses_init:
+            self.rollback = None
+        elif init is not None:
             logger.info("The run has used %s already, so its own checkpoint wins.", init)
 
     def pretrained(self, weights: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,6 +69,14 @@ class Start:
         newest = slurm.is_restart_of(slurm.job_id()) and self._stores.regular.newest_good()
         return newest if newest and slurm.is_restart_of(_origin(newest)["slurm_job"]) else None
 
+    def _unsaved_rollback(self) -> format3.Rollback | None:
+        last: format3.Rollback | None = self._folder.last_rollback()
+        if last is None or self._own is None:
+            return None
+        is_saved = len(self._own.saved_run().journal["skips"]) >= len(last["journal"]["skips"])
+        can_go_back = self._stores.regular.checkpoints()[0].order[0] <= last["step"]
+        return last if can_go_back and not is_saved else None
+
     def arrange_folder(self) -> None:
         """Makes the locked folder agree with the start. It deletes nothing but unfinished saves."""
         processes.barrier()  # every process has read what it needs
@@ -78,6 +92,8 @@ class Start:
                 "it, remove session_init; to start anew, use another log_dir or resume=False."
             )
         stores.regular.remove_unfinished()
+        if self.rollback is not None and source is not None:
+            stores.move_later_aside(source.order, with_best=False)
         for checkpoint in stores.regular.checkpoints():
             if self._own is not None and checkpoint.order > self._own.order:
                 stores.regular.set_aside_damaged(checkpoint)
@@ -87,10 +103,11 @@ class Start:
         elif self.uses_init:
             step, number = source.order
             is_regular = source.path.parent.name == CHECKPOINTS
-            if aside := stores.move_later_aside((step, number if is_regular else 0)):
+            self._folder.forget_rollback()
+            if aside := stores.move_later_aside((step, number if is_regular else 0), True):
                 logger.warning("Moved the checkpoints after step %d to %s.", step, aside)
             self._folder.unmark_finished()
 
 
-def _origin(checkpoint: Checkpoint) -> format2.Origin:
+def _origin(checkpoint: Checkpoint) -> format3.Origin:
     return checkpoint.saved_run().origin

@@ -10,7 +10,7 @@ from .._util.filenames import file_name
 from .._util.log import logger
 from ..rundir.folder import RunFolder, unused
 from .checkpoint import NAME, Checkpoint, DamagedCheckpoint
-from .format2 import BEST
+from .format3 import BEST
 
 CHECKPOINTS = "checkpoints"
 
@@ -23,7 +23,9 @@ class Store:
 
     def checkpoints(self) -> list[Checkpoint]:
         """Oldest first."""
-        found = [Checkpoint(p) for p in self.path.glob("step-*") if NAME.fullmatch(p.name)]
+        # Not `glob`, which takes a folder that it may not read for an empty one.
+        paths = self.path.iterdir() if self.path.is_dir() else ()
+        found = [Checkpoint(path) for path in paths if NAME.fullmatch(path.name)]
         return sorted(found, key=lambda checkpoint: checkpoint.order)
 
     def newest_good(self, up_to: float = math.inf) -> Checkpoint | None:
@@ -108,14 +110,14 @@ class RunCheckpoints:
     """All the checkpoints of one run: the regular ones, and the best for each watched stat."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self.regular = folder, Store(folder.path / CHECKPOINTS)
+        self.folder, self.regular = folder, Store(folder.path / CHECKPOINTS)
         self.note_newest()
 
     def best(self, stat: str, maximize: bool) -> Store:
-        return Store(self._folder.path / f"{'max' if maximize else 'min'}-{file_name(stat)}")
+        return Store(self.folder.path / f"{'max' if maximize else 'min'}-{file_name(stat)}")
 
     def _best_stores(self) -> list[Store]:
-        paths = [path for kind in ("min", "max") for path in self._folder.path.glob(f"{kind}-*")]
+        paths = [path for kind in ("min", "max") for path in self.folder.path.glob(f"{kind}-*")]
         return list(map(Store, paths))
 
     def _newest(self) -> list[tuple[str, int]]:
@@ -131,7 +133,7 @@ class RunCheckpoints:
     def check_unchanged(self) -> None:
         if self._newest() != self._noted:
             raise RuntimeError(
-                f"The checkpoints in {self._folder.path} changed after this trainer had loaded "
+                f"The checkpoints in {self.folder.path} changed after this trainer had loaded "
                 "its state. Make a new trainer."
             )
 
@@ -139,14 +141,14 @@ class RunCheckpoints:
         """Moves all that flowtrain wrote, and none of the user's files. Returns where to."""
         # The checkpoints go first: should this be cut short, the rest cannot pass for a run.
         stores = [s.path for s in (self.regular, *self._best_stores()) if s.checkpoints()]
-        return self._folder.move_aside([*stores, *self._folder.own_files(with_commands)])
+        return self.folder.move_aside([*stores, *self.folder.own_files(with_commands)])
 
-    def move_later_aside(self, order: tuple[int, int]) -> Path | None:
+    def move_later_aside(self, order: tuple[int, int], with_best: bool) -> Path | None:
         """Moves the checkpoints that came after `order`, when the run goes back to it."""
         later = [c for c in self.regular.checkpoints() if c.order > order]
-        for store in self._best_stores():
+        for store in self._best_stores() if with_best else ():
             later += [c for c in store.checkpoints() if c.order[0] > order[0]]
-        return self._folder.move_aside([checkpoint.path for checkpoint in later])
+        return self.folder.move_aside([checkpoint.path for checkpoint in later])
 
 
 def open_checkpoint(path: Path) -> Checkpoint:

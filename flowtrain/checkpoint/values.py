@@ -1,25 +1,42 @@
 """Python values and array trees as strict JSON plus named arrays, with no pickling."""
 
 import copy
+import enum
 import math
+from collections import Counter, OrderedDict
 from typing import Any
 
 import jax
 import numpy as np
 
+_DICTS = {kind.__name__: kind for kind in (Counter, OrderedDict)}
 
-def encode(value: Any, arrays: dict[str, Any], where: str) -> Any:
-    """The JSON form of `value`. Its arrays are added to `arrays`, under names starting `where`."""
+
+class NothingLike(ValueError):
+    """A saved object's class is not at hand."""
+
+
+def encode(
+    value: Any, arrays: dict[str, Any], where: str, classes: dict[str, Any] | None = None
+) -> Any:
+    """The JSON form of `value`. Its arrays are added to `arrays`, under names starting `where`.
+
+    What JSON cannot hold, and `decode` must take from `like`, is added to `classes`.
+    """
+    classes = {} if classes is None else classes
 
     def items(values: Any) -> list[Any]:
-        return [encode(item, arrays, f"{where}/{i}") for i, item in enumerate(values)]
+        return [encode(item, arrays, f"{where}/{i}", classes) for i, item in enumerate(values)]
 
-    if isinstance(value, jax.Array | np.ndarray | np.generic) and _is_numeric(value):
+    if _is_plain_array(value):
         arrays[where] = np.asarray(value) if isinstance(value, np.generic) else value
         kind = "jax" if isinstance(value, jax.Array) else "numpy"
         return {"scalar" if isinstance(value, np.generic) else kind: where}
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}
+    if isinstance(value, enum.Enum) and isinstance(value, int | str):
+        classes[where] = type(value)
+        return {"enum": value.value, "type": type(value).__name__}
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if type(value) is list:
@@ -27,6 +44,8 @@ def encode(value: Any, arrays: dict[str, Any], where: str) -> Any:
     if type(value) is tuple:
         return {"tuple": items(value)}
     if isinstance(value, dict):
+        if type(value) not in (dict, *_DICTS.values()):
+            classes[where] = type(value)
         kind_of_dict = {} if type(value) is dict else {"type": type(value).__name__}
         return {"dict": items([item for pair in value.items() for item in pair]), **kind_of_dict}
     leaves, structure = jax.tree.flatten(value)
@@ -35,6 +54,7 @@ def encode(value: Any, arrays: dict[str, Any], where: str) -> Any:
             f"Cannot save a {type(value).__name__} in a checkpoint (at {where}). A state_dict may "
             "hold numbers, strings, None, numeric arrays, and containers or pytrees of them."
         )
+    classes[where] = structure
     return {"tree": items(leaves), "type": type(value).__name__, "paths": _paths(value)}
 
 
@@ -42,8 +62,11 @@ def _paths(tree: Any) -> list[str]:
     return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
 
-def _is_numeric(array: Any) -> bool:
-    return getattr(array.dtype, "kind", "") not in ("O", "U", "S", "M", "m")
+def _is_plain_array(value: Any) -> bool:
+    """A masked array, a matrix and their kin would come back as something else."""
+    if type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic):
+        return value.dtype.kind not in "USMm" and not value.dtype.hasobject
+    return isinstance(value, jax.Array)
 
 
 def decode(data: Any, arrays: dict[str, Any], like: Any = None) -> Any:
@@ -58,18 +81,20 @@ def decode(data: Any, arrays: dict[str, Any], like: Any = None) -> Any:
             pairs = zip(keys, items[1::2], strict=True)
             plain = {key: decode(item, arrays, _part(like, key)) for key, item in pairs}
             if type(like).__name__ != data.get("type"):
-                return plain
+                return _DICTS.get(data.get("type"), dict)(plain)
             rebuilt = copy.copy(like)  # a defaultdict keeps its factory
             rebuilt.clear()
             rebuilt.update(plain)
             return rebuilt
         case {"tree": leaves, "type": name, "paths": paths}:
             if type(like).__name__ != name or _paths(like) != paths:
-                raise ValueError(
+                raise NothingLike(
                     f"Cannot rebuild the saved {name}: state_dict() must return one of the same "
                     "structure before loading too. Create it in __init__, or save its leaves."
                 )
             return jax.tree.unflatten(jax.tree.structure(like), decode(leaves, arrays))
+        case {"enum": value, "type": name}:
+            return type(like)(value) if type(like).__name__ == name else value
         case {"numpy": name}:
             return np.array(arrays[name])
         case {"jax": name}:
@@ -91,5 +116,7 @@ def _part(like: Any, key: Any) -> Any:
 def has_custom_tree(data: Any) -> bool:
     """Whether `decode` needs `like` for this."""
     if isinstance(data, dict):
-        return "type" in data or any(map(has_custom_tree, data.values()))
+        return ("type" in data and data["type"] not in _DICTS) or any(
+            map(has_custom_tree, data.values())
+        )
     return isinstance(data, list) and any(map(has_custom_tree, data))

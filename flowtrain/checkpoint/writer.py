@@ -1,16 +1,47 @@
 """Writing checkpoints in the background."""
 
+import contextlib
+import errno
+import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from .._util import durable
+from .._util.filenames import HISTORY
 from .._util.log import logger
 from ..parallel import processes
+from ..rundir.lock import Lock
 from . import checkpoint
 from .store import Store
+
+_ADVICE = {
+    errno.ENOSPC: "Free some space",
+    errno.EDQUOT: "Free some space within your quota",
+    errno.EFBIG: "Raise the limit on a file's size (ulimit -f)",
+    errno.EMFILE: "Raise the limit on open files (ulimit -n)",
+    errno.EACCES: "Make the folder writable",
+    errno.EROFS: "Mount the disk writable",
+}
+
+
+@contextlib.contextmanager
+def explaining_failure(step: int, folder: Path, lock: Lock) -> Iterator[None]:
+    """Turns whatever goes wrong in a save into an error with its place, its cause and the fix."""
+    try:
+        yield
+    except Exception as error:
+        lock.check()
+        # TensorStore raises ValueError, with the system's words for the cause somewhere inside.
+        known = [number for number in _ADVICE if os.strerror(number) in str(error)]
+        cause = os.strerror(known[0]) if known else f"{type(error).__name__}: {error!s:.300}"
+        advice = _ADVICE[known[0]] if known else "Mend that"
+        raise OSError(
+            f"Could not save step {step} in {folder}: {cause}. Earlier checkpoints are untouched. "
+            f"{advice}, then run the same command to resume."
+        ) from error
 
 
 class Save:
@@ -23,38 +54,41 @@ class Save:
     def __init__(
         self,
         store: Store,
+        lock: Lock,
         tag: str,
         contents: dict[str, Any],
         arrays: dict[str, Any],
         keep: int | None,
         hours: float | None,
     ) -> None:
-        self._store, self._step, self._retention = store, contents["step"], (keep, hours)
+        self._store, self._lock = store, lock
+        self._step, self._retention = contents["step"], (keep, hours)
         self._partial = durable.partial_name(store.path, tag)
-        self._finish: Callable[[Path], None] = self._guarded(
-            checkpoint.start_writing, self._partial, contents, arrays
-        )
+        with self._guarded():
+            self._finish = checkpoint.start_writing(self._partial, contents, arrays)
 
     def finish(self) -> None:
         store = self._store
-        target = store.name_for(self._step)
-        self._guarded(self._finish, target)
-        if not processes.is_chief():
-            return
-        durable.sync(store.path.parent)
+        with self._guarded():
+            self._finish()
+            if not processes.is_chief():
+                return
+            self._lock.check()
+            if (history := store.path.parent / HISTORY).exists():
+                durable.sync(history)
+            durable.commit(self._partial, target := store.name_for(self._step))
+            durable.sync(store.path.parent)
         logger.info("Saved %s/%s.", store.path.name, target.name)
         store.retain(target, *self._retention)
 
-    def _guarded(self, fn: Callable[..., Any], *args: Any) -> Any:
-        try:
-            return fn(*args)
-        except Exception as error:  # TensorStore reports a full disk as a ValueError
-            shutil.rmtree(self._partial, ignore_errors=True)
-            raise OSError(
-                f"Could not save step {self._step} in {self._store.path}: {error!s:.300}. "
-                "Earlier checkpoints are untouched. Free some space or mend the disk, then run "
-                "the same command to resume."
-            ) from error
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        with explaining_failure(self._step, self._store.path, self._lock):
+            try:
+                yield
+            except Exception:
+                shutil.rmtree(self._partial, ignore_errors=True)
+                raise
 
 
 class Writer:

@@ -14,6 +14,7 @@ from flowtrain._util.checks import whole_number
 
 from .._util.log import logger
 from ..parallel import processes
+from ..rundir.lock import FolderLost
 from . import slurm
 
 _FAILURE = ".failure"
@@ -115,6 +116,8 @@ def failing_together(folder: Path) -> Iterator[None]:
 def report_failure(folder: Path, error: BaseException) -> None:
     """Tells the others of `error` or, if it follows from theirs, adds their cause to it."""
     if processes.is_alone() or hasattr(error, "_flowtrain_reported"):
+        return
+    if isinstance(error, FolderLost):  # a note there would end the job that has the folder now
         return
     vars(error)["_flowtrain_reported"] = True
     if cause := _cause(folder / _FAILURE):

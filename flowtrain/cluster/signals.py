@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import select
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_SIGNALS: tuple[signal.Signals, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 class Terminated(SystemExit):
@@ -31,7 +32,9 @@ class Signals:
     @contextlib.contextmanager
     def caught(self) -> Iterator[None]:
         self._had_ctrl_c = False
-        numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+        numbers = _SIGNALS if under_nohup else (*_SIGNALS, signal.SIGHUP)
+        numbers = numbers if threading.current_thread() is threading.main_thread() else ()
         previous = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield
@@ -47,7 +50,19 @@ class Signals:
             self._had_ctrl_c = True
             with contextlib.suppress(OSError):  # not `print`, which the signal may have interrupted
                 os.write(2, b"\nStopping after this step. Press Ctrl-C again to abort at once.\n")
+        if number == signal.SIGHUP:
+            _mute_closed_outputs()
         self._handle(number)
+
+
+def _mute_closed_outputs() -> None:
+    """With the terminal gone, any callback's `print` would end the run before it has saved."""
+    outputs = select.poll()
+    for descriptor in (1, 2):
+        outputs.register(descriptor, select.POLLHUP | select.POLLERR)
+    with open(os.devnull, "wb") as nowhere:
+        for descriptor, _ in outputs.poll(0):
+            os.dup2(nowhere.fileno(), descriptor)
 
 
 def exception_for(number: signal.Signals) -> BaseException:

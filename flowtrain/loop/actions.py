@@ -7,7 +7,17 @@ from typing import Any, NamedTuple
 
 from ..parallel import processes
 
-KINDS = ("rollback", "set", "command", "stop", "pause", "signal", "save_best", "save")
+KINDS = (
+    "folder_lost",
+    "rollback",
+    "set",
+    "command",
+    "stop",
+    "pause",
+    "signal",
+    "save_best",
+    "save",
+)
 """The actions of one step are applied in this order."""
 
 _SECONDS, _MOST_STEPS = 1.0, 100  # how rarely processes compare their queues, at the least
@@ -50,9 +60,9 @@ class Actions:
             self._agreed = [other for other in self._agreed if other is not action]
 
     def must_interrupt(self, step: int, exchange: bool) -> bool:
-        """True if there is a signal or a rollback, which should not wait for a long validation."""
+        """True if there is an action that should not wait for a long validation."""
         self._exchange_if_due(step, exchange)
-        return any(action.kind in ("signal", "rollback") for action in self._agreed)
+        return any(action.kind in ("folder_lost", "rollback", "signal") for action in self._agreed)
 
     def exchange(self, step: int) -> None:
         """Makes everything that any process has queued so far agreed. All must call it."""

@@ -27,8 +27,19 @@ def obey(run: Run, name: str, command: str) -> Callable[[], None]:
     logger.info("Command %r at step %d: %s", command, run.progress.step, answer)
     # The journal keeps a command from being obeyed twice, and a rollback from undoing it.
     journal = run.progress.journal
-    journal["commands"] = dict([*journal["commands"].items(), (name, settings)][-_REMEMBERED:])
+    journal["commands"][name] = settings
+    for old in list(journal["commands"])[:-_REMEMBERED]:
+        if not journal["commands"][old]:
+            del journal["commands"][old]
+    journal["held"] |= {key: [run.progress.step, run.hyperparams[key]] for key in settings}
     return partial(run.steering.mailbox.answer, name, command, answer, done)
+
+
+def hold_settings(run: Run, step: int) -> None:
+    """Keeps callbacks from undoing a `set` while a rollback repeats the steps that led up to it."""
+    for name, (set_at, value) in run.progress.journal["held"].items():
+        if step <= set_at and name in run.hyperparams and run.hyperparams[name] != value:
+            run.hyperparams[name] = value
 
 
 def _carry_out(run: Run, verb: str, settings: dict[str, float]) -> str:

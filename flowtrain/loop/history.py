@@ -5,11 +5,18 @@ import math
 import re
 from array import array
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-_LENGTH = 100_000
+from .._util.filenames import HISTORY
+from .._util.log import logger
+from ..checkpoint import archive
+from ..checkpoint.format3 import Block, SavedStats, Series
+
+LENGTH = 100_000
+_TAIL_POINTS, _SHORTEST_TAIL, _LONGEST_TAIL = 20_000, 10, 1_000
 _LOWER = re.compile(r"loss|err|wrong|perplexity|(?<![a-z])(r?mse|mae|ppl|wer)(?![a-z])", re.I)
 _HIGHER = re.compile(
     r"accura|precision|recall|reward|(?<![a-z])(acc|auc|f1|mcc|m?iou|bleu)(?![a-z])", re.I
@@ -23,7 +30,9 @@ class History:
         self.directions: dict[str, int] = {}  # 1 where lower is better, -1 where higher is
         self._series: dict[str, tuple[array[int], array[float]]] = {}
         self._newest: dict[str, float] = {}
-        self._extremes: dict[str, list[float]] = {}
+        self.extremes: dict[str, list[float]] = {}
+        self._block: Block | None = None  # the newest in the archive
+        self._unarchived: dict[str, int] = {}  # how many points each stat has had since then
 
     def extend(self, name: str, steps: Sequence[int], values: Sequence[float]) -> None:
         if name not in self._series:
@@ -31,15 +40,16 @@ class History:
         kept_steps, kept_values = self._series[name]
         kept_steps.extend(steps)
         kept_values.extend(values)
-        if len(kept_steps) > 2 * _LENGTH:
-            del kept_steps[:-_LENGTH], kept_values[:-_LENGTH]
+        if len(kept_steps) > 2 * LENGTH:
+            del kept_steps[:-LENGTH], kept_values[:-LENGTH]
         self._newest[name] = values[-1]
+        self._unarchived[name] = self._unarchived.get(name, 0) + len(steps)
 
     def update_best(self, name: str, value: float) -> None:
         """Only the stats that callbacks put have a best: one batch's loss would mean little."""
         if math.isfinite(value):
-            seen = [value, *self._extremes.get(name, ())]
-            self._extremes[name] = [min(seen), max(seen)]
+            seen = [value, *self.extremes.get(name, ())]
+            self.extremes[name] = [min(seen), max(seen)]
 
     def newest(self) -> dict[str, float]:
         return self._newest.copy()
@@ -49,7 +59,7 @@ class History:
 
     def pairs(self, name: str, after: int) -> list[tuple[int, float]]:
         steps, values = self._series.get(name, ((), ()))
-        first = max(bisect.bisect_right(steps, after), len(steps) - _LENGTH)
+        first = max(bisect.bisect_right(steps, after), len(steps) - LENGTH)
         return list(zip(steps[first:], values[first:], strict=True))
 
     def curve(self, name: str) -> tuple[Sequence[float], Sequence[float]]:
@@ -64,18 +74,47 @@ class History:
         return self.directions.get(name, bool(_LOWER.search(name)) - bool(_HIGHER.search(name)))
 
     def best(self, name: str) -> float | None:
-        sign, extremes = self.direction(name), self._extremes.get(name)
+        sign, extremes = self.direction(name), self.extremes.get(name)
         return extremes[sign < 0] if sign and extremes else None
 
-    def save(self) -> tuple[dict[str, list[Any]], dict[str, list[float]]]:
-        series = {
-            name: [np.array(part[-_LENGTH:]) for part in pair]
-            for name, pair in self._series.items()
-        }
-        return series, self._extremes
+    def _last(self, name: str, count: int) -> list[Any]:
+        return [np.array(part[-min(count, LENGTH) :]) for part in self._series[name]]
 
-    def load(self, series: dict[str, list[Any]], extremes: dict[str, list[float]]) -> None:
-        self._extremes = extremes
+    def _tail_length(self) -> int:
+        return max(_SHORTEST_TAIL, min(_LONGEST_TAIL, _TAIL_POINTS // (len(self._series) or 1)))
+
+    def archive(self, folder: Path) -> None:
+        """Appends the new points to the run's archive, unless a checkpoint has room for all."""
+        if self._block is None or not archive.has(folder, self._block):
+            self._block = None
+            self._unarchived = {name: len(steps) for name, (steps, _) in self._series.items()}
+            if max(self._unarchived.values(), default=0) <= self._tail_length():
+                return
+        if new := {name: self._last(name, count) for name, count in self._unarchived.items()}:
+            self._block, self._unarchived = archive.append(folder, new, self._block), {}
+
+    def save(self) -> tuple[Series, Block | None]:
+        """Returns the last points of each stat, and where `archive` has put all of them."""
+        length = self._tail_length()
+        return {name: self._last(name, length) for name in self._series}, self._block
+
+    def load(self, saved: SavedStats, checkpoint: Path) -> None:
+        series, self._block, self._unarchived = saved["series"], saved["archive"], {}
+        if self._block is not None:
+            longer, is_whole = archive.read(checkpoint, self._block, LENGTH)
+            series = {
+                name: max(tail, longer.get(name, tail), key=lambda parts: len(parts[0]))
+                for name, tail in series.items()
+            }
+            if not is_whole:
+                self._block = None
+                logger.warning(
+                    "The %s of the run that wrote %s is missing or damaged, so get_history has "
+                    "only the latest points of each stat. Copy it along with the checkpoints.",
+                    HISTORY,
+                    checkpoint,
+                )
+        self.extremes = saved["extremes"]
         self._newest = {name: float(values[-1]) for name, (_, values) in series.items()}
         self._series = {
             name: (array("q", steps.tobytes()), array("d", values.tobytes()))

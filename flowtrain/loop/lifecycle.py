@@ -7,12 +7,14 @@ import time
 from collections.abc import Iterator, Sequence
 
 from .._util.checks import whole_number
-from .._util.classes import describes, overrides
+from .._util.classes import overrides
 from .._util.log import FILE_ONLY, logger
 from .._util.text import duration
+from ..checkpoint.resume import data_changes
 from ..cluster import distributed, slurm
 from ..cluster.signals import exception_for
 from ..parallel import processes
+from ..rundir.lock import FolderLost
 from . import snapshot
 from .callback import Callback
 from .loop import Loop
@@ -70,23 +72,34 @@ def _listed(names: Sequence[str] | None) -> Sequence[str]:
     return [names] if isinstance(names, str) else names or ()
 
 
-def has_state_per_run(callback: Callback) -> bool:
-    return callback.state_per_run and describes(callback, "state_per_run", "state_dict")
-
-
-def is_finished(run: Run) -> bool:
+def is_finished(run: Run, restored: snapshot.Restored | None) -> bool:
     """True if an earlier launch finished the run, which is then logged."""
     progress, marked = run.progress, processes.gather(run.folder.is_marked_finished())[0]
     if not (marked and progress.end_reason):
         return False
+    if restored is not None and (
+        changes := data_changes(restored.saved.experiment, run.experiment)
+    ):
+        raise ValueError(
+            f"{run.folder.path} holds a run that finished on other data: {changes}. Give this "
+            "experiment its own log_dir, or pass resume=False to start over. To train the finished "
+            "run further on the new data, raise max_epoch."
+        )
     by_steps = progress.max_steps is not None and progress.last_step == progress.max_steps
+    how = "Raise max_steps" if by_steps else "Raise max_epoch"
+    if progress.last_step is None:
+        how = f"Set max_epoch above {progress.epochs_done}"
     logger.info(
-        "The run in %s is finished, at step %d: %s. Raise %s to train it further. "
-        "To start another, change log_dir or pass resume=False.",
+        "The run in %s is finished, at step %d: %s. %s to train it further.",
         run.folder.path,
         progress.step,
         progress.end_reason,
-        "max_steps" if by_steps else "max_epoch",
+        how,
+    )
+    # Not every change to an experiment can be seen, so this is said even where none was.
+    logger.warning(
+        "Nothing was trained: the weights and stats are the finished run's. If this is another "
+        "experiment, change log_dir or pass resume=False."
     )
     return True
 
@@ -125,6 +138,8 @@ def _train(run: Run, restored: snapshot.Restored | None) -> None:
     if restored is not None:
         restored.announce(run, "resume" if run.start.continues_own_run else "branch")
     _fire_before_train(run, restored)
+    if restored is not None and run.start.rollback is not None:
+        snapshot.complete_rollback(run, restored, run.start.rollback["text"])
     if run.saving.enabled:
         run.saving.reserve_memory()
         run.stats.flush()
@@ -154,7 +169,7 @@ def _fire_before_train(run: Run, restored: snapshot.Restored | None) -> None:
     stateful = {
         key: callback
         for key, callback in run.hooks.callbacks.items()
-        if overrides(callback, "state_dict", Callback) and not has_state_per_run(callback)
+        if overrides(callback, "state_dict", Callback) and not snapshot.has_state_per_run(callback)
     }
     going_on = restored is None and run.progress.epoch > 0
     states = {key: copy.deepcopy(c.state_dict()) for key, c in stateful.items() if going_on}
@@ -162,7 +177,7 @@ def _fire_before_train(run: Run, restored: snapshot.Restored | None) -> None:
     for key, state in states.items():
         stateful[key].load_state_dict(state)
     if restored is not None:
-        restored.load_callbacks(stateful.items())
+        restored.load_callbacks(stateful.items(), is_last_chance=True)
 
 
 @contextlib.contextmanager
@@ -171,6 +186,8 @@ def _finishing_saves(run: Run) -> Iterator[None]:
     try:
         yield
     except Exception as failure:
+        if run.folder.lock.is_lost() and not isinstance(failure, FolderLost):
+            failure.add_note(str(FolderLost(run.folder.path)))
         distributed.report_failure(run.folder.path, failure)
         for finish in (run.stats.flush, run.saving.writer.wait):
             try:

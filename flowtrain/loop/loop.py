@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..parallel import processes
+from ..rundir.lock import FolderLost
 from . import commands, snapshot
 from .actions import Action
 from .feed import Feed
@@ -35,6 +36,7 @@ class Loop:
                 elif progress.epoch_over:
                     progress.begin_epoch()
                     run.hooks.fire("before_epoch")
+                    commands.hold_settings(run, progress.step + 1)
                     self._apply_actions(exchange=True)
                 else:
                     self._run_hooks(self._take_steps())
@@ -67,6 +69,7 @@ class Loop:
             run.stats.flush_observed()
             with contextlib.suppress(Interrupted):
                 run.hooks.run_pending(metrics)
+            commands.hold_settings(run, run.progress.step)
         run.stats.deliver_finished()
         self._apply_actions(exchange=has_hooks)
 
@@ -92,10 +95,12 @@ class Loop:
             if not run.learner.is_finite():
                 step = self._progress.step
                 report_divergence(run, step, f"The state is not finite after step {step}.")
+            if run.folder.lock.is_lost():
+                run.actions.put("folder_lost")
             for action in run.actions.agreed(self._progress.step, exchange=True):
                 self._apply(action)
             run.stats.flush()
-            saving.start(snapshot.take(run))
+            saving.start(lambda: snapshot.take(run))
             run.timer.switch(DEVICE)
         while self._answers:  # each waits for its checkpoint, so that it survives a kill
             saving.writer.then(self._answers.pop(0))
@@ -103,6 +108,8 @@ class Loop:
     def _apply(self, action: Action) -> None:
         run, progress, arguments = self._run, self._progress, action.arguments
         match action.kind:
+            case "folder_lost":
+                raise FolderLost(run.folder.path)
             case "rollback":
                 self._close_feed()
                 snapshot.roll_back(run, **arguments)

@@ -4,7 +4,7 @@ import math
 import signal
 from dataclasses import dataclass, field
 
-from ..checkpoint.format2 import Journal, SavedProgress
+from ..checkpoint.format3 import Journal, SavedProgress
 from ..dataflow.core.chunk import Cursor
 from ..dataflow.reader import BEGINNING, Position
 
@@ -24,7 +24,7 @@ class Progress:
     position: Position = BEGINNING
     pending_hooks: list[tuple[str, str]] = field(default_factory=list)  # a hook and a callback
     stop_reason: str | None = None
-    journal: Journal = field(default_factory=lambda: Journal(skips=[], commands={}))
+    journal: Journal = field(default_factory=lambda: Journal(skips=[], commands={}, held={}))
     # These two end a launch but not the run, so they are not saved.
     pause_reason: str | None = None
     signals: list[signal.Signals] = field(default_factory=list)
@@ -85,9 +85,13 @@ class Progress:
         return int(min(step, self.epoch_end, self.max_steps or math.inf, *skips)) - self.step
 
     def set_limits(self, max_epoch: int | None, max_steps: int | None) -> None:
-        """A higher limit lets a run go on that a callback had stopped."""
-        for old, new in ((self.max_epoch, max_epoch), (self.max_steps, max_steps)):
-            if old is not None and (new is None or new > old):
+        """A higher limit, or a first one, lets a run go on that a callback had stopped."""
+        limits = (
+            (self.max_epoch, max_epoch, self.epochs_done),
+            (self.max_steps, max_steps, self.step),
+        )
+        for old, new, done in limits:
+            if new != old and (new is None or new > (old or done)):
                 self.stop_reason = None
         self.max_epoch, self.max_steps = max_epoch, max_steps
         if self.epoch_lasts_to_limit and max_steps is not None and max_steps > self.epoch_end:

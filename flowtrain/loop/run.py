@@ -1,7 +1,6 @@
 """The parts of a run, put together. None of them knows of the others beyond what it is given."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Protocol
 
 from ..checkpoint.restore import ParamRestore, SaverRestore
@@ -24,6 +23,7 @@ from .saving import Checkpoints, Saving
 from .stats import Stats
 from .steering import Steering
 from .timer import Timer
+from .twins import settings_digest
 
 _BATCHES_BETWEEN_EXCHANGES = 8
 
@@ -47,20 +47,23 @@ class Interrupted(BaseException):
 class Run:
     """Builds the model and every other part. It writes nothing, and restores nothing yet."""
 
-    def __init__(self, config: RunSettings, layout: Layout, path: Path, actions: Actions) -> None:
-        self.actions, self.timer, self.folder = actions, Timer(), RunFolder(path)
+    def __init__(
+        self, config: RunSettings, layout: Layout, folder: RunFolder, actions: Actions
+    ) -> None:
+        self.actions, self.timer, self.folder = actions, Timer(), folder
         self.progress = progress = Progress(config.max_epoch, config.max_steps)
         listed: Sequence[Callback] = [*config.callbacks, *config.default_callbacks]
         self.hooks = Hooks(listed, progress, actions, self.timer)
+        digests = {key: settings_digest(one) for key, one in self.hooks.callbacks.items()}
         self.reader = Reader(config.dataflow, int(config.seed), layout.share)
         self.stores = RunCheckpoints(self.folder)
         self.start = Start(self.folder, self.stores, config.session_init, config.resume)
         batch = self.reader.first_batch(training=True)
         self.learner = learner = Learner(config, layout, batch, self.start.pretrained)
-        self.experiment = describe_experiment(learner, self.reader)
+        self.experiment = describe_experiment(learner, self.reader, config.dataflow, digests)
         self.stats = stats = Stats(learner, progress, self.timer, self.hooks)
         self.saving = Saving(self.stores, learner, progress, stats)
-        self.steering = Steering(path, progress, actions, stats, self.timer)
+        self.steering = Steering(folder, progress, actions, stats, self.timer)
         check = _interruption_check(self.hooks, actions, progress, self.timer)
         self.evaluator = Evaluator(learner, check)
         self.monitors = Monitors(stats, learner.metric_names)

@@ -1,13 +1,14 @@
 """Checkpoints: requested by callbacks, and taken once all hooks of the step have run."""
 
 import uuid
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._util.checks import whole_number
-from ..checkpoint import format2
+from ..checkpoint import format3
 from ..checkpoint.spare import Spare
 from ..checkpoint.store import RunCheckpoints, Store
-from ..checkpoint.writer import Save, Writer
+from ..checkpoint.writer import Save, Writer, explaining_failure
 from ..model.state import TrainState
 from ..parallel import processes
 from ..parallel.learner import Learner
@@ -17,7 +18,7 @@ from .stats import Stats
 
 
 class _BestRequest(NamedTuple):
-    best: format2.Best
+    best: format3.Best
     weights_only: bool
 
 
@@ -28,6 +29,7 @@ class Saving:
         retention: How many regular checkpoints to keep, and one for every how many hours.
         enabled: True once a callback has shown that it wants checkpoints. The run is then also
             saved on a signal, at a pause and at its end.
+        classes: Those in the callbacks' states at the launch, which a resume has at hand.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class Saving:
         self.retention: tuple[int | None, float | None] | None = None
         self.enabled = False
         self.writer = Writer()
+        self.classes: dict[str, Any] | None = None
         self._spare: Spare | None = None
         self._regular = False
         self._best: dict[tuple[str, bool], _BestRequest] = {}
@@ -69,15 +72,21 @@ class Saving:
     def request_best(
         self, stat: str, value: float, maximize: bool, averaged: bool, weights_only: bool
     ) -> None:
-        best = format2.Best(stat=stat, value=value, averaged=averaged)
+        best = format3.Best(stat=stat, value=value, averaged=averaged)
         self._best[stat, maximize] = _BestRequest(best, weights_only)
 
     def cancel_requests(self) -> None:
         self._regular, self._best = False, {}
 
-    def start(self, run: format2.SavedRun) -> None:
+    def start(self, take: Callable[[], format3.SavedRun]) -> None:
         """Begins every requested checkpoint. Only the copy off the devices holds training up."""
         self.writer.wait()
+        folder = self.stores.folder
+        if processes.is_chief():
+            with explaining_failure(self._progress.step, folder.path, folder.lock):
+                folder.lock.check()
+                self._stats.history.archive(folder.path)
+        run = take()
         state, origins = self._learner.state, self._stats.origins
         copies = self._spare.copies(self._learner.donated) if self._spare else {}
         tags, put = zip(*processes.gather([uuid.uuid4().hex, list(origins)]), strict=True)
@@ -87,9 +96,10 @@ class Saving:
             evaluation = self._learner.evaluation_params(state)
             if parts["run"] is None:
                 state = state._replace(opt_state=None, loss_scale=None)
-            contents, arrays = format2.encode(self._progress.step, state, evaluation, **parts)
+            contents, arrays = format3.encode(self._progress.step, state, evaluation, **parts)
             arrays = {name: copies.get(id(array), array) for name, array in arrays.items()}
-            saves.append(Save(store, f"{tags[0]}-{len(saves)}", contents, arrays, *retention))
+            tag = f"{tags[0]}-{len(saves)}"
+            saves.append(Save(store, folder.lock, tag, contents, arrays, *retention))
 
         # Best ones go first: a regular checkpoint must not get ahead of them.
         for (stat, maximize), (best, weights_only) in self._best.items():

@@ -2,24 +2,32 @@
 
 import contextlib
 from collections.abc import Iterable
+from typing import Any
 
-from .._util.classes import overrides
+from .._util.classes import describes, overrides
 from .._util.log import logger
-from ..checkpoint import format2, values
+from ..checkpoint import format3, values
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.format2 import SavedRun
+from ..checkpoint.format3 import SavedRun
 from ..checkpoint.resume import check_changes, load_state
 from ..parallel import processes
 from ..step import hyperparams
 from .callback import Callback
 from .events import Event
 from .run import Run
+from .twins import saved_keys
+
+
+def has_state_per_run(callback: Callback) -> bool:
+    return callback.state_per_run and describes(callback, "state_per_run", "state_dict")
 
 
 def take(run: Run) -> SavedRun:
     """The stats must have been flushed."""
     states = {key: callback.state_dict() for key, callback in run.hooks.callbacks.items()}
-    callbacks, arrays = format2.encode_callbacks(states)
+    classes: dict[str, Any] = {}
+    callbacks, arrays = format3.encode_callbacks(states, classes)
+    _warn_of_new_classes(run, classes)
     return SavedRun(
         experiment=run.experiment,
         origin={**run.start.origin, "has_saver": run.saving.retention is not None},
@@ -31,36 +39,64 @@ def take(run: Run) -> SavedRun:
     )
 
 
+def _warn_of_new_classes(run: Run, classes: dict[str, Any]) -> None:
+    """A resume rebuilds objects on the pattern of those that the callbacks start with."""
+    known = run.saving.classes = classes if run.saving.classes is None else run.saving.classes
+    for place, kind in classes.items():
+        if place not in known or known[place] not in (None, kind):
+            known[place] = None  # once is enough
+            logger.warning(
+                "A resume could not rebuild the %.80s at %s, which the callback did not have at "
+                "the start. Keep it in plain dicts, lists and arrays, or create it in __init__.",
+                kind,
+                place,
+            )
+
+
 class Restored:
     """Loads a checkpoint into a run, all but its journal and its limits.
 
     `announce` then tells the callbacks.
     """
 
-    def __init__(self, run: Run, checkpoint: Checkpoint) -> None:
+    def __init__(self, run: Run, checkpoint: Checkpoint, is_rollback: bool) -> None:
         self.saved = saved = checkpoint.saved_run()
         check_changes(checkpoint, run.learner, saved.experiment, run.experiment)
         run.progress.load(saved.progress)
-        run.stats.load(saved.stats)
+        run.stats.load(saved.stats, checkpoint.path)
         if saved.experiment["dense"] != run.experiment["dense"]:
             logger.warning("The dataflow's stages have changed. Replaying the current pass.")
             with contextlib.closing(run.reader):
                 run.progress.position = run.reader.found_again(run.progress.position)
         load_state(checkpoint, run.learner)
         self._replaced = self._take_new_initial_values(run)
-        known, present = saved.callbacks.keys(), run.hooks.callbacks.keys()
-        if added := sorted(present - known):
+        digests = saved.experiment["callbacks"], run.experiment["callbacks"]
+        self._keys = saved_keys(*digests, saved.callbacks)
+        if added := sorted(run.hooks.callbacks.keys() - self._keys.keys()):
             logger.warning("New callbacks, which start afresh: %s.", ", ".join(added))
-        if removed := sorted(known - present):
+        if removed := sorted(saved.callbacks.keys() - self._keys.values()):
             logger.warning("Callbacks that are gone, with their state: %s.", ", ".join(removed))
-        self.load_callbacks(run.hooks.callbacks.items())
+        now = {old: new for new, old in self._keys.items()}
+        pending = run.progress.pending_hooks
+        run.progress.pending_hooks = [(hook, now[key]) for hook, key in pending if key in now]
+        self.load_callbacks(run.hooks.callbacks.items(), is_last_chance=is_rollback)
 
-    def load_callbacks(self, callbacks: Iterable[tuple[str, Callback]]) -> None:
+    def load_callbacks(
+        self, callbacks: Iterable[tuple[str, Callback]], is_last_chance: bool
+    ) -> None:
+        """A state whose classes only `before_train` creates has to wait for the last chance."""
         for key, callback in callbacks:
-            data = self.saved.callbacks.get(key)
-            if data is not None and overrides(callback, "load_state_dict", Callback):
+            data = self.saved.callbacks[self._keys[key]] if key in self._keys else None
+            if data is None or not overrides(callback, "load_state_dict", Callback):
+                continue
+            try:
                 like = callback.state_dict() if values.has_custom_tree(data) else None
-                callback.load_state_dict(values.decode(data, self.saved.arrays, like))
+                state = values.decode(data, self.saved.arrays, like)
+            except (AttributeError, values.NothingLike):
+                if is_last_chance or has_state_per_run(callback):
+                    raise
+            else:
+                callback.load_state_dict(state)
 
     def _take_new_initial_values(self, run: Run) -> dict[str, float]:
         """Applies the hyperparameters that the script has changed. Returns their saved values."""
@@ -73,8 +109,9 @@ class Restored:
         return replaced
 
     def announce(self, run: Run, kind: str, text: str = "") -> None:
-        run.emit(Event(kind, run.progress.step, text, replaced=self._replaced))
-        for name, saved in self._replaced.items():
+        replaced, self._replaced = self._replaced, {}
+        run.emit(Event(kind, run.progress.step, text, replaced=replaced))
+        for name, saved in replaced.items():
             old, new = (e["hyperparams"][name] for e in (self.saved.experiment, run.experiment))
             news = f"The initial {name} was {old:g} and is now {new:g}"
             if run.hyperparams[name] != new:
@@ -85,8 +122,8 @@ class Restored:
 
 
 def resume(run: Run, checkpoint: Checkpoint) -> Restored:
-    restored = Restored(run, checkpoint)
-    run.progress.journal = restored.saved.journal
+    restored, unsaved = Restored(run, checkpoint, is_rollback=False), run.start.rollback
+    run.progress.journal = restored.saved.journal if unsaved is None else unsaved["journal"]
     run.progress.load_limits(restored.saved.progress)
     # A run that only a pause or a request has saved must go on being saved, or it would repeat.
     run.saving.enabled = not restored.saved.origin["has_saver"]
@@ -102,28 +139,38 @@ def roll_back(run: Run, step: int, skip: int, reason: str) -> None:
     processes.barrier()
     last_good = max(0, step - max(skip, 1))
     checkpoint = _checkpoint_before(run, step, last_good, reason)
-    processes.barrier()
-    if processes.is_chief():
-        run.stores.move_later_aside(checkpoint.order)
-    # These were decided on steps that are now undone.
-    run.actions.exchange(run.progress.step)
-    run.actions.discard("rollback", "set", "stop", "save_best")
-    restored, journal = Restored(run, checkpoint), run.progress.journal
-    start = max(last_good, run.progress.step)
+    journal, target = run.progress.journal, checkpoint.order[0]
+    start = max(last_good, target)
     count = max(1, step - start) if skip else 0
     journal["skips"].append([start, count])
     text = (
-        f"{reason} Went back to step {run.progress.step}, and will skip {count} batch(es) after "
+        f"{reason} Went back to step {target}, and will skip {count} batch(es) after "
         f"step {start} (rollback {len(journal['skips'])})."
     ).strip()
+    processes.barrier()
+    if processes.is_chief():
+        # First, since the checkpoints about to be moved may be all that holds the journal.
+        run.folder.record_rollback(format3.Rollback(step=target, text=text, journal=journal))
+        run.stores.move_later_aside(checkpoint.order, with_best=False)
+    # These were decided on steps that are now undone.
+    run.actions.exchange(run.progress.step)
+    run.actions.discard("rollback", "set", "stop", "save_best")
+    complete_rollback(run, Restored(run, checkpoint, is_rollback=True), text)
+
+
+def complete_rollback(run: Run, restored: Restored, text: str) -> None:
+    """What follows the restore. A launch does it too if the last was killed before saving it."""
     logger.warning("%s", text)
+    journal = run.progress.journal
     for name, settings in journal["commands"].items():
         if name not in restored.saved.journal["commands"]:  # what was set since then still holds
             for hyperparam, value in settings.items():
                 run.learner.set_hyperparam(hyperparam, value)
     restored.announce(run, "rollback", text)
     run.actions.exchange(run.progress.step)
-    run.saving.request()  # so that the journal outlives a kill
+    for name, held in journal["held"].items():  # a callback may have answered with a lower rate
+        held[1] = run.hyperparams.get(name, held[1])
+    run.saving.request()
 
 
 def _checkpoint_before(run: Run, bad_step: int, last_good: int, reason: str) -> Checkpoint:

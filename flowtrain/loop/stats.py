@@ -5,12 +5,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import jax
 
 from .._util.checks import choices
-from ..checkpoint.format2 import SavedStats
+from ..checkpoint.format3 import SavedStats
 from ..model.state import TrainState
 from ..parallel.learner import IN_FLIGHT, Learner
 from ..step.update import StepResults
@@ -252,12 +253,17 @@ class Stats:
         self._backdated = backdated
 
     def save(self) -> SavedStats:
-        series, extremes = self.history.save()
-        quiet = sorted(self.quiet)
-        return SavedStats(series=series, extremes=extremes, put_at=self.put_at, quiet=quiet)
+        series, block = self.history.save()
+        return SavedStats(
+            series=series,
+            archive=block,
+            extremes=self.history.extremes,
+            put_at=self.put_at,
+            quiet=sorted(self.quiet),
+        )
 
-    def load(self, saved: SavedStats) -> None:
-        self.history.load(saved["series"], saved["extremes"])
+    def load(self, saved: SavedStats, checkpoint: Path) -> None:
+        self.history.load(saved, checkpoint)
         self.put_at, self.quiet = saved["put_at"], set(saved["quiet"])
         self._delivered_step = self._observed_step = self._progress.step
         self._call_ends.clear()

@@ -4,12 +4,12 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from .._util.text import json_safe
 from ..parallel import processes
 from ..rundir import status
+from ..rundir.folder import RunFolder
 from ..rundir.mailbox import Mailbox
 from .actions import Actions
 from .progress import Progress
@@ -27,9 +27,9 @@ class Steering:
     """
 
     def __init__(
-        self, folder: Path, progress: Progress, actions: Actions, stats: Stats, timer: Timer
+        self, folder: RunFolder, progress: Progress, actions: Actions, stats: Stats, timer: Timer
     ) -> None:
-        self._folder, self.mailbox, self.note = folder, Mailbox(folder), ""
+        self._folder, self.mailbox, self.note = folder, Mailbox(folder.path), ""
         self._progress, self._actions, self._stats, self._timer = progress, actions, stats, timer
 
     @contextlib.contextmanager
@@ -73,6 +73,9 @@ class Steering:
     def _serve(self, seen: set[str], over: threading.Event) -> None:
         due = time.monotonic() + _STATUS_SECONDS
         while not over.wait(_POLL_SECONDS):
+            if self._folder.lock.is_lost():  # the commands there are for another run
+                self._actions.put("folder_lost")
+                return
             with contextlib.suppress(OSError):  # a shared disk's hiccup: try again shortly
                 for name, command in self.mailbox.waiting().items():
                     if name not in seen:
@@ -97,5 +100,6 @@ class Steering:
             "latest": json_safe(latest),
             "best": {name: best for name in latest if (best := history.best(name)) is not None},
         }
-        with contextlib.suppress(OSError):
-            status.write(self._folder, report)
+        if not self._folder.lock.is_lost():
+            with contextlib.suppress(OSError):
+                status.write(self._folder.path, report)

@@ -36,6 +36,7 @@ class Trainer(TrainerHandle):
         self._actions, self._log = Actions(), log.FileLog()
         self._signals = Signals(lambda number: self._actions.put("signal", number=number))
         self._assembled: Run | None = None
+        self._run_folder: RunFolder | None = None
         self._restored: snapshot.Restored | None = None  # until the first `train` has used it
         self._has_begun = self._is_set_up = self._training = self._broken = False
         self._parked: dict[int, Any] = {}  # its callbacks' states while another trainer has them
@@ -53,7 +54,7 @@ class Trainer(TrainerHandle):
                 "one, which resumes from the last checkpoint if there is one."
             )
         self._check_config()
-        lock = RunFolder(self.log_dir).locked() if self.is_chief else contextlib.nullcontext()
+        lock = self._folder().lock.held() if self.is_chief else contextlib.nullcontext()
         with (
             self._signals.caught(),
             lock,
@@ -71,7 +72,7 @@ class Trainer(TrainerHandle):
     def _launch(self, run: Run) -> None:
         self._log.open(self.log_dir / LOG if self.is_chief else Path(os.devnull))
         run.progress.set_limits(self.config.max_epoch, self.config.max_steps)
-        if lifecycle.is_finished(run):
+        if lifecycle.is_finished(run, self._restored):
             return
         restored, self._restored = self._restored, None
         self._training = True
@@ -168,7 +169,12 @@ class Trainer(TrainerHandle):
         """The run's folder, as an absolute path."""
         if self._assembled is not None:
             return self._assembled.folder.path
-        return Path(self.config.log_dir).expanduser().absolute()
+        return Path(os.path.expanduser(self.config.log_dir)).absolute()
+
+    def _folder(self) -> RunFolder:
+        if self._run_folder is None or self._run_folder.path != self.log_dir:
+            self._run_folder = RunFolder(self.log_dir)
+        return self._run_folder
 
     def _set_up(self, ending: contextlib.ExitStack) -> Run:
         """Sets the callbacks up, until `ending` is closed."""
@@ -197,7 +203,7 @@ class Trainer(TrainerHandle):
             raise RuntimeError(
                 f"Another trainer is training with this {callback.state_key}. Make a new one."
             )
-        if lifecycle.has_state_per_run(callback):
+        if snapshot.has_state_per_run(callback):
             state = callback.state_dict()
             initial = vars(callback).setdefault("_initial_state", copy.deepcopy(state))
             if isinstance(other, Trainer):
@@ -231,7 +237,7 @@ class Trainer(TrainerHandle):
         self._check_config()
         read = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
         self._read = {name: [*x] if isinstance(x, list) else x for name, x in read.items()}
-        run = self._assembled = Run(config, self._layout, self.log_dir, self._actions)
+        run = self._assembled = Run(config, self._layout, self._folder(), self._actions)
         for callback in run.hooks.callbacks.values():
             self._attach(callback)
         if run.start.checkpoint is not None:

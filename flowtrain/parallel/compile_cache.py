@@ -7,12 +7,19 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from .._util.paths import plain_path
 from . import processes
 
 
 @contextlib.contextmanager
 def kept_in(folder: Path) -> Iterator[None]:
     """Keeps the cache in the run's folder, unless the user has chosen a place for it."""
+    with plain_path(folder) as path, _kept_in(path):
+        yield
+
+
+@contextlib.contextmanager
+def _kept_in(folder: Path) -> Iterator[None]:
     ours: dict[str, object] = {}
     if not processes.is_alone() and jax.default_backend() == "cpu":
         # Cached CPU collectives hang between processes.

@@ -1,22 +1,19 @@
-"""A run's folder: its lock, its mark of being finished, and moving files aside."""
+"""A run's folder: its marks of being finished or rolled back, and moving files aside."""
 
-import contextlib
 import json
 import os
-import socket
 import time
-from collections.abc import Iterator
 from pathlib import Path
-
-import filelock
+from typing import Any
 
 from .._util import durable
-from .._util.filenames import ABANDONED_STATS, EVENTS, PREDICTIONS, STATS
+from .._util.filenames import ABANDONED_STATS, EVENTS, HISTORY, PREDICTIONS, STATS
+from .lock import Lock
 from .mailbox import CONTROL
 from .status import STATUS
 
 LOG = "log.log"
-_FINISHED, _LOCK, _OWNER, _PREVIOUS = "finished.json", ".lock", ".owner", "previous"
+_FINISHED, _ROLLBACK, _PREVIOUS = "finished.json", "rollback.json", "previous"
 
 
 def unused(path: Path) -> Path:
@@ -32,41 +29,12 @@ class RunFolder:
     """The `log_dir` of a run, apart from its checkpoints."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Claims the folder. The system drops the lock when its process dies, however it dies."""
-        lock = filelock.FileLock(self.path / _LOCK, timeout=0)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-            durable.write(self.path / _OWNER, f"{os.getpid()} on {socket.gethostname()}".encode())
-        except filelock.Timeout:
-            raise RuntimeError(
-                f"Another live process{self._owner()} is training in {self.path}. Wait for it or "
-                "stop it, or choose another log_dir."
-            ) from None
-        except OSError as error:
-            lock.release()
-            raise type(error)(
-                f"Cannot write to log_dir {self.path}: {error.strerror}. "
-                "Set log_dir to a folder that you can write to."
-            ) from error
-        try:
-            yield
-        finally:
-            lock.release()
-
-    def _owner(self) -> str:
-        try:
-            return f" ({(self.path / _OWNER).read_text()})"
-        except OSError:
-            return ""
+        self.path, self.lock = path, Lock(path)
 
     def own_files(self, with_commands: bool) -> list[Path]:
         """The files that flowtrain may have written here, as opposed to the user's."""
-        files = [self.path / name for name in (_FINISHED, LOG, STATS, ABANDONED_STATS, STATUS)]
+        names = _FINISHED, _ROLLBACK, HISTORY, LOG, STATS, ABANDONED_STATS, STATUS
+        files = [self.path / name for name in names]
         patterns = [EVENTS.format("*"), f"{PREDICTIONS}/*-step-*.npz", f"{CONTROL}/*.answer"]
         patterns += [f"{CONTROL}/*.command"] if with_commands else []
         return files + [path for pattern in patterns for path in self.path.glob(pattern)]
@@ -83,6 +51,7 @@ class RunFolder:
         return aside
 
     def mark_finished(self, step: int, reason: str) -> None:
+        self.lock.check()
         durable.write(self.path / _FINISHED, json.dumps({"step": step, "reason": reason}).encode())
 
     def unmark_finished(self) -> None:
@@ -90,3 +59,15 @@ class RunFolder:
 
     def is_marked_finished(self) -> bool:
         return (self.path / _FINISHED).exists()
+
+    def record_rollback(self, rollback: Any) -> None:
+        self.lock.check()
+        durable.write(self.path / _ROLLBACK, json.dumps(rollback).encode())
+
+    def last_rollback(self) -> Any:
+        """What `record_rollback` was last given, or None."""
+        path = self.path / _ROLLBACK
+        return json.loads(path.read_bytes()) if path.exists() else None
+
+    def forget_rollback(self) -> None:
+        (self.path / _ROLLBACK).unlink(missing_ok=True)
