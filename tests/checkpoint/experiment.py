@@ -88,10 +88,10 @@ def jitter(point, rng):
     return {**point, "x": noisy} if rng.random() < 0.9 else None
 
 
-def build(folder, kind, pause=0.0, epochs=12, more=()):
-    data = RandomMapData(DataFromArrays(arrays(90), shuffle=True), jitter)
+def build(folder, kind, pause=0.0, epochs=12, more=(), keep=2, model=None, change=jitter):
+    data = RandomMapData(DataFromArrays(arrays(90), shuffle=True), change)
     return trainer(
-        PeriodicTrigger(ModelSaver(2), every_k_steps=5),
+        PeriodicTrigger(ModelSaver(keep), every_k_steps=5),
         Tally(pause),
         InferenceRunner(flow(8, 8, seed=4), ScalarStats(), prefix="first"),
         InferenceRunner(flow(37, 8, seed=9), [ClassificationError("wrong"), Slow(pause)]),
@@ -100,7 +100,7 @@ def build(folder, kind, pause=0.0, epochs=12, more=()):
         ScheduledHyperParamSetter("learning_rate", [(2, 0.03), (5, 0.02)]),
         StatMonitorParamSetter("learning_rate", "first_loss", lambda x: x * 0.7, 0.05, 2),
         *more,
-        model=Model(kind, optimizer=injected(0.05, optax.adam)),
+        model=model or Model(kind, optimizer=injected(0.05, optax.adam)),
         dataflow=PrefetchData(BatchData(data, 8), 2),
         steps_per_epoch=7,
         max_epoch=epochs,
@@ -117,11 +117,11 @@ def outcome(folder):
     found["tensorboard"] = [(e.step, e.value) for e in tensorboard(folder).Scalars("loss")]
     for name in ("checkpoints", "min-validation_error"):
         checkpoint = open_checkpoint(Path(folder, name))
-        parts = ("params", "model_state", "opt_state", "average", "run/stats", "run/callbacks")
-        found[name] = [{k: v.tobytes() for k, v in checkpoint.read(p).items()} for p in parts]
-        run = checkpoint.contents["run"]
-        states = {k: v for k, v in run["callbacks"].items() if not k.startswith("Periodic")}
-        found[name] += [run["progress"], run["journal"], states]
+        parts = ("params", "model_state", "opt_state", "average", "extra", "run")
+        found[name] = {p: {k: v.tobytes() for k, v in checkpoint.read(p).items()} for p in parts}
+        run = checkpoint.saved_run()
+        states = {k: v for k, v in run.callbacks.items() if not k.startswith("Periodic")}
+        found[name] |= {"progress": run.progress, "journal": run.journal, "callbacks": states}
     return found
 
 

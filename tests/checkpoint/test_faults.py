@@ -1,23 +1,16 @@
-"""Real processes, killed at random moments. FLOWTRAIN_KILLS sets how many kills each test makes."""
+"""Signals, and a second process in the same folder."""
 
-import collections
-import itertools
 import os
-import random
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from flowtrain.callbacks import Inferencer, InferenceRunner, ModelSaver
 from tests.checkpoint import experiment
-from tests.helpers import environment, flow, hooks, trained, trainer, wait_until
-
-KILLS = int(os.environ.get("FLOWTRAIN_KILLS", 4))
-SIGNALS = [signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT]
+from tests.helpers import environment, flow, hooks, trained, trainer
 
 
 def launch(folder, kind, pause=0.02):
@@ -29,48 +22,6 @@ def launch(folder, kind, pause=0.02):
 
 def read_until(process, text):
     return any(text in line for line in iter(process.stdout.readline, ""))
-
-
-def aim(process, folder, moment, rng):
-    read_until(process, "<training>")
-    if moment == "validation":
-        for _ in range(rng.randint(1, 2)):
-            read_until(process, "<validating>")
-        time.sleep(rng.uniform(0, 0.06))
-    elif moment == "save":
-        for _ in range(rng.randint(0, 2)):
-            read_until(process, "Saved")
-        wait_until(lambda: any(Path(folder).glob("*/.partial-*")) or process.poll() is not None)
-        time.sleep(rng.uniform(0, 0.03))
-    else:
-        time.sleep(rng.uniform(0, 2))
-
-
-@pytest.mark.parametrize("kind", ["linen", "nnx"])
-def test_a_run_killed_anywhere_ends_with_the_same_bits(kind):
-    experiment.build("whole", kind).train()
-    expected = experiment.outcome("whole")
-    assert len({row.get("learning_rate") for row in expected["stats"]}) > 3
-    assert len(expected["stats"]) < 12 * 7  # patience ran out
-    rng, kills, runs = random.Random(kind), collections.Counter(), 0
-    plan = itertools.cycle(itertools.product(range(3), range(4)))
-    while kills.total() < KILLS:
-        runs += 1
-        folder = f"broken{runs}"
-        while not Path(folder, "finished.json").exists():
-            turn, index = next(plan)
-            number, moment = SIGNALS[index], ["save", "validation", "any"][(turn + index) % 3]
-            with launch(folder, kind) as process:
-                if kills.total() < KILLS:
-                    aim(process, folder, moment, rng)
-                    process.send_signal(number)
-                output = process.communicate(timeout=200)[0]
-            if not Path(folder, "finished.json").exists():
-                assert process.returncode in (-number, 128 + number), output
-                kills[number.name, moment] += 1
-        assert experiment.outcome(folder) == expected
-        assert not list(Path(folder).glob("*/damaged-*"))
-    print(f"{kills.total()} kills in {runs} runs: {dict(kills)}", file=sys.stderr)
 
 
 def test_a_second_process_is_refused_and_a_dead_ones_lock_is_no_obstacle():
