@@ -1,9 +1,10 @@
 """Running a validation set through the model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .base import Callback, Inferencer
+from .watching import stat_names
 
 
 class InferenceRunner(Callback):
@@ -15,7 +16,7 @@ class InferenceRunner(Callback):
         ds: The validation batches. Pass 0 is used each time, so the scores are comparable.
         inferencers: They compute the stats.
         prefix: What the stock inferencers put in front of their stats' names. Give a second runner
-            its own.
+            its own. A stat that two runners would both log gets it too.
         fn: `fn(net, batch, ctx)` replaces the model's `forward`. `loss` need not suit its outputs
             or the data unless an inferencer reads the values.
         averaged: Uses the evaluation weights: the moving average if the run keeps one, or what the
@@ -38,15 +39,39 @@ class InferenceRunner(Callback):
         self._ds, self._inferencers = ds, inferencers
         self._options: dict[str, Any] = {"prefix": prefix, "fn": fn, "averaged": averaged}
         self._tried_by: object = None
+        self._names: list[str] = []  # as the inferencers give them
+        self._shared: set[str] = set()  # those that another runner has too
 
     def on_setup(self) -> None:
         if self._tried_by is not self.trainer:
-            self.provides = list(self._evaluate(trial=True))
-            self._tried_by = self.trainer
+            given = self._inferencers
+            listed = given if isinstance(given, Sequence) else [given]
+            tried = self._evaluate(trial=True)
+            declared = [name for one in listed if one.provides for name in stat_names(one.provides)]
+            self._names, self._tried_by = list(dict.fromkeys([*tried, *declared])), self.trainer
+        for runner in (self, *_runners(self.trainer.config.callbacks)):
+            runner._choose_names(self.trainer)  # those set up before this one may collide with it
+
+    def _choose_names(self, trainer: Any) -> None:
+        runners = [one for one in _runners(trainer.config.callbacks) if one._tried_by is trainer]
+        self._shared = {name for one in runners if one is not self for name in one._names}
+        self.provides = [self._logged_as(name) for name in self._names]
+
+    def _logged_as(self, name: str) -> str:
+        prefix = self._options["prefix"]
+        return f"{prefix}_{name}" if prefix and name in self._shared else name
 
     def trigger(self) -> None:
         for name, value in self._evaluate(trial=False).items():
-            self.trainer.monitors.put_scalar(name, value)
+            self.trainer.monitors.put_scalar(self._logged_as(name), value)
 
     def _evaluate(self, trial: bool) -> dict[str, float]:
         return self.trainer.evaluate(self._ds, self._inferencers, trial=trial, **self._options)
+
+
+def _runners(callbacks: Sequence[Callback]) -> Iterator[InferenceRunner]:
+    for callback in callbacks:
+        if isinstance(callback, InferenceRunner):
+            yield callback
+        elif callback.wrapped_callback is not None:
+            yield from _runners([callback.wrapped_callback])

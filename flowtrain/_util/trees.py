@@ -25,6 +25,12 @@ def with_named(tree: Any, changes: Mapping[str, Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
+def nodes_of(tree: Any, classes: Any) -> list[Any]:
+    """The parts of a tree that are instances of `classes`, however deep they lie."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, classes))
+    return [node for node in nodes if isinstance(node, classes)]
+
+
 def partition(tree: Any, names: Collection[str]) -> tuple[Any, Any]:
     """Splits a tree into the other leaves and the named ones. Each half has None for the rest.
 
@@ -49,6 +55,25 @@ def typed_like(old: Any, new: Any) -> Any:
     """Casts `new` to the dtype of `old`. A state whose dtypes changed would compile again."""
     is_key = jnp.issubdtype(old.dtype, jax.dtypes.prng_key)
     return new if is_key else jnp.asarray(new, old.dtype)
+
+
+def check_fits(what: str, old: Any, new: Any, fix: str = "") -> None:
+    """Refuses a step that would change an array's shape, or whose result a cast would spoil."""
+    before = named(old)
+    for name, value in named(new).items():
+        was, now = before.get(name), jax.typeof(value)
+        if was is not None and (was.shape != now.shape or _rank(now.dtype) > _rank(was.dtype)):
+            raise ValueError(
+                f"The {what} {name!r} starts as {describe(was)}, but a step makes it "
+                f"{describe(now)}. Start it with the shape and type that it will have, such as 0.0 "
+                f"and not 0.{fix}"
+            )
+
+
+def _rank(dtype: Any) -> int:
+    return sum(
+        jnp.issubdtype(dtype, kind) for kind in (jnp.number, jnp.inexact, jnp.complexfloating)
+    )
 
 
 def describe(array: Any) -> str:

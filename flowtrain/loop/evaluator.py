@@ -9,6 +9,7 @@ from .._util.checks import choices
 from .._util.classes import describes
 from ..dataflow.base import node_of
 from ..dataflow.core.node import WHOLE
+from ..dataflow.identity import check_same_classes
 from ..dataflow.reader import Reader
 from ..model.context import Forward
 from ..model.inputs import check_inputs
@@ -19,6 +20,7 @@ from ..parallel.learner import Learner
 from .inferencer import Inferencer
 
 _MOST_READERS = 8
+_UNDEFINED = ArithmeticError, LookupError, ValueError  # as a metric raises for too few examples
 
 
 class _ValuesRead(BaseException):
@@ -50,7 +52,10 @@ class _Values(Mapping[str, Any]):
 class Evaluator:
     """Makes validation passes. `between_batches(number)` may raise to interrupt one."""
 
-    def __init__(self, learner: Learner, between_batches: Callable[[int], None]) -> None:
+    def __init__(
+        self, learner: Learner, training_data: Any, between_batches: Callable[[int], None]
+    ) -> None:
+        self._training_data = training_data
         self._learner, self._between_batches = learner, between_batches
         self._reads_values: dict[tuple[Any, ...], bool] = {}
         self._readers: dict[tuple[int, bool], tuple[Any, Reader]] = {}
@@ -61,8 +66,35 @@ class Evaluator:
         inferencers: Sequence[Inferencer],
         state: TrainState,
         fn: Forward | None,
-        first_batch_only: bool,
+        trial: bool,
     ) -> dict[str, float]:
+        """A trial runs only the first batch, unless some stat needs more to be defined."""
+        self._feed(ds, inferencers, state, fn, first_batch_only=trial)
+        if not trial:
+            return _merged_results(inferencers)
+        stats = None
+        with contextlib.suppress(*_UNDEFINED):
+            stats = _merged_results(inferencers)
+        if all(processes.gather(stats is not None)):
+            return stats or {}
+        self._feed(ds, inferencers, state, fn, first_batch_only=False)
+        try:
+            return _merged_results(inferencers)
+        except _UNDEFINED as error:
+            error.add_note(
+                "This was a trial before training, on all the validation data. Where a stat is "
+                "undefined, have result() give NaN."
+            )
+            raise
+
+    def _feed(
+        self,
+        ds: Any,
+        inferencers: Sequence[Inferencer],
+        state: TrainState,
+        fn: Forward | None,
+        first_batch_only: bool,
+    ) -> None:
         keep_outputs = any(
             one.reads_outputs or not describes(one, "reads_outputs", "update")
             for one in inferencers
@@ -83,7 +115,6 @@ class Evaluator:
                 self._between_batches(number)
                 for inferencer in inferencers:
                     inferencer.update(*results)
-        return _merged_results(inferencers)
 
     def _any_process_reads(
         self, inferencers: Sequence[Inferencer], state: TrainState, fn: Forward | None, batch: Batch
@@ -139,6 +170,7 @@ class Evaluator:
                 raise ValueError(
                     "The validation data repeats for ever. Remove RepeatedData(ds, -1)."
                 )
+            check_same_classes(self._training_data, ds)
             if len(self._readers) == _MOST_READERS:
                 self._readers.pop(next(iter(self._readers)))[1].close()
             share = WHOLE if whole_batches else self._learner.layout.share

@@ -1,6 +1,6 @@
 """The protocol for turning a validation pass into stats."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..model.state import Batch, Tree
@@ -13,8 +13,10 @@ class Inferencer:
     Attributes:
         trainer: The trainer. Log a picture or a text with `self.trainer.monitors`.
         runner_prefix: The `prefix` of the runner that is using it.
-        in_trial: True during the trial on one batch before step 1. Nothing is logged then, and
+        in_trial: True during the trial before step 1. Nothing is logged then, and
             no file should be written.
+        provides: Stats that `result` may leave out on the first batch, such as a rare class's.
+            Name them here if a callback reads them.
         reads_outputs: Set it to False, in the class that defines `update`, if that reads only
             `values`. The outputs then stay on the devices.
 
@@ -39,6 +41,7 @@ class Inferencer:
     trainer: TrainerHandle
     runner_prefix: str = "validation"
     in_trial: bool = False
+    provides: Sequence[str] = ()
     reads_outputs: bool = True
 
     def reset(self) -> None:
@@ -57,5 +60,8 @@ class Inferencer:
         )
 
     def result(self) -> Mapping[str, float]:
-        """Runs after each pass. Returns the stats to log, under exactly these names."""
+        """Runs after each pass. Returns the stats to log, under exactly these names.
+
+        If two runners would log the same name, each puts its prefix in front.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define result(self).")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from .._util.log import logger
 from ..checkpoint.restore import ParamRestore, SaverRestore
 from ..checkpoint.resume import describe_experiment
 from ..checkpoint.start import Start
@@ -60,12 +61,13 @@ class Run:
         self.start = Start(self.folder, self.stores, config.session_init, config.resume)
         batch = self.reader.first_batch(training=True)
         self.learner = learner = Learner(config, layout, batch, self.start.pretrained)
+        _check_split(learner.values_that_depend_on_the_split(batch), self.start)
         self.experiment = describe_experiment(learner, self.reader, config.dataflow, digests)
         self.stats = stats = Stats(learner, progress, self.timer, self.hooks)
         self.saving = Saving(self.stores, learner, progress, stats)
         self.steering = Steering(folder, progress, actions, stats, self.timer)
         check = _interruption_check(self.hooks, actions, progress, self.timer)
-        self.evaluator = Evaluator(learner, check)
+        self.evaluator = Evaluator(learner, config.dataflow, check)
         self.monitors = Monitors(stats, learner.metric_names)
         self.hyperparams = Hyperparams(learner, actions)
         self.checkpoints = Checkpoints(self.saving, actions, stats)
@@ -86,6 +88,22 @@ class Run:
             for key in evaluators:
                 self.hooks.trigger_aside(key)
         return captured
+
+
+def _check_split(names: list[str], start: Start) -> None:
+    if not names:
+        return
+    problem = (
+        f"loss() returns {', '.join(map(repr, names))} as neither per example nor a mean over the "
+        "examples, so splitting the batch over devices or micro-batches would change the result. "
+        "Return an entry for each example in place of a sum, and Weighted(values, mask) in place "
+        "of a masked mean. Take a maximum in a StepCallback. For a loss that compares examples, "
+        "use ShardedTrainer, which runs the batch whole. To accept the mean of the slices' "
+        "results, return Weighted(value, 1)."
+    )
+    if start.checkpoint is None:
+        raise ValueError(problem)
+    logger.warning("%s", problem)  # a run that has begun must be able to go on
 
 
 def _interruption_check(

@@ -131,7 +131,8 @@ class Trainer(TrainerHandle):
             averaged: Uses the evaluation weights, such as the moving average. If False, uses the
                 trained weights themselves.
             prefix: What the stock inferencers put in front of their stats' names.
-            trial: Runs only the first batch, to find mistakes and learn the stats' names.
+            trial: Runs only the first batch, to find mistakes and learn the stats' names. If a stat
+                is undefined on so little, it runs them all.
         """
         if ds is None and (inferencers, fn, averaged) != (None, None, True):
             raise TypeError("Give evaluate a dataflow too: evaluate(ds, inferencers, ...).")
@@ -154,8 +155,9 @@ class Trainer(TrainerHandle):
             run.stats.flush()  # a NaN ends the run before a long validation, not after it
             with run.stats.capturing() if trial else contextlib.nullcontext():
                 state = run.learner.inference_state(averaged)
-                stats = run.evaluator.run(ds, listed, state, fn, first_batch_only=trial)
-            run.stats.averaged.update(dict.fromkeys(stats, averaged))
+                stats = run.evaluator.run(ds, listed, state, fn, trial)
+            names = [*stats, *(f"{prefix}_{name}" for name in stats)]  # as a runner may log them
+            run.stats.averaged.update(dict.fromkeys(names, averaged))
             return stats
 
     def _using(self, weights: ParamRestore) -> contextlib.AbstractContextManager[None]:

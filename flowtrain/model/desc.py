@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .context import Context, Forward, Step, StepContext
+from .schedule_free import schedule_free_params
 from .state import Batch, Params, TrainState, Tree
 
 
@@ -104,12 +105,17 @@ class ModelDesc:
         return extra
 
     def evaluation_params(self, state: TrainState) -> Params:
-        """Returns the weights to validate and export: by default their moving average, if any.
+        """Returns the weights to validate and export.
+
+        By default they are the moving average if there is one, and otherwise those at which a
+        schedule-free optimizer is evaluated, or else the trained ones.
 
         Args:
             state: The current state, with `params`, `opt_state`, `average` and `extra`.
         """
-        return state.params if state.average is None else state.average
+        if state.average is not None:
+            return state.average
+        return schedule_free_params(state.opt_state, state.params)
 
     def inputs(self) -> Any:
         """Optionally returns a `jax.ShapeDtypeStruct` for each field, to check the data against.

@@ -67,6 +67,8 @@ def _checked_value(name: str, value: Any) -> Any:
             f"loss() returned {name!r} as a {type(value).__name__}. Each name must be a string, "
             "and each value an array, a scalar, a Weighted or a list of those."
         )
+    if jnp.iscomplexobj(value):
+        raise TypeError(f"loss() returned {name!r} as complex. Take its abs or its real part.")
     return jnp.asarray(value)
 
 

@@ -17,6 +17,8 @@ from .desc import FunctionalModel, ModelDesc
 from .precision import cast_floats, set_layer_dtype
 from .state import Batch, Params, TrainState, Tree, unwrap_extra
 
+_EVALUATION_FLAGS = "deterministic", "use_running_average"
+
 
 class Network:
     """Initialises and runs a model's network, whichever library it is written in.
@@ -115,7 +117,35 @@ class _Linen(Network):
                 self.annotations[_joined(path)] = leaf.names
         found = jax.tree.map(_unboxed, found, is_leaf=lambda x: isinstance(x, nn.meta.AxisMetadata))
         params = found.pop("params", {})
-        return params, {name: tree for name, tree in found.items() if not _is_sown(tree)}
+        self._sown = self._find_sown(run, params, found, key)
+        kept = {name: self._without_sown(name, tree) for name, tree in found.items()}
+        return params, {name: tree for name, tree in kept.items() if tree}
+
+    def _find_sown(
+        self, run: Callable[[nn.Module], Any], params: Params, state: Tree, key: jax.Array
+    ) -> set[tuple[str, ...]]:
+        """`sow` appends to a tuple at each call, so its results last only for one step.
+
+        A variable may hold a tuple too. Running the network once more shows which ones grow.
+        """
+        flat = traverse_util.flatten_dict(state)
+        if not (tuples := {path: len(x) for path, x in flat.items() if isinstance(x, tuple)}):
+            return set()
+
+        def run_again() -> Tree:
+            apply = nn.apply(run, self.module, nn.DenyList("params"))
+            return apply({"params": params, **state}, rngs={"params": key})[1]
+
+        with _no_constraints():
+            after = traverse_util.flatten_dict(jax.eval_shape(as_one_device(run_again)))
+        return {path for path, length in tuples.items() if len(after[path]) != length}
+
+    def _without_sown(self, name: str, collection: Tree) -> Tree:
+        if not any(path[0] == name for path in self._sown):
+            return collection
+        flat = traverse_util.flatten_dict(collection)
+        kept = {path: x for path, x in flat.items() if (name, *path) not in self._sown}
+        return traverse_util.unflatten_dict(kept)
 
     def _apply(
         self, fn: Forward, model_state: Tree, batch: Batch, ctx: Context
@@ -128,7 +158,7 @@ class _Linen(Network):
         with nn.intercept_methods(intercept) if self.dtype else contextlib.nullcontext():
             # Flax draws any stream that is not named here, "dropout" too, from "params".
             outputs, after = run({"params": ctx.params, **model_state}, rngs={"params": ctx.rng()})
-        return outputs, {name: after[name] for name in model_state}
+        return outputs, {name: self._without_sown(name, after[name]) for name in model_state}
 
 
 def _no_constraints() -> contextlib.AbstractContextManager[Any]:
@@ -138,11 +168,6 @@ def _no_constraints() -> contextlib.AbstractContextManager[Any]:
 
 def _unboxed(leaf: Any) -> Any:
     return leaf.value if isinstance(leaf, nn.Partitioned) else nn.meta.unbox(leaf)
-
-
-def _is_sown(collection: Any) -> bool:
-    """`sow` appends to a tuple at each call, so such a collection lasts only for one step."""
-    return all(isinstance(v, tuple) for v in traverse_util.flatten_dict(collection).values())
 
 
 class _Nnx(Network):
@@ -165,12 +190,16 @@ class _Nnx(Network):
         return _weights(module)
 
     def _set_training_mode(self, module: nnx.Module) -> None:
-        """As `module.train()`, but a BatchNorm with `use_running_average=True` stays frozen."""
+        """As `module.train()`, but a layer that `build` left in evaluation mode stays so."""
         layers: list[Any] = [layer for _, layer in nnx.iter_modules(module)]
-        frozen = [layer for layer in layers if getattr(layer, "use_running_average", None)]
+        flags = [(layer, flag) for layer in layers for flag in _EVALUATION_FLAGS]
+        modes = [
+            (layer, flag, getattr(layer, flag)) for layer, flag in flags if hasattr(layer, flag)
+        ]
         module.train()
-        for layer in frozen:
-            layer.use_running_average = True
+        for layer, flag, is_evaluating in modes:
+            if is_evaluating:
+                setattr(layer, flag, True)
         for layer in layers:
             set_layer_dtype(layer, self.dtype)
 

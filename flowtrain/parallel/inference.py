@@ -26,7 +26,7 @@ class Inference:
     """A compiled `EvaluationStep` whose results do not depend on the number of devices.
 
     Nothing is padded. A batch runs whole, as on one device, if it does not divide among the
-    devices or if their outputs cannot be joined.
+    devices or if their results cannot be joined.
     """
 
     def __init__(self, step: EvaluationStep, layout: Layout) -> None:
@@ -41,15 +41,20 @@ class Inference:
             divides = datapoints.batch_size(batch) % layout.slices == 0
             if not (isinstance(layout, Replicas) and layout.slices > 1 and divides):
                 return whole(shared, batch)
-            _, (outputs, values) = layout.spread(on_device)(shared, batch)
-            shapes = jax.tree.leaves(jax.eval_shape(whole, shared, batch)[0])
-            pairs = list(zip(jax.tree.leaves(outputs), shapes, strict=True))
-            if any(parts.ndim != shape.ndim + 1 for parts, shape in pairs):  # as after `squeeze`
-                return whole(shared, batch)
-            joined = [_joined_output(*pair) for pair in pairs]
+            parts, structure = jax.tree.flatten(layout.spread(on_device)(shared, batch)[1])
+            outputs, values, _ = jax.eval_shape(whole, shared, batch)
+            shapes, first_value = jax.tree.leaves((outputs, values)), len(jax.tree.leaves(outputs))
+            if any(x.ndim != shape.ndim + 1 for x, shape in zip(parts, shapes, strict=True)):
+                return whole(shared, batch)  # as after `squeeze`
+            joined = [
+                # By the rule of `loss`, a scalar is its slice's mean.
+                (x.mean(dtype=jnp.float32), True)
+                if i >= first_value and x.ndim == 1
+                else _joined(x, shapes[i])
+                for i, x in enumerate(parts)
+            ]
             valid = jnp.array([valid for _, valid in joined], bool).all()
-            outputs = jax.tree.unflatten(jax.tree.structure(outputs), [x for x, _ in joined])
-            return outputs, jax.tree.map(_joined_value, values), valid
+            return *jax.tree.unflatten(structure, [x for x, _ in joined]), valid
 
         self._layout = layout
         self._spread = jax.jit(on_all_devices, out_shardings=layout.replicated)
@@ -86,15 +91,10 @@ def pipelined(
     yield from started
 
 
-def _joined_value(parts: jax.Array) -> jax.Array:
-    """Joins the devices' values of `loss`: scalars are means, and arrays are per example."""
-    return parts.mean(dtype=jnp.float32) if parts.ndim == 1 else jnp.concatenate(parts)
-
-
-def _joined_output(parts: jax.Array, whole: jax.ShapeDtypeStruct) -> tuple[jax.Array, Any]:
+def _joined(parts: jax.Array, whole: jax.ShapeDtypeStruct) -> tuple[jax.Array, Any]:
     """Joins along the axis that grows with the batch, and says whether the result is valid.
 
-    An output with no batch axis may be a sum, a mean or neither, so it is valid only if the
+    An array with no batch axis may be a sum, a mean or neither, so it is valid only if the
     devices agree on it. If not, it is recomputed on the whole batch.
     """
     grown = [axis for axis, size in enumerate(whole.shape) if size != parts.shape[axis + 1]]

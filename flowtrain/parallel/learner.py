@@ -20,12 +20,12 @@ from ..model.inputs import check_inputs
 from ..model.networks import check_like_params
 from ..model.precision import PRECISIONS, at_least_float32
 from ..model.state import Batch, Params, TrainState, Tree, split_rows, unwrap_extra
-from ..step import ema, fusing, hyperparams, loss_scale
+from ..step import ema, fusing, hyperparams, loss_scale, splitting
 from ..step.frozen import merge_frozen, split_frozen
 from ..step.gradients import Gradients
 from ..step.optimizers import Optimizers
 from ..step.update import Observer, StepResults, TrainStep
-from .layout import Layout
+from .layout import Layout, Replicas
 from .live_model import LiveModel, cast_like
 
 IN_FLIGHT = 4
@@ -188,6 +188,15 @@ class Learner(LiveModel):
         arguments = self.donated, self._constants, self._example, bool(self._periods)
         return self._one_step.trace(*arguments)
 
+    def values_that_depend_on_the_split(self, batch: Batch) -> list[str]:
+        """The values of `loss` that devices or micro-batches would change, such as a sum."""
+        parts = self.accumulate * (self.layout.slices if isinstance(self.layout, Replicas) else 1)
+        if parts == 1:
+            return []
+        inputs, size = self.layout.put_batch(batch), self.batch_size // parts
+        with self.layout.tracing():
+            return splitting.not_means(self._step.gradients, self.state, inputs, size)
+
     def observe(self, observers: Mapping[str, Observer]) -> None:
         """Adds the traced half of each `StepCallback` to the step, unless it has them already."""
         if observers and not self.every:
@@ -283,11 +292,12 @@ class Learner(LiveModel):
 
 @jax.jit
 def _is_finite(state: TrainState) -> jax.Array:
-    def size(tree: Tree) -> jax.Array:
-        """A sum carries NaN and infinity, and is several times quicker than testing each entry."""
+    def total(tree: Tree, fn: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        """A sum carries NaN, and is several times quicker than testing each entry."""
         floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
-        return jnp.asarray(sum(jnp.abs(x).sum(dtype=jnp.float32) for x in floats))
+        return jnp.asarray(sum(jnp.abs(fn(x)).sum(dtype=jnp.float32) for x in floats))
 
-    # Outside the parameters, infinity may be meant: the best loss so far starts as that.
+    # Times zero, infinity is NaN and no finite weight can overflow the sum. Outside the
+    # parameters, infinity may be meant: the best loss so far starts as that.
     others = state.model_state, state.opt_state, state.extra
-    return jnp.isfinite(size(state.params)) & ~jnp.isnan(size(others))
+    return ~jnp.isnan(total(state.params, lambda x: x * 0) + total(others, lambda x: x))

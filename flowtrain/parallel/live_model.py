@@ -75,15 +75,17 @@ class LiveModel:
             found["given"] = [None if isinstance(x, jax.core.Tracer) else x for x in leaves]
             return [typed_like(x, x) for x in leaves if isinstance(x, jax.core.Tracer)]
 
-        shapes = iter(jax.eval_shape(computed, arg))
+        with jax.disable_jit(False):  # only under jit are the computed outputs tracers
+            shapes = iter(jax.eval_shape(computed, arg))
         structure, given = found["structure"], found["given"]
         places = jax.tree.leaves(
             shardings(structure.unflatten([next(shapes) if x is None else x for x in given]))
         )
         pairs = list(zip(given, places, strict=True))
-        made = iter(
-            jax.jit(computed, out_shardings=[place for x, place in pairs if x is None])(arg)
-        )
+        with jax.disable_jit(False):
+            made = iter(
+                jax.jit(computed, out_shardings=[place for x, place in pairs if x is None])(arg)
+            )
         return structure.unflatten(
             [next(made) if x is None else self.layout.place(x, p) for x, p in pairs]
         )

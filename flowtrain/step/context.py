@@ -71,6 +71,7 @@ class TrainStepContext:
         self._log_grad_norm, self._observed = log_grad_norm, observed
         self._trace, self._draws = core.get_opaque_trace_state(), 0
         self._applied: set[str] = set()
+        self._latest_call: tuple[TrainState, Batch, jax.Array, str] | None = None
         self._means: list[Any] = []
         self._norms: dict[str, Any] = {}
         self._finite: list[jax.Array] = []
@@ -126,6 +127,7 @@ class TrainStepContext:
         grads, means, model_state, results = self._gradients(
             plain, batch, key, of, per_example, keep_results=self._observed and not inner
         )
+        self._latest_call = plain, batch, key, of
         frozen = named(state.params).keys() - self._optimizers.trained_by(None)
         trained = partition(grads, frozen)[0]
         if not inner:
@@ -142,11 +144,21 @@ class TrainStepContext:
         unapplied = {name: g for name, g in named(trained).items() if name not in self._applied}
         return grads, means, self._noting(state._replace(model_state=model_state), unapplied)
 
+    def _objective(self, params: Params) -> tuple[jax.Array, Params]:
+        """Repeats the latest `gradient` call at other parameters, with the same random numbers."""
+        if self._latest_call is None:
+            raise ValueError(
+                "This optimizer reruns the loss, so call ctx.gradient before ctx.apply."
+            )
+        state, batch, key, of = self._latest_call
+        again = self._gradients(state._replace(params=params), batch, key, of, None, False)
+        return again.means[of], again.grads
+
     def apply(
         self, state: TrainState, grads: Params, only: str | None = None, **extra: Any
     ) -> TrainState:
         params, opt_state = self._optimizers.update(
-            grads, state.opt_state, state.params, only, **extra
+            grads, state.opt_state, state.params, only, self._objective, extra
         )
         names = self._optimizers.trained_by(only)
         used = {name: grad for name, grad in named(grads).items() if name in names}

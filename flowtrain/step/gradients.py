@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._util.trees import combine, partition
+from .._util.trees import check_fits, combine, partition
 from ..model import losses
 from ..model.axis import AXIS, as_one_device
 from ..model.networks import Network
 from ..model.state import Batch, Params, TrainState, Tree, split_rows
 from .jaxprs import has_convolution
+
+_PER_EXAMPLE = " State with a row for each example belongs in init_extra, as a PerExample."
 
 
 class Slice(NamedTuple):
@@ -92,6 +94,7 @@ class Gradients:
             outputs, values, after = self.run_model(now, part, of)
             weights = jax.lax.psum(losses.weights(values), AXIS) if totals is None else totals
             shares = losses.shares(values, weights, parts * jax.lax.axis_size(AXIS))
+            check_fits("model's state", state.model_state, after, _PER_EXAMPLE)
             after = jax.tree.map(_sync_across_replicas, state.model_state, after)
             results = (only_arrays(outputs), values) if keep_results else None
             return shares[of] if scale is None else shares[of] * scale, (shares, after, results)
@@ -100,6 +103,7 @@ class Gradients:
             policy = jax.checkpoint_policies.dots_saveable if self.remat is True else self.remat
             objective = jax.checkpoint(objective, policy=policy)
         grads, rest = jax.grad(objective, has_aux=True)(trained)
+        grads = jax.tree.map(lambda g: g.conj(), grads)  # the way down, for a complex weight
         return Gradient(grads if scale is None else jax.tree.map(lambda g: g / scale, grads), *rest)
 
     def _with_zeros(self, grads: Params, params: Params) -> Params:
@@ -160,5 +164,6 @@ def _sync_across_replicas(before: Any, after: Any) -> Any:
         return before
     after = jax.lax.stop_gradient(jnp.asarray(after))
     if jnp.issubdtype(after.dtype, jnp.inexact):
-        return jax.lax.pmean(after, AXIS).astype(before.dtype)
+        # Dividing first, since the sum of large finite numbers may not be finite.
+        return jax.lax.psum(after / jax.lax.axis_size(AXIS), AXIS).astype(before.dtype)
     return jax.lax.all_gather(after, AXIS)[0]

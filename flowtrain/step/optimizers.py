@@ -10,6 +10,7 @@ from flowtrain._util.checks import choices
 
 from .._util.trees import matching, named, with_named
 from ..model.state import Params
+from .special_optimizers import Objective, check_supported, extra_arguments
 
 
 class Optimizers:
@@ -42,6 +43,7 @@ class Optimizers:
         states = {
             pattern: optimizer.init(params) for pattern, (optimizer, _) in self._parts.items()
         }
+        check_supported(states, params)
         return states if self._several else states[""]
 
     def trained_by(self, only: str | None) -> set[str]:
@@ -51,7 +53,13 @@ class Optimizers:
         }
 
     def update(
-        self, grads: Params, opt_state: Any, params: Params, only: str | None = None, **extra: Any
+        self,
+        grads: Params,
+        opt_state: Any,
+        params: Params,
+        only: str | None,
+        objective: Objective,
+        extra: dict[str, Any],
     ) -> tuple[Any, Any]:
         """Returns the new parameters and state. Parameters that are not trained are unchanged."""
         if only is not None and only not in self._parts:
@@ -61,7 +69,8 @@ class Optimizers:
         states, changes = dict(opt_state) if self._several else {"": opt_state}, {}
         for pattern, (optimizer, own) in self._parts.items():
             if only in (None, pattern):
-                updates, states[pattern] = optimizer.update(grads, states[pattern], params, **extra)
+                more = extra_arguments(states[pattern], params, grads, objective, extra)
+                updates, states[pattern] = optimizer.update(grads, states[pattern], params, **more)
                 new = named(optax.apply_updates(params, updates))
                 changes.update({name: new[name] for name in own})
         return with_named(params, changes), states if self._several else states[""]
@@ -79,5 +88,5 @@ def _restricted(optimizer: Any, params: Params, own: set[str]) -> Any:
             params, {n: "inner_own" if n in own else "other" for n in named(params)}
         )
         parts = {"inner_own": optimizer, "other": optax.set_to_zero()}
-        optimizer = optax.partition(parts, lambda _: labels)
+        optimizer = optax.partition(parts, lambda _: labels, mask_compatible_extra_args=True)
     return optax.with_extra_args_support(optimizer)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from .._util.classes import overrides
-from .._util.trees import combine, describe, named, typed_like
+from .._util.trees import check_fits, combine, describe, named, typed_like
 from ..model.axis import as_one_device
 from ..model.context import Step
 from ..model.desc import ModelDesc
@@ -121,6 +121,7 @@ class TrainStep:
     ) -> tuple[TrainState, dict[str, Any]]:
         """Returns the next state, without the frozen parameters, and the settings to log."""
         old, new = (split_frozen(state, self.gradients.frozen)[0] for state in (old, new))
+        check_fits("state", old._asdict(), new._asdict())
         new = jax.tree.map(typed_like, old, new)
         settings = hyperparams.logged_each_step(new.opt_state)
         if old.loss_scale is not None:
@@ -189,5 +190,6 @@ def _checked_extra(old: Tree, returned: Tree) -> Tree:
                 f"update_extra must return the whole extra state, shaped as init_extra made it, "
                 f"but {name!r} was {was} and is now {now}."
             )
+    check_fits("extra state", old, new)
     leaves = [typed_like(array, after[name]) for name, array in before.items()]
     return jax.tree.unflatten(jax.tree.structure(old), leaves)
