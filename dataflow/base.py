@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import copy
 import itertools
+import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +15,7 @@ import numpy as np
 
 from .core import datapoints
 from .core.chunk import Chunk
+from .core.columns import is_frame, named_columns, table_of
 from .core.keys import Indices, generator
 from .core.node import Context, Node, Stream, in_chunks
 from .core.origins import Items
@@ -71,8 +73,15 @@ class DataFlow:
 
 
 def _one_pass(node: Node, ctx: Context) -> Iterator[Any]:
-    with contextlib.closing(Pools()) as pools:
-        yield from node.rows(ctx._replace(pools=pools))
+    pools = Pools()
+    with (
+        contextlib.closing(pools),
+        contextlib.closing(node.rows(ctx._replace(pools=pools))) as rows,
+    ):
+        for row in rows:
+            if node.batched:
+                datapoints.check_batched(row)
+            yield row
 
 
 class Stage(DataFlow):
@@ -108,6 +117,15 @@ def node_of(ds: Any) -> Node:
 
 def indexable(items: Any, allow_none: bool = False) -> Table:
     """Wraps an object with `__len__` and `__getitem__` as a node. Its items are copied."""
+    if is_frame(items):
+        return table_of(named_columns(items))
+    if hasattr(items, "iloc"):  # a Series, whose [] goes by label and not by position
+        items = items.array
+    if hasattr(items, "tocsr"):
+        raise TypeError(
+            f"A sparse {type(items).__name__} is not a dataflow. To read its rows, name it: "
+            'DataFromArrays({"x": matrix}).'
+        )
     if isinstance(items, Mapping | str | bytes | type) or not (
         hasattr(items, "__len__") and hasattr(items, "__getitem__")
     ):
@@ -115,7 +133,8 @@ def indexable(items: Any, allow_none: bool = False) -> Table:
             f"Expected a DataFlow or an object with __len__ and __getitem__, but got a "
             f"{type(items).__name__}. Use DataFromArrays for a dict of arrays and "
             "DataFromGenerator for a function that yields datapoints. A DataFlow subclass "
-            "defines __iter__, or __len__ and __getitem__."
+            "defines __iter__, or __len__ and __getitem__. Items are read by "
+            "position, so make a list of a set or of a dict's values."
         )
 
     def load(indices: Indices) -> list[Any]:
@@ -129,7 +148,9 @@ def indexable(items: Any, allow_none: bool = False) -> Table:
             )
         return [datapoints.private_copy(row) for row in rows]
 
-    return Table(len(items), load, Items(items))
+    table = Table(len(items), load, Items(items))
+    table.endless = table.size == sys.maxsize  # how Grain's repeat() declares it
+    return table
 
 
 class UserStream(Stream):

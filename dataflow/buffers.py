@@ -16,6 +16,7 @@ from .core.datapoints import Field
 from .core.keys import Indices
 from .core.node import Context, Node
 from .core.primitives import Rearrange, shuffled
+from .core.values import as_array
 
 
 class LocallyShuffleData(Stage):
@@ -117,7 +118,7 @@ def _padded(
     point: Any, limits: list[int], pad: Mapping[Field, Any], mask: str | None
 ) -> tuple[int, Any]:
     """Returns the length of the datapoint's bucket, and the datapoint padded to that length."""
-    sequences = {key: np.asarray(datapoints.get_field(point, key)) for key in pad}
+    sequences = {key: _sequence(point, key) for key in pad}
     length = len(next(iter(sequences.values())))
     limit = limits[min(bisect.bisect_left(limits, length), len(limits) - 1)]
     changes: dict[Field, Any] = {}
@@ -128,6 +129,11 @@ def _padded(
                 f"longer length to {limits}, truncate it, or put the longest field first in pad."
             )
         dtype = sequence.dtype if sequence.size else None  # NumPy makes [] a float array
+        if dtype is not None and dtype.kind in "biu" and not _fits(pad[key], dtype):
+            raise ValueError(
+                f"Field {key!r} is {dtype}, which cannot hold the padding {pad[key]!r}. Choose "
+                "another value, or convert the field with MapData."
+            )
         changes[key] = np.full((limit, *sequence.shape[1:]), pad[key], dtype)
         changes[key][: len(sequence)] = sequence
     if mask is not None:
@@ -135,6 +141,21 @@ def _padded(
             raise TypeError("BucketByLength(mask=...) needs datapoints that are dicts.")
         changes[mask] = np.arange(limit) < length
     return limit, datapoints.with_fields(point, changes)
+
+
+def _sequence(point: Any, key: Field) -> Any:
+    value = datapoints.get_field(point, key)
+    if not (array := as_array((key,), value)).ndim:
+        raise TypeError(
+            f"Cannot pad field {key!r}: it is {'None' if value is None else type(value).__name__}. "
+            "Make it a list or an array with MapData."
+        )
+    return array
+
+
+def _fits(padding: Any, dtype: Any) -> bool:
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return all(low <= value <= high and value % 1 == 0 for value in np.ravel(padding).tolist())
 
 
 class _Cache(Node):

@@ -6,8 +6,9 @@ from typing import Any
 
 from .base import Stage, UserStream, node_of
 from .core.digests import digests, sample
-from .core.node import Context, Node, logger
+from .core.node import Context, Node
 from .core.origins import Classes, Files
+from .core.warn import logger
 
 _MOST_DIGESTED = 16  # sources; the others are known by their length
 

@@ -1,7 +1,7 @@
 """Sources that read image files."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,11 @@ from .base import Stage
 from .core.chunk import Chunk, Cursor
 from .core.decoding import MAX_PIXELS, EncodedImage, ImageError
 from .core.keys import Indices
-from .core.node import Context, Node, logger
+from .core.node import Context, Node
 from .core.origins import Classes, Files
 from .core.primitives import Table, shuffled
+from .core.values import as_array, as_numbers, in_order
+from .core.warn import logger
 
 StrPath = str | os.PathLike[str]
 _EXTENSIONS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
@@ -84,8 +86,14 @@ class ImageFromFile(Stage):
     ) -> None:
         if isinstance(paths, str | os.PathLike):
             raise TypeError("ImageFromFile takes a list of paths. For a folder, use ImageFolder.")
-        names = [os.path.abspath(path) for path in paths]
-        targets = None if labels is None else np.asarray(labels)
+        targets = None
+        if labels is not None:
+            if isinstance(paths, set | frozenset):
+                in_order("Paths with labels", paths)
+            targets = as_numbers(as_array(("label",), in_order("The labels", labels)))
+            if not targets.ndim:
+                raise TypeError(f"labels must be a list or an array, not {type(labels).__name__}.")
+        names = [os.path.abspath(path) for path in repeatable(paths)]
         if targets is not None and len(targets) != len(names):
             raise ValueError(
                 f"Got {len(names)} paths but {len(targets)} labels: give one for each."
@@ -170,6 +178,11 @@ class ImageFolder(ImageFromFile):
         )
 
 
+def repeatable(paths: Iterable[StrPath]) -> Iterable[StrPath]:
+    """Sorts a set of paths, whose own order changes from one launch to the next."""
+    return sorted(paths, key=os.fspath) if isinstance(paths, set | frozenset) else paths
+
+
 def _visible(name: str) -> bool:
     return not name.startswith(".") and name not in ("__MACOSX", "@eaDir")
 
@@ -194,7 +207,13 @@ def subfolders(root: Path) -> list[str]:
 def by_class(root: Path, classes: Sequence[str] | None) -> tuple[list[str], Any, list[str]]:
     """Returns the image paths under `root`, their labels, and the class names in label order."""
     present = subfolders(root)
-    numbers = {name: number for number, name in enumerate(present if classes is None else classes)}
+    if isinstance(classes, Mapping) and list(classes.values()) == list(range(len(classes))):
+        classes = list(classes)  # such as torchvision's class_to_idx
+    names = present if classes is None else list(in_order("The classes", classes))
+    numbers = {name: number for number, name in enumerate(names)}
+    if len(numbers) < len(names):
+        twice = next(name for number, name in enumerate(names) if numbers[name] != number)
+        raise ValueError(f"The classes have {twice!r} twice. Name each class once.")
     if unknown := [name for name in present if name not in numbers]:
         raise ValueError(f"{root} has folders that are not among the classes: {unknown[:5]}.")
     groups = [image_files(root / name) for name in present]

@@ -161,6 +161,15 @@ class Reader:
         return datapoints.batch_size(batch) < datapoints.batch_size(self.first_batch(True))
 
 
+def check_ends(ds: Any) -> None:
+    """Refuses validation data that is known to be endless, whichever stage makes it so."""
+    if node_of(ds).endless:
+        raise ValueError(
+            "The validation data repeats for ever. Remove RepeatedData(ds, -1), or limit it with "
+            "FixedSizeData."
+        )
+
+
 def _empty(training: bool, pass_num: int = 0) -> ValueError:
     what = "full batch, and training skips a short one" if training else "batch"
     return ValueError(

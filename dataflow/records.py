@@ -16,14 +16,24 @@ import msgpack
 import numpy as np
 
 from .base import Stage, node_of
+from .core import datapoints
 from .core.keys import Indices
 from .core.node import Context
 from .core.origins import Records
 from .core.pool import Pools
 from .core.primitives import Table, shuffled
-from .images import StrPath
+from .core.values import Path as FieldPath
+from .core.values import unwrapped
+from .images import StrPath, repeatable
 
 _ARRAY, _SCALAR, _TUPLE = 1, 2, 3
+
+
+def _storable(path: FieldPath, value: Any) -> Any:
+    """Converts the PIL images and masked arrays in a field, as batching would."""
+    if isinstance(value, list) and not set(map(type, value)) <= {int, float, str}:
+        return [datapoints.map_fields(_storable, item, path=path) for item in value]
+    return unwrapped(path, value)
 
 
 def _pack(value: Any) -> Any:
@@ -36,7 +46,8 @@ def _extension(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     array = np.asarray(value)
-    if array.dtype.kind == "O" and isinstance(value, np.ndarray):
+    array = array.astype(object) if array.dtype.kind == "T" else array  # its bytes are pointers
+    if array.dtype.kind == "O" and (array.ndim or isinstance(value, np.ndarray)):
         content: Any = array.ravel().tolist()
     elif array.dtype.kind not in "OV":
         content = array.tobytes()
@@ -69,7 +80,8 @@ def write_array_record(ds: Any, path: StrPath) -> int:
 
     Args:
         ds: The dataflow. Its first pass, with seed 0, is written. Fields may be numbers, strings,
-            bytes and NumPy arrays, or lists, tuples and dicts of those.
+            bytes and NumPy arrays, or lists, tuples and dicts of those. A PIL image is stored as
+            the array that `BatchData` would make of it.
         path: The file to create. Missing parent folders are created too.
 
     Returns:
@@ -94,7 +106,7 @@ def write_array_record(ds: Any, path: StrPath) -> int:
         writer = ArrayRecordWriter(str(partial), "group_size:1")
         with contextlib.closing(writer), contextlib.closing(Pools()) as pools:
             for point in node_of(ds).rows(Context(pools=pools)):
-                writer.write(_pack(point))
+                writer.write(_pack(datapoints.map_fields(_storable, point)))
                 count += 1
         partial.replace(target)
     finally:
@@ -129,7 +141,7 @@ class DataFromArrayRecord(Stage):
     ) -> None:
         from array_record.python.array_record_data_source import ArrayRecordDataSource
 
-        listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+        listed = [paths] if isinstance(paths, str | os.PathLike) else repeatable(paths)
         names = [str(Path(path).expanduser().resolve(strict=True)) for path in listed]
         for name in names:
             _check_readable(name)

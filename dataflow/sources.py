@@ -1,7 +1,7 @@
 """Sources: dataflows that read from arrays, lists, generators and other objects in memory."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,9 @@ from flowtrain._util import checks
 from .base import DataFlow, Stage, UserStream, indexable, node_of
 from .core import datapoints
 from .core.chunk import Chunk, Cursor
+from .core.columns import named_columns, table_of
 from .core.keys import Keys, generator
 from .core.node import Context, Node
-from .core.origins import Arrays
 from .core.primitives import Table, Transform, shuffled
 
 
@@ -25,7 +25,9 @@ class DataFromArrays(Stage):
 
     Args:
         arrays: A dict, list or tuple of arrays whose first axes have the same length. Each
-            datapoint has the same structure. Memory-mapped arrays stay on disk.
+            datapoint has the same structure. A DataFrame or a structured array counts as a dict of
+            its columns. Rows are read by position, whatever their pandas index. Memory maps and
+            arrays such as h5py's and Zarr's stay on disk, and a sparse matrix stays sparse.
         shuffle: Whether to shuffle the rows anew for each pass.
 
     Examples:
@@ -37,24 +39,14 @@ class DataFromArrays(Stage):
     """
 
     def __init__(self, arrays: Any, shuffle: bool = False) -> None:
+        arrays = named_columns(arrays) or arrays
         if not isinstance(arrays, Mapping | list | tuple) or not len(arrays):
             raise TypeError(
-                f"DataFromArrays takes a dict of arrays, but got {type(arrays).__name__}. "
+                f"DataFromArrays takes a dict of arrays or a DataFrame, but got "
+                f"{type(arrays).__name__}. "
                 'Name each array: DataFromArrays({"image": images, "label": labels}).'
             )
-        columns = datapoints.map_fields(lambda _, array: np.asarray(array), arrays)
-        shapes = {path: array.shape for path, array in datapoints.fields(columns).items()}
-        sizes = {shape[:1] for shape in shapes.values()}
-        if len(sizes) != 1 or () in sizes:
-            found = ", ".join(f"{datapoints.field_name(p)} is {s}" for p, s in shapes.items())
-            raise ValueError(f"The arrays must have one row for each example, but {found}.")
-        table = Table(
-            sizes.pop()[0],
-            lambda rows: datapoints.take(columns, rows),
-            Arrays(columns),
-            stacked=True,
-        )
-        super().__init__(shuffled(table, shuffle))
+        super().__init__(shuffled(table_of(arrays), shuffle))
 
 
 class DataFromList(Stage):
@@ -142,7 +134,8 @@ class _PerPass(Node):
         super().__init__()
         self.fn, self.first = fn, node_of(fn(0))
         self.finite, self.counted = self.first.finite, self.first.counted
-        self.parents, self.batched = [self.first], self.first.batched
+        self.batched, self.endless = self.first.batched, self.first.endless
+        self.parents = [self.first]
 
     def count(self, ctx: Context) -> int:
         return self.first.count(ctx)
@@ -213,6 +206,15 @@ class FakeData(Stage):
 
         def of(setting: Any, name: Any) -> Any:
             return setting[name] if isinstance(setting, Mapping | list) else setting
+
+        if not all(
+            isinstance(pair, Sized) and len(pair) == 2
+            for pair in (of(domain, name) for name in names)
+        ):
+            raise TypeError(
+                "FakeData's domain must be a tuple such as (0, 1), or a dict or list with one such "
+                f"tuple for each field, but it is {domain!r}."
+            )
 
         def draw(rng: np.random.Generator) -> Any:
             values = {

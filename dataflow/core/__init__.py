@@ -10,7 +10,10 @@ what lets any worker load any part of the data, and lets a run resume exactly.
 - `combinators`: nodes that combine several inputs or several passes.
 - `keys`: stateless random numbers and permutations.
 - `datapoints`: reading, copying and stacking the fields of datapoints.
+- `values` and `pixels`: turning a field's value, or a PIL image, into an array.
+- `columns`: reading the rows of arrays, wherever they lie.
 - `origins` and `digests`: what each source reads from, and how that is recognised later.
 - `pool` and `processes`: the threads and processes of `PrefetchData`.
 - `decoding`: reading image files.
+- `warn`: warnings that are logged once.
 """

@@ -23,6 +23,8 @@ class Combined(Stream):
     access, and `produce` for reading in order.
     """
 
+    for_ever = False  # whether the segments never run out
+
     def __init__(self, *parents: Node) -> None:
         super().__init__(*parents)
         self.indexed = all(parent.indexed and parent.finite for parent in parents)
@@ -63,7 +65,7 @@ class Combined(Stream):
             for chunk in node.read(inner, cursor, width):
                 cursor = cursor.after(chunk)
                 yield chunk, (number, tuple(cursor))
-            if not cursor.position and self.endless:
+            if not cursor.position and self.for_ever:
                 return  # the input is empty, so repeating it would loop for ever
             cursor = START
 
@@ -74,6 +76,7 @@ class Concat(Combined):
     def __init__(self, *parents: Node) -> None:
         super().__init__(*parents)
         self.shareable = all(parent.shareable for parent in parents)
+        self.endless = any(parent.endless for parent in parents)
 
     def count(self, ctx: Context) -> int:
         return sum(parent.count(ctx) for parent in self.parents)
@@ -97,7 +100,8 @@ class Repeat(Combined):
         super().__init__(parent)
         self.times, self.shareable = times, parent.shareable
         self.finite &= times is not None
-        self.endless |= times is None
+        self.for_ever = times is None
+        self.endless |= self.for_ever
 
     def count(self, ctx: Context) -> int:
         return (self.times or 0) * self.parents[0].count(ctx)

@@ -4,6 +4,7 @@ A datapoint is a dict, list or tuple of fields. Dicts and tuples nest; a list in
 is one field (token ids, say) and becomes an array.
 """
 
+import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,11 @@ import numpy as np
 
 from flowtrain._util.checks import choices
 
-Field = str | int
+from .values import NUMBERS, stacked
+from .values import Field as Field
+from .values import field_name as field_name
+
+_SINGLE_FIELDS = (str, bytes, os.PathLike, list, *NUMBERS)
 
 
 class Share(NamedTuple):
@@ -37,6 +42,10 @@ class Part:
 
     batch: Any
     size: int
+
+
+class Placeholder:
+    """Stands in a batch for a field that was left out. Like None, it has no batch axis."""
 
 
 def map_fields(fn: Callable[..., Any], *points: Any, path: tuple[Field, ...] = ()) -> Any:
@@ -72,10 +81,6 @@ def _check_alike(points: Sequence[Any], path: tuple[Field, ...], form: Callable[
                 f"Cannot batch {field_name(path)}: the fields are {expected} in one datapoint "
                 f"and {form(point)} in another. Give every datapoint the same fields."
             )
-
-
-def field_name(path: tuple[Field, ...]) -> str:
-    return f"field {'/'.join(map(str, path))!r}" if path else "the datapoints"
 
 
 def fields(point: Any) -> dict[tuple[Field, ...], Any]:
@@ -129,19 +134,19 @@ def stack(points: Sequence[Any]) -> Any:
 def _stack_field(path: tuple[Field, ...], *values: Any) -> Any:
     if isinstance(values[0], str | bytes):
         return np.array(values, dtype=object)
-    if type(values[0]).__module__ not in ("numpy", "builtins"):
-        values = tuple(map(np.asarray, values))
-    try:
-        return np.array(values)
-    except ValueError:
-        shapes = list(dict.fromkeys(np.shape(value) for value in values))
-        if len(shapes) < 2:
-            raise
-        raise ValueError(
-            f"Cannot batch {field_name(path)}: it has shape {shapes[0]} in one datapoint and "
-            f"{shapes[1]} in another. Resize or pad it first, use BucketByLength, or give "
-            "BatchData a collate function."
-        ) from None
+    return stacked(path, values)
+
+
+def check_batched(batch: Any) -> None:
+    """Refuses a batch of datapoints whose fields `stack` could not find, such as dataclasses."""
+    if isinstance(batch, np.ndarray) and batch.dtype == object and batch.ndim == 1 and batch.size:
+        point = batch[0]
+        if not (point is None or isinstance(point, _SINGLE_FIELDS) or hasattr(point, "dtype")):
+            raise TypeError(
+                f"Cannot batch datapoints of type {type(point).__name__}: a datapoint must be a "
+                "dict, list or tuple of fields. Convert it first, as in MapData(ds, vars) or "
+                "MapData(ds, dataclasses.asdict), or give BatchData a collate function."
+            )
 
 
 def unstack(batch: Any, size: int) -> list[Any]:
@@ -156,18 +161,28 @@ def take(batch: Any, index: Any) -> Any:
     return map_fields(lambda _, column: column[index], batch)
 
 
+def _length(value: Any) -> int | None:
+    shape = (len(value),) if isinstance(value, list) else np.shape(value)
+    return shape[0] if shape else None
+
+
 def batch_size(batch: Any) -> int:
     """The length of the leading axis, which all fields must share."""
     if isinstance(batch, Part):
         return batch.size
     sizes = {
-        path: len(value) if isinstance(value, list) or np.ndim(value) else None
+        path: _length(value)
         for path, value in fields(batch).items()
-        if value is not None
+        if value is not None and not isinstance(value, Placeholder)
     }
     common = Counter(sizes.values())
     if len(common) == 1 and (size := next(iter(common))) is not None:
         return size
+    if () in sizes and not isinstance(batch, _SINGLE_FIELDS) and not hasattr(batch, "dtype"):
+        raise TypeError(
+            f"A batch must be a dict, list or tuple of arrays, but it is a {type(batch).__name__}. "
+            "Convert it, as in MapData(ds, vars), and if it is one example, add BatchData."
+        )
     found = ", ".join(f"{field_name(path)}: {size or 'none'}" for path, size in sizes.items())
     raise ValueError(
         f"Expected a batch, whose fields share a leading axis, but the lengths are {found}. "

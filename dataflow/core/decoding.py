@@ -11,9 +11,12 @@ from numpy.typing import NDArray
 
 from flowtrain._util.checks import optional_import
 
+from .pixels import rgb
+
 MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 _ORIENTATION = 0x0112
+_BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339  # TIFF tags
 # libjpeg treats these as warnings and fills the rest of the image with grey. Here they are errors.
 _LOST_DATA = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
 
@@ -60,7 +63,8 @@ class EncodedImage:
         plain = image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L")
         # Reading a PNG's EXIF data may decode its pixels, so skip that for an oversized image.
         fits = image.width * image.height <= self._max_pixels
-        return plain, image.size[::-1], image.getexif().get(_ORIENTATION, 1) if fits else 1
+        may_turn = fits and image.format != "TIFF"  # Pillow turns a TIFF upright by itself
+        return plain, image.size[::-1], image.getexif().get(_ORIENTATION, 1) if may_turn else 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._data, self._name, self._max_pixels)
@@ -72,7 +76,7 @@ class EncodedImage:
         except (MemoryError, ImportError):
             raise
         except Exception as error:  # Pillow's decoders raise many kinds
-            unknown = type(error).__name__ == "UnidentifiedImageError"
+            unknown = isinstance(error, optional_import("PIL", "images").UnidentifiedImageError)
             reason = f"it is not one of {', '.join(_FORMATS)}" if unknown else error
             raise ImageError(f"Cannot read the image {self._name}: {reason}.") from error
 
@@ -98,10 +102,19 @@ class EncodedImage:
 
     def _with_pillow(self) -> Any:
         image = self._image
-        if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255
-            grey = (np.asarray(image) >> 8).astype(np.uint8)
-            return np.repeat(grey[..., None], 3, axis=2)
-        return np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
+        tags = image.tag_v2 if image.format == "TIFF" else {}
+        bits = tags.get(_BITS, (16,))[0]
+        if image.mode == "F" or bits > 16 or tags.get(_SAMPLE_FORMAT, (1,))[0] != 1:
+            raise ValueError(
+                "its pixels are floats, signed or 32-bit integers, so the file does not say which "
+                "values are black and white. Save it with 8 or 16 unsigned bits, or load and "
+                "scale it in a MapData"
+            )
+        if not image.mode.startswith("I"):
+            return rgb(image)
+        grey = (np.asarray(image) >> bits - 8).astype(np.uint8)  # Pillow would clip it at 255
+        grey = 255 - grey if tags.get(_PHOTOMETRIC) == 0 else grey  # "white is zero"
+        return np.repeat(grey[..., None], 3, axis=2)
 
 
 def _may_have_metadata(jpeg: bytes) -> bool:

@@ -1,7 +1,6 @@
 """`Node`, the interface that every source and stage implements."""
 
 import itertools
-import logging
 import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -13,8 +12,8 @@ from .chunk import START, Chunk, Cursor
 from .datapoints import Share
 from .keys import Indices, fold
 from .origins import Origin
+from .warn import logger
 
-logger = logging.getLogger("flowtrain.dataflow")
 WHOLE = Share()
 
 

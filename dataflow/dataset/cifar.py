@@ -75,6 +75,8 @@ class Cifar10(DataFromArrays):
 
     def _records(self, name: str, data: bytes) -> Any:
         """Parses one file into rows of label bytes followed by pixels, the binary format."""
+        if not data:
+            raise ValueError(f"{name} is empty")
         if name.endswith(".bin"):
             return np.frombuffer(data, np.uint8).reshape(-1, len(self._labels) + _PIXELS)
         batch = _InertUnpickler(io.BytesIO(data), encoding="bytes").load()

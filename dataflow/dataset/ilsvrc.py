@@ -65,37 +65,46 @@ class ILSVRC12(ImageFromFile):
         if split == "train" or subfolders(folder):
             paths, labels, self.classes = by_class(folder, known)
         else:
-            paths, truth = image_files(folder), _validation_synsets(root)
+            paths, (source, truth) = image_files(folder), _validation_synsets(root)
+            if not truth:
+                raise ValueError(f"{source} holds no labels. Replace it with a whole copy.")
             self.classes = known or sorted(set(truth.values()))
             numbers = {synset: number for number, synset in enumerate(self.classes)}
-            labels = np.array([_label(path, truth, numbers) for path in paths], np.int32)
+            labels = np.array([_label(path, source, truth, numbers) for path in paths], np.int32)
         self._classes = Classes(str(folder), tuple(self.classes))
         shuffle = split == "train" if shuffle is None else shuffle
         super().__init__(paths, shuffle, labels=labels, skip_damaged=skip_damaged)
 
 
-def _label(path: str, truth: dict[str, str], numbers: dict[str, int]) -> int:
+def _label(path: str, source: Path, truth: dict[str, str], numbers: dict[str, int]) -> int:
     if (synset := truth.get(Path(path).stem)) is None:
-        raise ValueError(f"{path} has no label. Expected a name like ILSVRC2012_val_00000001.JPEG.")
+        raise ValueError(
+            f"{path} has no label in {source}. Check that this is a whole copy, and that the "
+            "image has a name like ILSVRC2012_val_00000001.JPEG."
+        )
     if synset not in numbers:
         raise ValueError(f"{path} shows {synset}, for which the train folder has no subfolder.")
     return numbers[synset]
 
 
-def _validation_synsets(root: Path) -> dict[str, str]:
-    """The synset of each validation image, by its name without the extension."""
+def _validation_synsets(root: Path) -> tuple[Path, dict[str, str]]:
+    """The label file, and the synset of each validation image by its name's stem."""
     if (root / _SOLUTION).exists():
         with (root / _SOLUTION).open(encoding="utf-8-sig", newline="") as file:
             rows = [row for row in csv.reader(file) if len(row) > 1]
-        return {row[0]: match[0] for row in rows if (match := re.search(r"n\d{8}", row[1]))}
+        truths = {row[0]: match[0] for row in rows if (match := re.search(r"n\d{8}", row[1]))}
+        return root / _SOLUTION, truths
     if (root / _DEVKIT).is_dir():
         with (root / _DEVKIT / "data/meta.mat").open("rb") as meta:
-            return _from_devkit(meta, (root / _DEVKIT / _TRUTH).read_bytes())
-    if (root / f"{_DEVKIT}.tar.gz").exists():
-        with tarfile.open(root / f"{_DEVKIT}.tar.gz") as archive:
+            source = root / _DEVKIT / _TRUTH
+            return source, _from_devkit(meta, source.read_bytes())
+    if (source := root / f"{_DEVKIT}.tar.gz").exists():
+        if not tarfile.is_tarfile(source):
+            raise ValueError(f"{source} is empty or damaged. Replace it with a whole copy.")
+        with tarfile.open(source) as archive:
             truth = archive.extractfile(f"{_DEVKIT}/{_TRUTH}")
             numbers = truth.read() if truth else b""
-            return _from_devkit(archive.extractfile(f"{_DEVKIT}/data/meta.mat"), numbers)
+            return source, _from_devkit(archive.extractfile(f"{_DEVKIT}/data/meta.mat"), numbers)
     raise FileNotFoundError(
         f"The val folder is flat, so its labels are needed. Put {_DEVKIT}.tar.gz (packed or "
         f"unpacked) or {_SOLUTION} in {root}, or sort the images into one folder for each synset."

@@ -42,7 +42,13 @@ class Mnist(DataFromArrays):
     ) -> None:
         prefix = "train" if files.split_name(split, ("train", "test")) == "train" else "t10k"
         parts = {f"{prefix}-images": 3, f"{prefix}-labels": 1}
-        images, labels = map(_read_idx, self._paths(parts, dir), parts.values())
+        paths = self._paths(parts, dir)
+        images, labels = map(_read_idx, paths, parts.values())
+        if len(images) != len(labels):
+            raise ValueError(
+                f"{paths[1]} has {len(labels)} labels for the {len(images)} images in {paths[0]}. "
+                "Remove or replace the one that is incomplete."
+            )
         arrays = {"image": images[..., None], "label": labels.astype(np.int32)}
         super().__init__(arrays, split == "train" if shuffle is None else shuffle)
 

@@ -8,6 +8,7 @@ import numpy as np
 from flowtrain._util import checks
 
 from ..core.keys import Indices, Keys, generator, spread, uniform
+from ..core.values import as_array
 from .sample import Array, Sample, merge
 
 
@@ -128,7 +129,8 @@ class ImageAugmentor(Augmentor):
                 apply = self.apply_mask if is_mask else self.apply
                 if (result := apply(array[0], drawn)) is None:
                     raise TypeError(f"{type(self).__name__} returned None. Return the new image.")
-                return np.atleast_3d(result)[None]
+                new: Array = as_array(("image",), result, picture=not is_mask)
+                return np.atleast_3d(new)[None]
 
             return one.moved(pixels, lambda _, xy: np.asarray(self.apply_points(xy.copy(), drawn)))
 

@@ -42,6 +42,7 @@ def _each(array: Array, fn: Callable[[int, Array], Array]) -> Array:
     images = array if native else array.astype(np.float64)
     results = [np.atleast_3d(fn(index, image)) for index, image in enumerate(images)]
     stacked = results[0][None] if len(results) == 1 else np.stack(results)
+    stacked = stacked if native or array.dtype.kind == "f" else np.rint(stacked)
     return stacked.astype(array.dtype, copy=False)
 
 

@@ -12,6 +12,7 @@ from ..core.datapoints import Field
 from ..core.decoding import EncodedImage
 from ..core.keys import Keys, spread
 from ..core.primitives import Transform
+from ..core.values import as_array
 from .base import Augmentor, ImageAugmentor, as_list, run_all, subkeys
 from .resampling import GoogleNetRandomCropAndResize
 from .sample import Array, Ragged, Sample
@@ -31,7 +32,8 @@ class AugmentImageComponent(Stage):
         ds: The input dataflow.
         augmentors: The augmentors from `imgaug` to apply, in order.
         index: The field that holds the image: by default "image" in a dict, or 0 in a list or
-            tuple. The image is an (H, W, C) or (H, W) array, or the bytes of an image file.
+            tuple. The image is an (H, W, C) or (H, W) array, a PIL image, or the bytes of an image
+            file.
         masks: Fields that hold arrays of the image's height and width, such as segmentation labels.
             They are flipped, cropped, resized and rotated with the image, but their values are
             never blended or recoloured.
@@ -124,8 +126,10 @@ class _Recipe:
     def _augment(self, given: Columns, keys: Keys) -> Columns:
         image_key = next(iter(given))
         images = given[image_key]
-        if isinstance(images[0], bytes):
-            images = [EncodedImage(data, f"in field {image_key!r}") for data in images]
+        if not isinstance(images, np.ndarray) or images.ndim == 1:
+            images = [_opened(image_key, image) for image in images]
+            if len({isinstance(image, EncodedImage) for image in images}) > 1:
+                raise Ragged
         if isinstance(images[0], EncodedImage):
             crop = self.augmentors[0] if self.augmentors else None
             if isinstance(crop, GoogleNetRandomCropAndResize) and len(given) == 1:
@@ -135,7 +139,7 @@ class _Recipe:
                 raise Ragged
             images = images[0].decode()[None]
         planes = {image_key: images, **{key: given[key] for key in self.masks}}
-        stacks = {key: _stacked(key, column) for key, column in planes.items()}
+        stacks = {key: _stacked(key, column, key == image_key) for key, column in planes.items()}
         image, *masks = (s if s.ndim == 4 else s[..., None] for s in stacks.values())
         for key, mask in zip(self.masks, masks, strict=True):
             if mask.shape[1:3] != image.shape[1:3]:
@@ -150,9 +154,14 @@ class _Recipe:
         return new
 
 
-def _stacked(key: Field, column: Any) -> Array:
+def _opened(key: Field, image: Any) -> Any:
+    is_file = isinstance(image, bytes | bytearray)
+    return EncodedImage(bytes(image), f"in field {key!r}") if is_file else image
+
+
+def _stacked(key: Field, column: Any, picture: bool) -> Array:
     if not isinstance(column, np.ndarray) or column.dtype == object:
-        column = [np.asarray(image) for image in column]
+        column = [as_array((key,), image, picture) for image in column]
         if len({(image.shape, image.dtype) for image in column}) > 1:
             raise Ragged
         column = column[0][None] if len(column) == 1 else np.stack(column)
@@ -161,11 +170,11 @@ def _stacked(key: Field, column: Any) -> Array:
             f"Field {key!r} must be an image of shape (H, W, C) or (H, W), but it has shape "
             f"{column.shape[1:]}. Reshape it, or name the image's field with index=."
         )
-    return np.asarray(column)
+    return np.asarray(as_array((key,), column))
 
 
 def _points(key: Field, given: Any) -> Array:
-    xy = np.asarray(given)
+    xy: Array = as_array((key,), given)
     xy = xy.astype(xy.dtype if xy.dtype.kind == "f" else np.float32)
     if xy.size and xy.shape[-1:] != (2,):
         raise ValueError(f"Field {key!r} must hold (x, y) rows, but it has shape {xy.shape}.")

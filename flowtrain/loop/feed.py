@@ -9,6 +9,7 @@ import numpy as np
 
 from ..dataflow.core import datapoints
 from ..dataflow.core.pool import map_ahead
+from ..dataflow.core.values import is_text
 from ..dataflow.reader import Position, Reader
 from ..model.inputs import numeric_part
 from ..model.state import Batch
@@ -75,7 +76,9 @@ class Feed:
 
 def _shape(batch: Any) -> Any:
     """What the compiled step depends on."""
-    if type(batch) is dict and all(type(x) is np.ndarray for x in batch.values()):
+    if type(batch) is dict and all(
+        type(x) is np.ndarray and (not x.dtype.hasobject or is_text(x)) for x in batch.values()
+    ):
         return tuple([(name, x.shape, x.dtype) for name, x in batch.items()])
-    arrays = jax.tree.leaves(numeric_part(batch))
-    return datapoints.batch_size(batch), tuple((x.shape, x.dtype) for x in arrays)
+    arrays, structure = jax.tree.flatten(numeric_part(batch))
+    return datapoints.batch_size(batch), structure, tuple((x.shape, x.dtype) for x in arrays)

@@ -1,29 +1,133 @@
 """From a dataflow's batch to the model's inputs."""
 
+import numbers
 from typing import Any
 
 import numpy as np
 from jax.dtypes import canonicalize_dtype
 
 from ..dataflow.core import datapoints
+from ..dataflow.core.values import (
+    NUMBERS,
+    Path,
+    as_array,
+    field_name,
+    holds_numbers,
+    is_text,
+    stacked,
+)
+from ..dataflow.core.warn import warn_once
 from .desc import ModelDesc
 from .state import Batch
+from .unusable import Unusable
+
+_WIDE = frozenset(map(np.dtype, ["int64", "uint64"]))
+_READY = frozenset(map(np.dtype, "?bhiBHIefdFD"))
 
 
 def numeric_part(batch: Batch) -> Batch:
-    """The batch as arrays, with None for the fields that no device can hold, such as text."""
-    if type(batch) is dict and all(
-        type(x) is np.ndarray and x.dtype.kind in "biuf" for x in batch.values()
-    ):
-        return batch
+    """The batch as arrays, with None for the fields that hold no numbers, such as text.
 
-    def convert(_: Any, value: Any) -> Any:
-        array = value if hasattr(value, "sharding") else np.asarray(value)
-        return None if getattr(array.dtype, "kind", "") in ("O", "U", "S", "M", "m") else array
+    A field whose numbers cannot form an array is logged, and becomes an `Unusable`.
+    """
+    if type(batch) is dict:
+        for name, x in batch.items():
+            if type(x) is not np.ndarray:
+                break
+            if x.dtype not in _READY:
+                if x.dtype not in _WIDE:
+                    break
+                _check_width((name,), x)
+        else:
+            return batch
+    whole = batch.batch if isinstance(batch, datapoints.Part) else batch
+    datapoints.check_batched(whole)
+    return datapoints.map_fields(_numeric, whole)
 
-    return datapoints.map_fields(
-        convert, batch.batch if isinstance(batch, datapoints.Part) else batch
-    )
+
+def _numeric(path: Path, value: Any) -> Any:
+    if value is None or isinstance(value, Unusable) or hasattr(value, "sharding"):
+        return value
+    array = as_array(path, value)
+    if array.dtype.kind in "USTMm":
+        return None
+    if array.dtype.kind == "O":
+        return _from_objects(path, array)
+    if array.dtype.names:
+        return _unusable(path, "a structured array", "Give each of its columns its own field")
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype in _WIDE:
+        _check_width(path, array)
+    return array
+
+
+def _check_width(path: Path, array: Any) -> None:
+    """Warns of integers that JAX will wrap. Ids that the model never reads do no harm."""
+    if 0 <= np.bitwise_or.reduce(array, None) < 1 << 31:  # the usual case, in one quick pass
+        return
+    limits = np.iinfo(canonicalize_dtype(array.dtype))
+    if array.min() < limits.min or array.max() > limits.max:
+        warn_once(
+            f"The integers in {field_name(path)} do not fit in 32 bits, so the model sees them "
+            "wrapped around. If it reads them, subtract an offset or renumber them with MapData, "
+            "or set JAX_ENABLE_X64=1."
+        )
+
+
+def _from_objects(path: Path, objects: Any) -> Any:
+    """Converts an object array, as pandas gives for mixed columns and NumPy for missing values."""
+    if is_text(objects):
+        return None
+    items = objects.ravel().tolist()
+    if all(isinstance(item, NUMBERS) for item in items):
+        exact = (numbers.Integral, np.bool_, complex, np.complexfloating)
+        items = [x if isinstance(x, exact) else float(x) for x in items]  # such as a Decimal
+    elif not holds_numbers(objects):
+        if all(map(_is_missing, items)):
+            warn_once(
+                f"A whole batch has no values in {field_name(path)}, so the model gets None. If "
+                "it needs them, fill them in or drop those examples with MapData."
+            )
+        return None
+    else:
+        items = [as_array(path, item) for item in items]
+        if others := [x for x in items if x.dtype.kind in "OUSTMm"]:
+            return _unusable(path, *_fault(others))
+        if len({item.shape for item in items}) > 1:
+            return _unusable(
+                path, "an object array of several shapes", "Pad them, or use BucketByLength"
+            )
+    array = stacked(path, items)
+    if array.dtype == object:
+        what = "an object array of integers that fit neither 32 bits nor 64"
+        return _unusable(path, what, "Renumber them with MapData")
+    return _numeric(path, array.reshape(objects.shape + array.shape[1:]))
+
+
+def _is_missing(item: Any) -> bool:
+    """True for None, NaN and pandas' NA, which answers any comparison with itself."""
+    return item is None or isinstance(item, float) or (item != item) is item
+
+
+def _fault(arrays: list[Any]) -> tuple[str, str]:
+    """Names what is not a number in a field of numbers, and gives the fix."""
+    items = [item for array in arrays for item in array.ravel().tolist()]
+    odd = next((item for item in items if not isinstance(item, NUMBERS)), 0)
+    if odd is None or isinstance(odd, str | bytes) or not holds_numbers(odd):
+        what = "text" if isinstance(odd, str | bytes) else type(odd).__name__
+        return (
+            f"an object array that mixes numbers with {'None' if odd is None else what}",
+            "Fill in the missing values, or drop those examples, with MapData",
+        )
+    fix = "their toarray()" if hasattr(odd, "toarray") else "an array, or a dict of arrays,"
+    return f"an object array of {type(odd).__name__}", f"Replace them by {fix} with MapData"
+
+
+def _unusable(path: Path, what: str, fix: str) -> Unusable:
+    problem = f"The model cannot read {field_name(path)}: it is {what}. {fix}."
+    warn_once(problem)
+    return Unusable(problem)
 
 
 def check_inputs(model: ModelDesc, batch: Batch, allow_missing: bool = False) -> None:
@@ -36,9 +140,9 @@ def check_inputs(model: ModelDesc, batch: Batch, allow_missing: bool = False) ->
         declared = dict(zip(keys, declared, strict=False))
     found = datapoints.fields(arrays)
     for path, spec in datapoints.fields(declared).items():
-        name, array = datapoints.field_name(path), found.get(path)
+        name, array = field_name(path), found.get(path)
         if array is None and not allow_missing:
-            present = ", ".join(datapoints.field_name(p) for p in found)
+            present = ", ".join(field_name(p) for p in found)
             raise ValueError(f"inputs() declares {name}, but the batch has only {present}.")
         if array is not None and not _matches(spec, array):
             raise ValueError(

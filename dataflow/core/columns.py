@@ -1,0 +1,116 @@
+"""Sources of columns: arrays in memory, arrays on disk, sparse matrices and DataFrames."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+import numpy as np
+
+from . import datapoints
+from .keys import Indices
+from .origins import Arrays
+from .primitives import Table
+from .values import Path, as_array, as_numbers, field_name, in_order
+
+
+def named_columns(table: Any) -> dict[Any, Any] | None:
+    """The columns of a DataFrame or of a structured array, by name. None for anything else."""
+    if isinstance(table, np.ndarray) and table.dtype.names:
+        return {name: table[name] for name in table.dtype.names}
+    if not is_frame(table):
+        return None
+    if repeated := table.columns[table.columns.duplicated()].tolist():
+        raise ValueError(f"The DataFrame has several columns named {repeated[0]!r}. Rename them.")
+    return dict(table.items())
+
+
+def is_frame(value: Any) -> bool:
+    return hasattr(value, "iloc") and hasattr(value, "columns")
+
+
+def table_of(arrays: Any) -> Table:
+    """The node that reads the rows of a dict, list or tuple of columns."""
+    columns = datapoints.map_fields(_column, arrays)
+    shapes = {path: array.shape for path, array in datapoints.fields(columns).items()}
+    sizes = {shape[:1] for shape in shapes.values()}
+    if len(sizes) != 1 or () in sizes:
+        found = ", ".join(f"{field_name(path)} is {shape}" for path, shape in shapes.items())
+        raise ValueError(f"The arrays must have one row for each example, but {found}.")
+    return Table(
+        sizes.pop()[0], lambda rows: datapoints.take(columns, rows), Arrays(columns), stacked=True
+    )
+
+
+def _column(path: Path, array: Any) -> Any:
+    """Returns an object with `shape` and `dtype` that gives a new array for an array of rows."""
+    in_order(f"The rows of {field_name(path)}", array)
+    if hasattr(array, "tocsr"):
+        return _Sparse(array)
+    h5py = sys.modules.get("h5py")  # whoever has one of its datasets has imported it
+    if h5py and isinstance(array, h5py.Dataset) and os.path.isfile(array.file.filename):
+        return _InHdf5(path, array)
+    return _OnDisk(path, array) if _is_on_disk(array) else as_numbers(as_array(path, array))
+
+
+def _is_on_disk(array: Any) -> bool:
+    """Whether it is sliced as an array is, but does not offer its memory as arrays in memory do."""
+    sliced = hasattr(array, "__getitem__") and hasattr(array, "shape")
+    in_memory = any(
+        hasattr(array, name) for name in ("__array_interface__", "__dlpack__", "iloc", "to_numpy")
+    )
+    return (
+        sliced
+        and isinstance(getattr(array, "dtype", None), np.dtype)
+        and (not in_memory or bool(getattr(array, "chunks", None)))
+    )
+
+
+class _Sparse:
+    """A SciPy sparse matrix, of which only the rows that are read become dense."""
+
+    def __init__(self, matrix: Any) -> None:
+        self._matrix, self.shape, self.dtype = matrix.tocsr(), matrix.shape, matrix.dtype
+
+    def __getitem__(self, rows: Indices) -> Any:
+        return self._matrix[rows].toarray()
+
+
+class _OnDisk:
+    """An array that is read only in slices, the one kind of index that every format supports."""
+
+    def __init__(self, path: Path, array: Any) -> None:
+        self._path, self._array = path, array
+        self.shape, self.dtype = tuple(array.shape), array.dtype
+
+    def _opened(self) -> Any:
+        return self._array
+
+    def __getitem__(self, rows: Indices) -> Any:
+        array = self._opened()
+        wanted, order = np.unique(rows, return_inverse=True)
+        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
+        spans = [(int(run[0]), int(run[-1]) + 1) for run in runs if len(run)] or [(0, 0)]
+        parts = [as_array(self._path, array[start:stop]) for start, stop in spans]
+        return np.concatenate(parts)[order]
+
+
+class _InHdf5(_OnDisk):
+    """An h5py dataset. Its file is opened again if it was closed, and in a worker process."""
+
+    def __init__(self, path: Path, dataset: Any) -> None:
+        super().__init__(path, dataset)
+        self._file, self._name = os.path.abspath(dataset.file.filename), dataset.name
+        self._locking: bool | None = None
+
+    def _opened(self) -> Any:
+        if not self._array:  # h5py's test of whether it is open
+            file = importlib.import_module("h5py").File(self._file, "r", locking=self._locking)
+            self._array = file[self._name]
+        return self._array
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._array:
+            self._array.file.flush()
+        # The parent process may hold the file's lock, if it opened the file for writing.
+        return {**vars(self), "_array": None, "_locking": False}

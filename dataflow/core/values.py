@@ -1,0 +1,157 @@
+"""From the values that people put in a field to NumPy arrays, with no number lost on the way.
+
+`np.asarray` alone would drop a mask or a palette, and would turn numbers among text into text.
+"""
+
+import dataclasses
+import numbers
+from collections.abc import Collection, Mapping, Sequence
+from types import NoneType
+from typing import Any
+
+import numpy as np
+
+from .pixels import is_image, pixels
+from .warn import warn_once
+
+Field = str | int
+Path = tuple[Field, ...]
+NUMBERS = (numbers.Number, np.bool_)
+_PLAIN = frozenset(
+    [np.ndarray, np.memmap, int, float, bool, str, NoneType, *np.sctypeDict.values()]
+)
+
+
+def field_name(path: Path) -> str:
+    return f"field {'/'.join(map(str, path))!r}" if path else "the datapoints"
+
+
+def as_array(path: Path, value: Any, picture: bool | None = None) -> Any:
+    """Converts a field's value by position. What is not a block of numbers stays as objects.
+
+    `picture` says whether a PIL image is a picture or a mask. By default, the field's name decides.
+    """
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, list | tuple):
+        return stacked(path, value, picture)
+    array = np.asarray(unwrapped(path, value, picture))
+    if array.dtype.kind == "f" and getattr(getattr(value, "dtype", None), "kind", "f") in "iu":
+        warn_once(
+            f"Values are missing in {field_name(path)}, so its {value.dtype} integers become "
+            "floats, with NaN in the gaps. To keep integers, use fillna or dropna first."
+        )
+    return array
+
+
+def unwrapped(path: Path, value: Any, picture: bool | None = None) -> Any:
+    """Converts a PIL image or a masked array, which NumPy would misread. Returns others as is."""
+    if is_image(value):
+        named = True if path in ((), (0,)) or path[-1] == "image" else None
+        return pixels(value, field_name(path), named if picture is None else picture)
+    if isinstance(value, np.ma.MaskedArray):
+        if np.ma.flatten_mask(value.mask).any() if value.dtype.names else value.mask.any():
+            raise ValueError(
+                f"There are masked values in {field_name(path)}, and a batch has no mask, so the "
+                "model would read the numbers under it. Use array.filled(value), and if the "
+                "model needs the mask, put np.ma.getmaskarray(array) in another field."
+            )
+        return value.data
+    return value
+
+
+def stacked(path: Path, values: Sequence[Any], picture: bool | None = None) -> Any:
+    """Stacks one field's values along a new first axis."""
+    kinds = set(map(type, values))
+    # A nested list is judged by its first item, since looking at every token would be slow.
+    plain = kinds <= _PLAIN or (kinds == {list} and all(map(_starts_plain, values)))
+    if not plain:
+        values = [x if type(x) in _PLAIN else _converted(path, x, picture) for x in values]
+    try:
+        array = np.array(values)
+    except ValueError:
+        _explain_shapes(path, values)
+        raise
+    if array.dtype.kind in "US" and kinds != {str}:
+        objects = np.array(values, dtype=object)
+        return objects if holds_numbers(objects) else array
+    if array.dtype.kind == "f" and kinds == {int}:  # NumPy's way to hold both 2**63 and -1
+        return np.array(values, dtype=object)
+    return array
+
+
+def _converted(path: Path, value: Any, picture: bool | None) -> Any:
+    array = as_array(path, value, picture)
+    return array[()] if array.dtype == object and not array.ndim else array
+
+
+def _starts_plain(values: list[Any]) -> bool:
+    if values and type(values[0]) is list:
+        return _starts_plain(values[0])
+    return not values or type(values[0]) in _PLAIN
+
+
+def _explain_shapes(path: Path, values: Sequence[Any]) -> None:
+    if any(value is None for value in values):
+        raise ValueError(
+            f"Cannot batch {field_name(path)}: it is an array in one datapoint and None in "
+            "another. Fill in the missing value, or drop that datapoint, with MapData."
+        ) from None
+    shapes = list(dict.fromkeys(as_array(path, value).shape for value in values))
+    if len(shapes) == 2 and max(shapes) == (*min(shapes), 3) and len(min(shapes)) == 2:
+        raise ValueError(
+            f"Cannot batch {field_name(path)}: it has the shapes {min(shapes)} and {max(shapes)}. "
+            "If these are grey and colour images, call image.convert('RGB') in a MapData."
+        ) from None
+    if len(shapes) > 1:
+        raise ValueError(
+            f"Cannot batch {field_name(path)}: it has shape {shapes[0]} in one datapoint and "
+            f"{shapes[1]} in another. Resize or pad it first, use BucketByLength, or give "
+            "BatchData a collate function."
+        ) from None
+
+
+def as_numbers(array: Any) -> Any:
+    """Gives a numeric dtype to an object array whose items are all numbers. Others stay."""
+    if array.dtype != object:
+        return array
+    items = array.ravel().tolist()
+    if not items or not all(issubclass(kind, NUMBERS) for kind in set(map(type, items))):
+        return array
+    numeric = np.array(items).reshape(array.shape)
+    whole = all(isinstance(item, numbers.Integral) for item in items)
+    return array if whole and numeric.dtype.kind == "f" else numeric
+
+
+def is_text(objects: Any) -> bool:
+    """Whether an object array holds only strings and bytes."""
+    return set(map(type, objects.ravel().tolist())) <= {str, bytes}
+
+
+def holds_numbers(value: Any, depth: int = 4) -> bool:
+    """Whether there is a number in `value`. NaN does not count, as pandas marks lost text so."""
+    if isinstance(value, NUMBERS):
+        return bool(value == value)
+    if isinstance(value, str | bytes | type) or not depth:
+        return False
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        inside: Any = value.flat
+    elif hasattr(value, "dtype") or is_image(value):
+        return getattr(getattr(value, "dtype", None), "kind", "f") in "biufcV"
+    elif isinstance(value, Collection):
+        inside = value.values() if isinstance(value, Mapping) else value
+    elif dataclasses.is_dataclass(value):
+        inside = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    else:
+        inside = [x for name, x in getattr(value, "__dict__", {}).items() if name[0] != "_"]
+    return any(holds_numbers(item, depth - 1) for item in inside)
+
+
+def in_order(name: str, values: Any) -> Any:
+    """Returns `values`, unless they are a set or a dict, which cannot be read by position."""
+    if isinstance(values, set | frozenset | Mapping):
+        raise TypeError(
+            f"{name} are read by position, so they cannot be a {type(values).__name__}. "
+            "Pass a list in the order that you mean."
+        )
+    return values

@@ -1,0 +1,317 @@
+"""Numbers reach the model as they were meant, or a message names the field."""
+
+import dataclasses
+import decimal
+import logging
+import uuid
+from pathlib import Path
+
+import grain
+import h5py
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+
+from flowtrain import ParamRestore, Predictor
+from flowtrain.callbacks import InferenceRunner, ScalarStats
+from flowtrain.dataflow import (
+    BatchData,
+    BucketByLength,
+    ConcatData,
+    DataFromArrayRecord,
+    DataFromArrays,
+    DataFromList,
+    DataFromPasses,
+    FakeData,
+    FixedSizeData,
+    JoinData,
+    MapData,
+    PrefetchData,
+    RandomChooseData,
+    RepeatedData,
+    write_array_record,
+)
+from flowtrain.dataflow.identity import differences, fingerprint
+from flowtrain.dataflow.reader import check_ends
+from flowtrain.model.inputs import numeric_part
+from tests.helpers import arrays, first_weights, linear, trained
+
+
+@dataclasses.dataclass
+class Example:
+    x: float
+
+
+@pytest.fixture
+def logged():
+    messages, logger = [], logging.getLogger("flowtrain")
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger.addHandler(handler)
+    yield messages
+    logger.removeHandler(handler)
+
+
+def batch_of(ds):
+    return next(iter(BatchData(ds, 1000)))
+
+
+def seen(values):
+    """What the model gets for a field with these values."""
+    return numeric_part(batch_of([{"f": value} for value in values]))["f"]
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ([1.0, None], "None"),
+        ([None, 1.0], "None"),
+        ([[1, 2], [3, None]], "None"),
+        ([1.0, "n/a"], "text"),
+        (["n/a", 1.0], "text"),
+        ([[1, "a"], [2, "b"]], "text"),
+        ([1, pd.NA], "NAType"),
+        ([{1, 2}, {3, 4}], "set"),
+        ([Example(1), Example(2)], "Example"),
+        ([[{"a": 1}], [{"a": 2}]], "dict"),
+        ([scipy.sparse.eye(1, 3, format="csr")] * 2, "toarray"),
+        ([2**70, 1], "32 bits"),
+        ([2**63, -1], "32 bits"),
+        (np.zeros(2, "i4,f4"), "structured"),
+    ],
+)
+def test_numbers_that_form_no_array_are_logged_and_cannot_be_read(values, cause, logged):
+    field = seen(values)
+    assert jax.eval_shape(lambda batch: batch["x"], {"x": 1.0, "f": field}).shape == ()
+    with pytest.raises(ValueError, match=f"'f'.*{cause}"):
+        jax.eval_shape(lambda x, f: x * f, 1.0, field)
+    seen(values)
+    assert len(logged) == 1
+    assert "'f'" in logged[0]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, f: f @ x,
+        lambda x, f: x == f,
+        lambda x, f: f == 0,
+        lambda x, f: f != 0,
+        lambda x, f: x[f],
+        lambda x, f: f[:, None],
+        lambda x, f: f.astype(float),
+        lambda x, f: jnp.asarray(f),
+        lambda x, f: jnp.mean(f),
+        lambda x, f: jnp.where(f, x, 0),
+        lambda x, f: jnp.stack([x, f]),
+        lambda x, f: jax.nn.one_hot(f, 3),
+    ],
+)
+def test_any_use_names_the_field(use):
+    with pytest.raises((ValueError, TypeError), match=r"'f'.*None"):
+        jax.eval_shape(use, np.ones(2), seen([1, None]))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [["a", None], ["a", np.nan], [Path("a")] * 2, [uuid.UUID(int=1)], [np.datetime64("2020")]],
+)
+def test_fields_without_numbers_are_none(values, logged):
+    assert seen(values) is None
+    assert not logged
+
+
+@pytest.mark.parametrize("values", [[None, None], [pd.NA, pd.NA], [None, np.nan]])
+def test_a_batch_of_missing_values_is_logged(values, logged):
+    assert seen(values) is None
+    assert "'f'" in logged[0]
+
+
+def test_one_missing_value_stops_only_a_model_that_reads_it():
+    def data(fault):
+        rows = [{**row, "weight": 1.0} for row in DataFromArrays(arrays())]
+        rows[40]["weight"] = fault
+        return BatchData(rows, 16)
+
+    with_gap, whole = (trained(dataflow=data(x), log_dir=str(x)) for x in (None, 1.0))
+    np.testing.assert_array_equal(with_gap.params["w"], whole.params["w"])
+    model = linear(lambda outputs, batch, ctx: {"loss": outputs["logits"][:, 0] * batch["weight"]})
+    with pytest.raises(ValueError, match=r"'weight'.*None"):
+        trained(model=model, dataflow=data(None))
+
+
+def test_wide_integers_are_logged_if_and_only_if_jax_changes_them(logged):
+    rng = np.random.default_rng(0)
+    edges = [0, -1, 2**31 - 1, 2**31, -(2**31), -(2**31) - 1, 2**32 - 1, 2**32, 2**62]
+    for number in range(60):
+        values = rng.choice(edges, 2)
+        values = abs(values).astype(np.uint64) if number % 2 else values
+        logged.clear()
+        batch = {f"f{number}": values}
+        numeric_part(batch if number % 3 else {"nested": batch})
+        assert bool(logged) == (jax.device_put(values).tolist() != values.tolist())
+
+
+def test_wide_integers_are_logged_once_in_each_run_and_in_prediction(logged):
+    def data(name):
+        return BatchData(DataFromArrays({**arrays(), name: (np.arange(64) // 48) << 40}), 16)
+
+    for run in "ab":
+        trained(InferenceRunner(data("key"), ScalarStats()), dataflow=data("stamp"), log_dir=run)
+        log = Path(run, "log.log").read_text()
+        assert [log.count(f"'{name}' do not fit in 32 bits") for name in ("stamp", "key")] == [1, 1]
+    list(Predictor(linear(), ParamRestore(first_weights())).map(data("user")))
+    assert "'user'" in logged[-1]
+
+
+def test_object_arrays_of_numbers_are_numbers():
+    frame = pd.DataFrame({"a": [0.5, 2], "b": [True, False], "c": pd.array([3, 4], "Int64")})
+    columns = {
+        "frame": frame,
+        "vectors": pd.Series([np.array([1, 2]), [3, 4]]),
+        "prices": [decimal.Decimal("1.5"), decimal.Decimal(2)],
+        "swapped": np.array([1, 2], ">f4"),
+    }
+    for batch in (batch_of(DataFromArrays(columns)), columns):
+        assert jax.tree.map(lambda x: x.tolist(), jax.device_put(numeric_part(batch))) == {
+            "frame": [[0.5, 1, 3], [2, 0, 4]],
+            "vectors": [[1, 2], [3, 4]],
+            "prices": [1.5, 2],
+            "swapped": [1, 2],
+        }
+    with pytest.raises(ValueError, match=r"'f'.*several shapes"):
+        numeric_part({"f": pd.Series([[1], [2, 3]])})["f"] + 1
+
+
+def test_pandas_is_read_by_position():
+    rng = np.random.default_rng(0)
+    values = rng.integers(100, size=20).tolist()
+    frame = pd.DataFrame({"y": values, "name": list(map(str, values))}, rng.permutation(20))
+    for ds in (frame, DataFromList(frame), DataFromArrays(frame), DataFromArrays({**frame})):
+        batch = batch_of(ds)
+        assert batch["y"].tolist() == list(map(int, batch["name"])) == values
+    for column in (frame["y"], frame["y"].astype("Int64"), frame["y"].astype("category")):
+        assert batch_of(column).tolist() == batch_of(DataFromArrays([column]))[0].tolist() == values
+    assert batch_of(DataFromArrays(frame.to_records()))["y"].tolist() == values
+    with pytest.raises(ValueError, match="several columns named 'y'"):
+        DataFromArrays(frame[["y", "y"]])
+
+
+def test_missing_values_can_be_mended_by_a_stage(logged):
+    ds = DataFromArrays({"a": [1.5, None], "b": pd.array([None, 2], "Int64")})
+    assert "'b'" in logged[0]
+    assert "NaN" in logged[0]
+    batch = batch_of(MapData(ds, lambda p: [p["a"] or 0.0, np.nan_to_num(p["b"])]))
+    assert np.array(batch).tolist() == [[1.5, 0], [0, 2]]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: batch_of(DataFromArrays({"f": x}))["f"],
+        lambda x: seen(x),
+        lambda x: seen([x])[0],
+        lambda x: seen([[x]])[0, 0],
+        lambda x: numeric_part({"f": x})["f"],
+        lambda x: next(iter(BucketByLength([{"f": x}], 1, [2], pad={"f": 0})))["f"][0],
+        lambda x: (
+            write_array_record([{"f": x}], name := f"{x.count()}.records")
+            and batch_of(DataFromArrayRecord(name))["f"][0]
+        ),
+    ],
+)
+def test_a_mask_is_never_dropped(use):
+    assert use(np.ma.masked_equal([1, 2], -99)).tolist() == [1, 2]
+    with pytest.raises(ValueError, match="masked values in field 'f'"):
+        use(np.ma.masked_equal([1, -99], -99))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: DataFromArrays({"f": {1, 2}}), "'f'.*position.*set"),
+        (lambda: DataFromArrays({"f": [[1], [2, 3]]}), "'f'.*shape"),
+        (lambda: DataFromList({1: "a", 0: "b"}), "dict.*position"),
+        (lambda: DataFromList(scipy.sparse.eye(2)), "sparse.*DataFromArrays"),
+        (lambda: seen([np.ones(2), None]), "'f'.*None"),
+        (lambda: batch_of([Example(1)]), "type Example.*asdict"),
+        (lambda: batch_of([{1, 2}]), "type set"),
+        (lambda: trained(dataflow=BatchData([Example(1)] * 4, 2)), "type Example"),
+        (lambda: trained(dataflow=[Example(np.ones(4))]), "it is a Example"),
+        (lambda: list(BucketByLength([[np.uint8([1])]], 1, [2], pad={0: -100})), "uint8.*-100"),
+        (lambda: list(BucketByLength([{"f": None}], 1, [2], pad={"f": 0})), "'f'.*None"),
+        (lambda: FakeData([[2], [2]], domain=[0, 1]), r"tuple such as \(0, 1\)"),
+    ],
+)
+def test_mistakes_are_named(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()
+
+
+def test_a_stage_may_still_collate_a_batch_of_objects():
+    ds = MapData(BatchData([Example(1), Example(2)], 2), lambda batch: [one.x for one in batch])
+    assert list(ds) == [[1, 2]]
+
+
+class Sliced:
+    """An array that can only be sliced, and counts the rows that are read."""
+
+    def __init__(self, array):
+        self.array, self.shape, self.dtype, self.read = array, array.shape, array.dtype, 0
+
+    def __getitem__(self, rows):
+        self.read += rows.stop - rows.start
+        return self.array[rows]
+
+
+def test_arrays_on_disk_give_the_batches_of_arrays_in_memory(tmp_path):
+    x = np.random.default_rng(0).integers(3, size=(200, 3))
+
+    def ds(array):
+        return BatchData(FixedSizeData(DataFromArrays({"x": array}, shuffle=True), 300), 30)
+
+    def read(ds):
+        return [batch["x"].tolist() for batch in ds]
+
+    expected, sliced = read(ds(x)), Sliced(x)
+    next(iter(ds(sliced)))
+    assert sliced.read == 30
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        stored = file.create_dataset("x", data=x)
+        for array in (sliced, stored, scipy.sparse.coo_matrix(x), jnp.asarray(x, int)):
+            assert read(ds(array)) == expected
+        assert not differences(fingerprint(ds(x)), fingerprint(ds(stored)))
+        assert read(PrefetchData(ds(stored), workers=1, processes=True)) == expected
+        outlives_the_file = ds(stored)
+    assert read(outlives_the_file) == expected
+
+
+def test_endless_data_is_known_at_any_depth():
+    stages = [
+        (lambda ds: ConcatData([[], [[1]], ds]), None),
+        (lambda ds: JoinData([ds, ds]), None),
+        (lambda ds: MapData(ds, list), None),
+        (lambda ds: DataFromPasses(lambda _: ds), None),
+        (lambda ds: RepeatedData(ds, 2), None),
+        (lambda ds: RepeatedData(ds, -1), True),
+        (lambda ds: FixedSizeData(ds, 2), False),
+        (lambda ds: JoinData([ds, [[1]]]), False),
+        (lambda ds: RandomChooseData([(ds, 1)], size=2), False),
+    ]
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        ds, endless = [[0]], False
+        for number in rng.integers(len(stages), size=4):
+            stage, makes = stages[number]
+            ds, endless = stage(ds), endless if makes is None else makes
+        assert (len(list(zip(range(99), ds, strict=False))) == 99) == endless
+        if endless:
+            with pytest.raises(ValueError, match="for ever"):
+                check_ends(ds)
+        else:
+            check_ends(ds)
+    with pytest.raises(ValueError, match="for ever"):
+        check_ends(BatchData(grain.MapDataset.range(3).repeat(), 2))
