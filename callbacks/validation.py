@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from flowtrain.dataflow.reader import check_ends
+
 from .base import Callback, Inferencer
 from .watching import stat_names
 
@@ -35,6 +37,7 @@ class InferenceRunner(Callback):
         *,
         averaged: bool = True,
     ) -> None:
+        check_ends(ds)
         self.state_key = f"{self.state_key}({prefix})" if prefix else self.state_key
         self._ds, self._inferencers = ds, inferencers
         self._options: dict[str, Any] = {"prefix": prefix, "fn": fn, "averaged": averaged}
@@ -49,13 +52,18 @@ class InferenceRunner(Callback):
             tried = self._evaluate(trial=True)
             declared = [name for one in listed if one.provides for name in stat_names(one.provides)]
             self._names, self._tried_by = list(dict.fromkeys([*tried, *declared])), self.trainer
-        for runner in (self, *_runners(self.trainer.config.callbacks)):
-            runner._choose_names(self.trainer)  # those set up before this one may collide with it
+        self.provides, self._shared = self._names, set()
+        for other in _runners(self.trainer.config.callbacks):
+            self._share_names(other)
 
-    def _choose_names(self, trainer: Any) -> None:
-        runners = [one for one in _runners(trainer.config.callbacks) if one._tried_by is trainer]
-        self._shared = {name for one in runners if one is not self for name in one._names}
-        self.provides = [self._logged_as(name) for name in self._names]
+    def _share_names(self, other: "InferenceRunner") -> None:
+        """Of two runners, the one that is set up later finds the names that both must prefix."""
+        if other is not self and other._tried_by is self.trainer:
+            both = set(self._names) & set(other._names)
+            self._shared |= both
+            other._shared |= both
+            self.provides = list(map(self._logged_as, self._names))
+            other.provides = list(map(other._logged_as, other._names))
 
     def _logged_as(self, name: str) -> str:
         prefix = self._options["prefix"]

@@ -105,6 +105,8 @@ class EncodedImage:
         tags = image.tag_v2 if image.format == "TIFF" else {}
         bits = tags.get(_BITS, (16,))[0]
         if image.mode == "F" or bits > 16 or tags.get(_SAMPLE_FORMAT, (1,))[0] != 1:
+            if image.mode == "F" and _is_8_bit(np.asarray(image)):
+                return rgb(image.convert("L"))
             raise ValueError(
                 "its pixels are floats, signed or 32-bit integers, so the file does not say which "
                 "values are black and white. Save it with 8 or 16 unsigned bits, or load and "
@@ -115,6 +117,11 @@ class EncodedImage:
         grey = (np.asarray(image) >> bits - 8).astype(np.uint8)  # Pillow would clip it at 255
         grey = 255 - grey if tags.get(_PHOTOMETRIC) == 0 else grey  # "white is zero"
         return np.repeat(grey[..., None], 3, axis=2)
+
+
+def _is_8_bit(floats: Any) -> bool:
+    """True for floats that were clearly made from 8 bits: whole, up to 255, and not all 0 or 1."""
+    return bool(np.isin(floats, np.arange(256)).all() and floats.max() > 1)
 
 
 def _may_have_metadata(jpeg: bytes) -> bool:

@@ -27,7 +27,7 @@ import numpy as np
 # the parent still gets data while it finishes its step and saves.
 _BOOT = f"""
 import signal, sys
-for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
     signal.signal(number, signal.SIG_IGN)
 sys.path[:] = sys.argv[2:]
 from {__name__} import serve

@@ -1,5 +1,6 @@
 """Loading a checkpoint onto the devices, in a run whose settings may have changed since."""
 
+import hashlib
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from .._util.log import logger
 from .._util.trees import describe, named, with_named
 from ..dataflow import identity
 from ..dataflow.reader import Reader
+from ..model.inputs import numeric_part
 from ..parallel.learner import Learner
 from ..step import hyperparams
 from .checkpoint import Checkpoint
@@ -25,10 +27,11 @@ _MUST_FIT = {
 _REPORTED = ("devices", "precision", "accumulate", "ema_decay")
 
 
-def describe_experiment(
-    learner: Learner, reader: Reader, dataflow: Any, callbacks: dict[str, str]
-) -> Experiment:
-    """Call it before anything is restored or set, so that it has the initial values."""
+def describe_experiment(learner: Learner, reader: Reader, callbacks: dict[str, str]) -> Experiment:
+    """Call it before anything is restored or set, so that it has the initial values.
+
+    Its `data` is left for `describe_data`, which only a run with checkpoints needs.
+    """
     found = hyperparams.find(learner.state.opt_state)
     return Experiment(
         seed=learner.seed,
@@ -40,9 +43,20 @@ def describe_experiment(
         ema_decay=learner.ema_decay,
         dense=reader.is_dense,
         hyperparams={name: float(h.value) for name, h in found.items() if not h.scheduled},
-        data=identity.fingerprint(dataflow),
+        data=None,
         callbacks=callbacks,
     )
+
+
+def describe_data(dataflow: Any, reader: Reader, learner: Learner) -> dict[str, Any]:
+    """The sources' fingerprint, and a digest of what the stages make of them in this process."""
+    arrays = named(numeric_part(reader.first_batch(training=True)))
+    digest = hashlib.sha256()
+    for array in arrays.values():
+        if isinstance(array, np.ndarray):
+            digest.update(array.tobytes())
+    share = "/".join(map(str, learner.layout.share[:2]))
+    return {**identity.fingerprint(dataflow), "first_batch": {share: digest.hexdigest()[:16]}}
 
 
 def check_changes(
@@ -80,10 +94,17 @@ def check_changes(
             logger.warning("The run goes on with %s: %s, not %s.", key, now[key], before[key])
     if changes := data_changes(before, now):
         logger.warning(
-            "The run goes on with other training data: %s. It reads on from the same position, so "
+            "The training data has changed: %s. Reading goes on from the same position, so "
             "this pass may repeat or miss examples. For a new experiment, change log_dir.",
             changes,
         )
+    elif before["data"] is not None:
+        was, it_is = before["data"]["first_batch"], now["data"]["first_batch"]
+        if was.keys() == it_is.keys() and was != it_is:
+            logger.warning(
+                "The dataflow's first batch is not what it was: its data or its stages have "
+                "changed, or it draws random numbers that do not come from flowtrain's rng."
+            )
 
 
 def _lacks_tuples(checkpoint: Checkpoint, name: str) -> bool:

@@ -7,10 +7,9 @@ from typing import Any, NoReturn
 
 from .._util.checks import choices
 from .._util.classes import describes
-from ..dataflow.base import node_of
 from ..dataflow.core.node import WHOLE
 from ..dataflow.identity import check_same_classes
-from ..dataflow.reader import Reader
+from ..dataflow.reader import Reader, check_ends
 from ..model.context import Forward
 from ..model.inputs import check_inputs
 from ..model.state import Batch, TrainState
@@ -166,10 +165,7 @@ class Evaluator:
     def _reader(self, ds: Any, whole_batches: bool) -> Reader:
         """Readers are kept, so that their worker processes live from pass to pass."""
         if (key := (id(ds), whole_batches)) not in self._readers:
-            if node_of(ds).endless:
-                raise ValueError(
-                    "The validation data repeats for ever. Remove RepeatedData(ds, -1)."
-                )
+            check_ends(ds)
             check_same_classes(self._training_data, ds)
             if len(self._readers) == _MOST_READERS:
                 self._readers.pop(next(iter(self._readers)))[1].close()

@@ -1,11 +1,13 @@
 """The parts of a run, put together. None of them knows of the others beyond what it is given."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Protocol
 
 from .._util.log import logger
+from ..checkpoint.format3 import Experiment
 from ..checkpoint.restore import ParamRestore, SaverRestore
-from ..checkpoint.resume import describe_experiment
+from ..checkpoint.resume import describe_data, describe_experiment
 from ..checkpoint.start import Start
 from ..checkpoint.store import RunCheckpoints
 from ..dataflow.reader import Reader
@@ -62,7 +64,8 @@ class Run:
         batch = self.reader.first_batch(training=True)
         self.learner = learner = Learner(config, layout, batch, self.start.pretrained)
         _check_split(learner.values_that_depend_on_the_split(batch), self.start)
-        self.experiment = describe_experiment(learner, self.reader, config.dataflow, digests)
+        self._settings = describe_experiment(learner, self.reader, digests)
+        self._dataflow = config.dataflow
         self.stats = stats = Stats(learner, progress, self.timer, self.hooks)
         self.saving = Saving(self.stores, learner, progress, stats)
         self.steering = Steering(folder, progress, actions, stats, self.timer)
@@ -71,6 +74,11 @@ class Run:
         self.monitors = Monitors(stats, learner.metric_names)
         self.hyperparams = Hyperparams(learner, actions)
         self.checkpoints = Checkpoints(self.saving, actions, stats)
+
+    @cached_property
+    def experiment(self) -> Experiment:
+        """The settings that this launch began with, for a resume to compare."""
+        return {**self._settings, "data": describe_data(self._dataflow, self.reader, self.learner)}
 
     def emit(self, event: Event) -> None:
         self.hooks.fire("on_event", event)
