@@ -1,7 +1,7 @@
 """Running a validation set through the model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 from flowtrain.dataflow.reader import check_ends
 
@@ -56,7 +56,7 @@ class InferenceRunner(Callback):
         for other in _runners(self.trainer.config.callbacks):
             self._share_names(other)
 
-    def _share_names(self, other: "InferenceRunner") -> None:
+    def _share_names(self, other: Self) -> None:
         """Of two runners, the one that is set up later finds the names that both must prefix."""
         if other is not self and other._tried_by is self.trainer:
             both = set(self._names) & set(other._names)
