@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV := .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 BIN := $(VENV)/bin
 
-.PHONY: quickstart test test-slurm test-ntfy test-transformers lint docs benchmark
+.PHONY: quickstart test test-slurm test-ntfy test-mlflow test-transformers lint docs benchmark
 
 quickstart: $(VENV)/has-quickstart
 	$(BIN)/python examples/quickstart.py
@@ -20,6 +20,15 @@ test-slurm: $(VENV)/has-test
 test-ntfy: $(VENV)/has-test
 	command -v ntfy || test -d .venv-ntfy || micromamba create -q -y -p ./.venv-ntfy -c conda-forge ntfy
 	PATH="$$PATH:$(CURDIR)/.venv-ntfy/bin" $(BIN)/python -m pytest -m ntfy $(ARGS)
+
+# The server has an environment of its own, so that the client is only what our extra installs.
+test-mlflow: $(VENV)/has-test .venv-mlflow/ready
+	PATH="$(CURDIR)/.venv-mlflow/bin:$$PATH" $(BIN)/python -m pytest -m mlflow $(ARGS)
+
+.venv-mlflow/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet 'mlflow>=3'
+	touch $@
 
 # Installs PyTorch and transformers, and downloads bert-base-cased and distilgpt2.
 test-transformers: $(VENV)/has-test
