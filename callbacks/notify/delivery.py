@@ -1,10 +1,13 @@
 """Sending from a background thread, with retries. This is the only module that imports requests."""
 
+import contextlib
 import logging
 import re
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextvars import ContextVar
 from functools import reduce
 from typing import Any
 
@@ -17,6 +20,8 @@ from .message import URGENT, Message
 _TIMEOUT, _PAUSES, _LONGEST_PAUSE = 10.0, (0.5, 2.0, 8.0), 300.0
 _BACKLOG = 16
 THREAD = "flowtrain-notify"
+# A context variable, since it follows a message into Apprise's own threads.
+_handling_secrets = ContextVar("handling_secrets", default=False)
 
 
 class Refused(Exception):
@@ -41,22 +46,30 @@ class Target:
 
 
 def _not_ours(record: logging.LogRecord) -> bool:
-    return not (record.threadName or "").startswith(THREAD)
+    return not _handling_secrets.get()
 
 
-def keep_urls_out_of(*loggers: str) -> None:
-    """These libraries log whole URLs, which are secrets here."""
-    for name in loggers:
+@contextlib.contextmanager
+def without_library_logs() -> Iterator[None]:
+    """These libraries log whole URLs, which are secrets here. Others' use of them still logs."""
+    for name in ("apprise", "urllib3.connectionpool", "urllib3.connection"):
         logging.getLogger(name).addFilter(_not_ours)
+    token = _handling_secrets.set(True)
+    try:
+        yield
+    finally:
+        _handling_secrets.reset(token)
 
 
 def request(method: str, url: str, **options: Any) -> bytes:
     """The start of the answer's body. No redirect is followed: a POST would become an empty GET."""
-    keep_urls_out_of("urllib3.connectionpool", "urllib3.connection")
     try:
-        with requests.request(
-            method, url, timeout=_TIMEOUT, allow_redirects=False, stream=True, **options
-        ) as response:
+        with (
+            without_library_logs(),
+            requests.request(
+                method, url, timeout=_TIMEOUT, allow_redirects=False, stream=True, **options
+            ) as response,
+        ):
             status, wait = response.status_code, response.headers.get("Retry-After", "")
             if 200 <= status < 300:
                 return bytes(response.raw.read(1 << 20, decode_content=True))

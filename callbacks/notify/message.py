@@ -11,6 +11,7 @@ from flowtrain._util import curves
 from flowtrain._util.log import logger
 
 URGENT = ("crashed", "diverged", "stalled", "alert")
+_MOST_PANELS = 6  # for a phone's screen
 
 
 @dataclass
@@ -33,8 +34,10 @@ class Message:
         panels = {name: {"": curve} for name, curve in self.history.items() if len(curve[0]) > 1}
         if not panels or importlib.util.find_spec("matplotlib") is None:
             return None
+        chosen = curves.choose(panels, _MOST_PANELS, self.data.get("best", ()))
+        note = f"{len(chosen)} of {len(panels)} stats" if len(chosen) < len(panels) else ""
         try:
-            return curves.draw(panels)
+            return curves.draw({name: panels[name] for name in chosen}, note=note)
         except Exception as error:
             logger.warning("Sending a message without its picture: %r", error)
             return None

@@ -16,9 +16,11 @@ _POLL_SECONDS = 15.0  # polls count towards the public server's rate limit
 
 
 class Ntfy(HttpTarget):
-    def __init__(self, server: str, topic: str, authorization: str | None) -> None:
+    def __init__(
+        self, server: str, topic: str, authorization: str | None, priority: int | None
+    ) -> None:
         super().__init__(server)
-        self._topic = topic
+        self._topic, self._priority = topic, priority
         self._headers = {"Authorization": authorization} if authorization else {}
         self._replies: str | None = None
         self._takes_pictures = True
@@ -28,8 +30,8 @@ class Ntfy(HttpTarget):
             "title": clipped(message.title, 250),
             "message": clipped(message.text, 3000),  # the server fails at 4,096 bytes
         }
-        if message.kind in URGENT:
-            fields["priority"] = 4
+        if self._priority or message.kind in URGENT:
+            fields["priority"] = self._priority or 4
         if self._replies is not None and message.kind in ("stats", "stalled"):
             fields["actions"] = [
                 {"action": "http", "label": word.title(), "url": self._replies, "body": word}

@@ -15,10 +15,11 @@ from flowtrain._util.text import duration, json_safe
 
 from ..base import Event
 from ..watching import StatWatcher
+from .command import placeholders
 from .delivery import THREAD, Courier
 from .message import Message
 from .ntfy import Ntfy
-from .targets import from_environment, placeholders, target_for
+from .targets import from_environment, target_for
 
 _FLUSH_SECONDS = 10.0
 _EVENT_ALERTS = {"rollback": "diverged", "alert": "alert"}
@@ -56,7 +57,10 @@ class SendStat(StatWatcher):
         super().__init__(names)
         self._target = target_for(target, self.requires, secret)
         if buttons and not isinstance(self._target, Ntfy):
-            raise ValueError("Only ntfy messages can have buttons. Remove buttons=True.")
+            raise ValueError(
+                "Only ntfy messages can have buttons, and only if the URL has one topic and no "
+                "options but a login and a priority. Change the URL, or remove buttons=True."
+            )
         if not (min_seconds >= 0 and stall_seconds > 0):
             raise ValueError("min_seconds must be at least 0, and stall_seconds above 0.")
         self._only_improved, self._min_seconds = only_improved, min_seconds
@@ -68,16 +72,24 @@ class SendStat(StatWatcher):
 
     def before_train(self) -> None:
         self._over = over = threading.Event()
-        if self._only_improved and not any(map(self.trainer.monitors.direction, self.requires)):
-            raise ValueError(
-                f"only_improved cannot tell whether higher or lower is better for "
-                f"{', '.join(self.requires)}. Add a MinSaver, MaxSaver or EarlyStopping for it."
-            )
+        if self._only_improved:
+            self._check_directions()
         if self.trainer.is_chief and self._alerts:
             arguments = threading.get_ident(), over
             threading.Thread(target=self._watch, args=arguments, name=THREAD, daemon=True).start()
         if self.trainer.is_chief and self._buttons and isinstance(self._target, Ntfy):
             self._target.listen(self.trainer.send_command, over)
+
+    def _check_directions(self) -> None:
+        unknown = [name for name in self.requires if not self.trainer.monitors.direction(name)]
+        problem = (
+            f"only_improved cannot tell whether higher or lower is better for {', '.join(unknown)}"
+        )
+        fix = "Add a MinSaver, MaxSaver or EarlyStopping for it."
+        if unknown == self.requires:
+            raise ValueError(f"{problem}. {fix}")
+        if unknown:
+            logger.warning("%s, so only the other stats can cause a message. %s", problem, fix)
 
     def trigger(self) -> None:
         fresh = self._new_values(self.trainer.monitors.direction)

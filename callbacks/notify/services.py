@@ -61,17 +61,16 @@ class Slack(HttpTarget):
         request("POST", self._url, json={"text": text, "mrkdwn": False, "unfurl_links": False})
 
 
+def without_discord_markup(text: str) -> str:
+    markup = r"[\\*_~`|<>\[\]]|^\s*[#+-]"
+    return re.sub(markup, lambda m: f"{m[0][:-1]}\\{m[0][-1]}", text, flags=re.M)
+
+
 class Discord(HttpTarget):
     gone = (404,)
 
     def deliver(self, message: Message) -> None:
-        markup = r"[\\*_~`|<>\[\]]|^\s*[#+-]"
-        text = re.sub(
-            markup,
-            lambda m: f"{m[0][:-1]}\\{m[0][-1]}",
-            f"{message.title}\n{message.text}",
-            flags=re.M,
-        )
+        text = without_discord_markup(f"{message.title}\n{message.text}")
         payload = {"content": clipped(text, 2000), "allowed_mentions": {"parse": []}}
         options: dict[str, Any] = {"json": payload}
         if message.picture is not None:

@@ -3,26 +3,25 @@
 import base64
 import os
 import re
-import signal
-import subprocess
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
-from urllib.parse import SplitResult, parse_qs, unquote, urlsplit
+from typing import Any
+from urllib.parse import SplitResult, parse_qs, quote, urlsplit
 
-from flowtrain._util.checks import choices, optional_import
-
-from .delivery import Refused, Target, keep_urls_out_of
-from .message import Message
+from . import via_apprise
+from .command import Command
+from .delivery import Target
 from .ntfy import Ntfy
 from .services import Discord, Pushbullet, Slack, Webhook
 
-_COMMAND_SECONDS = 60
-_PLACEHOLDER = re.compile(r"(?<!\$)\{([^\W\d][\w./@ -]*)(?::(\.\d+[eEfFgG%]?))?\}|\{\{|\}\}")
 _BAD_TARGET = (
     "The target must be a URL, such as ntfy://topic or https://host/path; a shell command; or "
     "$NAME, for an environment variable that holds one. It is not shown, since it may be a secret."
 )
+_SECOND_URL = re.compile(r"^[^?]*[\s,]\w+://|[\s,](?!http)\w+://")  # a query may hold a link
+_NTFY_OPTIONS = {"auth", "mode", "pass", "password", "priority", "to", "token", "user"}
+_NTFY_PRIORITIES = {"min": 1, "low": 2, "default": 3, "high": 4, "max": 5}
+# The services' own options. Any other in a webhook's query is for Apprise.
+_WEBHOOK_OPTIONS = {"thread_id", "wait", "with_components"}
 
 
 def from_environment(value: str) -> str:
@@ -33,16 +32,11 @@ def from_environment(value: str) -> str:
     return found
 
 
-def placeholders(command: str) -> list[str]:
-    return [
-        match[1] for match in _PLACEHOLDER.finditer(command) if match[1] and " " not in match[1]
-    ]
-
-
 def target_for(given: str, stats: Sequence[str], secret: str | None) -> Target:
     text = from_environment(given.strip()) if isinstance(given, str) else ""
-    if re.match(r"[\w+]+://", text):
-        target = _for_url(text, secret and from_environment(secret))
+    if scheme := re.match(r"[\w+]+://", text):
+        url = scheme[0].lower() + text[scheme.end() :]
+        target = _for_url(url, secret and from_environment(secret))
     elif re.search(r"\s", text):
         target = Command(text, stats)
     else:
@@ -53,31 +47,78 @@ def target_for(given: str, stats: Sequence[str], secret: str | None) -> Target:
 
 
 def _for_url(url: str, secret: str | None) -> Target:
-    """Where Apprise knows a scheme too, it means the same here."""
+    """A URL that Apprise knows means the same here. We deliver the plainest forms ourselves."""
+    if _SECOND_URL.search(url):
+        raise ValueError("The target holds several URLs. Make a SendStat for each of them.")
+    if match := re.match(r"(slack|discord|pushbullet|webhook)\+(?=https?://)", url):
+        return _compatible(match[1], _split(url[match.end() :]), secret)
+    if re.match(r"https?://", url):
+        return _for_web_address(_split(url), secret)
     if match := re.fullmatch(r"discord://(\d+)/([\w-]+)/?", url):
         return Discord(f"https://discord.com/api/webhooks/{match[1]}/{match[2]}")
     if match := re.fullmatch(r"slack://(T\w+/B\w+/\w+)/?", url):
         return Slack(f"https://hooks.slack.com/services/{match[1]}")
     if match := re.fullmatch(r"pbul://([\w.-]+)/?", url):
         return Pushbullet("https://api.pushbullet.com", match[1])
-    if match := re.fullmatch(r"ntfys?://([\w-]+)/?", url):
-        return Ntfy("https://ntfy.sh", match[1], None)
-    if not (
-        match := re.match(r"(?:(slack|discord|pushbullet)\+)?(?=https?://)|(?=ntfys?://)", url)
-    ):
-        return Apprise(url)
-    service, parts = match[1], _split(url[match.end() :])
-    if parts.scheme.startswith("ntfy"):
-        return _ntfy(parts) or Apprise(url)
+    url = re.sub(r"^(ntfys?://)([^/?#]*)@", _quoted_login, url)
+    return _for_service(via_apprise.parse(url), url.partition(":")[0])
+
+
+def _compatible(service: str, address: SplitResult, secret: str | None) -> Target:
     if service == "pushbullet":
-        return Pushbullet(
-            f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}", parts.username or ""
+        server = f"{address.scheme}://{address.netloc.rpartition('@')[2]}"
+        return Pushbullet(server, address.username or "")
+    if service == "webhook":
+        return Webhook(address.geturl(), secret)
+    return (Slack if service == "slack" else Discord)(address.geturl())
+
+
+def _for_web_address(address: SplitResult, secret: str | None) -> Target:
+    url, host = address.geturl(), address.hostname or ""
+    parts = via_apprise.parse(url)
+    if parts is None or parse_qs(address.query).keys() <= _WEBHOOK_OPTIONS:
+        if host == "hooks.slack.com":
+            return Slack(url)
+        if re.fullmatch(r"(\w+\.)?discord(app)?\.com", host):
+            return Discord(url)
+    if parts is None or secret is not None:
+        return Webhook(url, secret)
+    return _for_service(parts, parts["schema"])
+
+
+def _for_service(parts: dict[str, Any] | None, scheme: str) -> Target:
+    if parts is None or (service := via_apprise.service_for(parts)) is None:
+        raise ValueError(f"Apprise does not understand this {scheme}:// URL. {_BAD_TARGET}")
+    if scheme not in ("ntfy", "ntfys"):
+        return via_apprise.Apprise(service)
+    # Apprise skips a bad topic, and takes a bad host for a topic on the public server.
+    if not service.topics or set(service.topics) != set(service.parse_list(parts["targets"])):
+        raise ValueError(
+            "This ntfy URL lacks a topic, or has a bad topic, host or port. A topic is up to 64 "
+            f"letters, digits, '-' and '_'. {_BAD_TARGET}"
         )
-    if service == "slack" or parts.hostname == "hooks.slack.com":
-        return Slack(parts.geturl())
-    if service == "discord" or re.fullmatch(r"(\w+\.)?discord(app)?\.com", parts.hostname or ""):
-        return Discord(parts.geturl())
-    return Webhook(parts.geturl(), secret)
+    if service.auth == "token" and not service.token:
+        raise ValueError("This ntfy URL says auth=token but has no token. Add &token=tk_...")
+    if len(service.topics) > 1 or parts["qsd"].keys() - _NTFY_OPTIONS:
+        return via_apprise.Apprise(service)
+    return _ntfy(service, _NTFY_PRIORITIES[service.priority] if "priority" in parts else None)
+
+
+def _ntfy(service: Any, priority: int | None) -> Ntfy:
+    server, authorization = service.cloud_notify_url, None
+    if service.mode == "private":
+        port = "" if service.port is None else f":{service.port}"
+        server = _split(f"{'https' if service.secure else 'http'}://{service.host}{port}").geturl()
+    if service.auth == "token":
+        authorization = f"Bearer {service.token}"
+    elif login := service.request_auth:
+        authorization = f"Basic {base64.b64encode(':'.join(login).encode()).decode()}"
+    return Ntfy(server, service.topics[0], authorization, priority)
+
+
+def _quoted_login(match: re.Match[str]) -> str:
+    """Apprise would take what follows an "@" in a password for the host."""
+    return f"{match[1]}{':'.join(quote(part, safe='%') for part in match[2].split(':', 1))}@"
 
 
 def _split(url: str) -> SplitResult:
@@ -87,88 +128,3 @@ def _split(url: str) -> SplitResult:
     except ValueError:
         pass  # its text may hold part of the URL
     raise ValueError(_BAD_TARGET)
-
-
-def _ntfy(parts: SplitResult) -> Ntfy | None:
-    """None for the forms that only Apprise knows, such as several topics."""
-    topic, query = parts.path.strip("/"), parse_qs(parts.query)
-    if not topic:
-        raise ValueError(_BAD_TARGET)
-    if query.keys() - {"token"} or not re.fullmatch(r"[\w-]+", topic):
-        return None
-    token = query["token"][0] if query else parts.username
-    authorization = token and f"Bearer {token}"
-    if parts.password is not None:
-        pair = unquote(f"{parts.username}:{parts.password}").encode()
-        authorization = f"Basic {base64.b64encode(pair).decode()}"
-    scheme = "https" if parts.scheme == "ntfys" else "http"
-    return Ntfy(f"{scheme}://{parts.netloc.rpartition('@')[2]}", topic, authorization)
-
-
-class Apprise(Target):
-    def __init__(self, url: str) -> None:
-        self.label = f"{url.partition(':')[0]}://"
-        apprise = optional_import("apprise", "apprise")
-        keep_urls_out_of("apprise", "urllib3.connectionpool")
-        # Apprise logs a URL that it cannot parse.
-        apprise.logger.addFilter(silence := lambda _: False)
-        try:
-            self._service = apprise.Apprise.instantiate(url)
-        finally:
-            apprise.logger.removeFilter(silence)
-        if self._service is None:
-            raise ValueError(f"Apprise does not understand this {self.label} URL. {_BAD_TARGET}")
-        self._apprise = apprise.Apprise(self._service)
-
-    def deliver(self, message: Message) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            path = None
-            if self._service.attachment_support and message.picture is not None:
-                (path := Path(folder, "curves.png")).write_bytes(message.picture)
-            attach = path and str(path)
-            if not self._apprise.notify(
-                message.text, message.title, body_format="text", attach=attach
-            ):
-                raise Refused("Apprise could not deliver", wait=0)
-
-
-class Command(Target):
-    """A shell command. Placeholders become plain numbers; text comes only in the environment."""
-
-    label = "the command"
-
-    def __init__(self, command: str, stats: Sequence[str]) -> None:
-        self._command = command
-        for name in placeholders(command):
-            if name not in stats:
-                raise ValueError(
-                    f"The command's placeholder {{{name}}} is not among SendStat's names. "
-                    + choices(name, stats)
-                )
-
-    def deliver(self, message: Message) -> None:
-        if message.kind not in ("stats", "test") and "FLOWTRAIN_MESSAGE" not in self._command:
-            return  # it has no way to show an alert
-        latest = message.data.get("latest", {})
-
-        def fill(match: re.Match[str]) -> str:
-            if match[1] in latest:
-                return format(float(latest[match[1]]), match[2] or "")
-            return match[0][0] if not match[1] and "{{" in self._command else match[0]
-
-        texts = {"FLOWTRAIN_TITLE": message.title, "FLOWTRAIN_MESSAGE": message.text}
-        with subprocess.Popen(
-            _PLACEHOLDER.sub(fill, self._command),
-            shell=True,
-            env={**os.environ, **{name: text.replace("\0", "") for name, text in texts.items()}},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,  # it may echo a secret
-            start_new_session=True,
-        ) as process:
-            try:
-                process.wait(_COMMAND_SECONDS)
-            except subprocess.TimeoutExpired:
-                os.killpg(process.pid, signal.SIGKILL)
-        if process.returncode:
-            raise Refused(f"it ended with status {process.returncode}")

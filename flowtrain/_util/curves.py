@@ -1,7 +1,9 @@
 """Drawing stats against steps, with Matplotlib."""
 
 import io
-from collections.abc import Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,22 @@ Curve = tuple[Sequence[float], Sequence[float]]
 _MOST_POINTS = 400
 
 
-def draw(panels: Mapping[str, Mapping[str, Curve]], kind: str = "png") -> bytes:
+def choose(stats: Iterable[str], most: int, preferred: Collection[str] = ()) -> list[str]:
+    """At most so many of the stats, in their order.
+
+    Names that differ only in digits or after a slash, as those of layers do, are one family.
+    Families take turns, so that a large one cannot crowd out the others.
+    """
+    sizes, ranks = Counter[tuple[str, bool]](), {}
+    for stat in stats:
+        family = re.sub(r"\d+|(?<=/).*", "", stat), stat in preferred
+        ranks[stat] = sizes[family], stat not in preferred
+        sizes[family] += 1
+    chosen = set(sorted(ranks, key=ranks.__getitem__)[:most])
+    return [stat for stat in ranks if stat in chosen]
+
+
+def draw(panels: Mapping[str, Mapping[str, Curve]], kind: str = "png", note: str = "") -> bytes:
     """A panel for each stat, with a line for each run. A run has one colour in all of them."""
     columns = min(len(panels), 2 if len(panels) == 4 else 3)
     rows = -(-len(panels) // columns)
@@ -28,7 +45,9 @@ def draw(panels: Mapping[str, Mapping[str, Curve]], kind: str = "png") -> bytes:
             steps, values = _thinned(curve)
             style = {"color": f"C{runs.index(run)}", "marker": "o" if len(steps) < 40 else None}
             (lines[run],) = axes.plot(steps, values, markersize=3, linewidth=1.4, **style)
-        axes.set_title(stat if len(stat) <= 40 else f"{stat[:37]}...", loc="left", parse_math=False)
+        # The names of layers differ at both ends.
+        title = stat if len(stat) <= 40 else f"{stat[:15]}...{stat[-22:]}"
+        axes.set_title(title, loc="left", parse_math=False)
         axes.set_xlabel("step")
         axes.locator_params(axis="x", nbins=5, integer=True)
         axes.grid(alpha=0.25)
@@ -43,6 +62,8 @@ def draw(panels: Mapping[str, Mapping[str, Curve]], kind: str = "png") -> bytes:
         )
         for label, run in zip(legend.get_texts(), lines, strict=True):
             label.set(text=run, parse_math=False)
+    if note:
+        figure.supxlabel(note, fontsize="medium", parse_math=False)
     file = io.BytesIO()
     figure.savefig(file, format=kind, dpi=120)
     return file.getvalue()

@@ -69,12 +69,18 @@ def test_messages_and_the_picture_arrive(host):
     assert requests.get(second["attachment"]["url"]).content.startswith(b"\x89PNG")
 
 
-def test_a_long_crash_message_arrives(host):
+def test_a_urls_priority_is_kept_with_and_without_a_picture(host):
+    trained(SendStat(f"ntfy://{host}/phone?priority=low", "v"), scripted("v", [1, 2]))
+    assert [message["priority"] for message in messages(host)] == [2, 2, 2]
+
+
+@pytest.mark.parametrize("topics", ["phone", "phone/desk?priority=high&tags=fire"])
+def test_a_long_crash_message_arrives(topics, host):
     def fail(self):
         raise Crash("語" * 5000)
 
     with pytest.raises(Crash):
-        trained(SendStat(f"ntfy://{host}/phone", "loss"), hooks(trigger=fail))
+        trained(SendStat(f"ntfy://{host}/{topics}", "loss"), hooks(trigger=fail))
     (alert,) = messages(host)
     assert alert["message"].startswith("Crash: 語語")
     assert alert["priority"] == 4
