@@ -136,7 +136,8 @@ class StatMonitorParamSetter(_Setter, StatWatcher):
         value_func: Maps the old value to the new one.
         threshold: The least fall that counts as an improvement.
         last_k: How many values to look at.
-        reverse: The stat should rise, and not fall.
+        reverse: The stat should rise, and not fall. Without it, there is a warning unless the
+            stat's name, a `MinSaver` or an `EarlyStopping` says that lower is better.
     """
 
     state_per_run = True
@@ -158,6 +159,16 @@ class StatMonitorParamSetter(_Setter, StatWatcher):
         self._threshold, self._last_k = threshold, checks.whole_number("last_k", last_k, 2)
         self._sign = -1 if reverse else 1
         self._recent: list[float] = []
+
+    def on_setup(self) -> None:
+        super().on_setup()
+        (stat,), monitors = self.requires, self.trainer.monitors
+        if self._sign < 0 and not monitors.direction(stat):
+            monitors.set_direction(stat, maximize=True)
+
+    def before_train(self) -> None:
+        if self._sign > 0:
+            self._warn_unless_lower_is_better(self.requires[0], "Pass reverse=True if higher is.")
 
     def trigger(self) -> None:
         for value in self._new_values(lambda _: self._sign).values():

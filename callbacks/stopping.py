@@ -21,7 +21,7 @@ class EarlyStopping(StatWatcher):
         patience: How many epochs in a row may pass without an improvement.
         min_delta: By how much a value must beat the best so far to count as one.
         maximize: True if higher is better. By default lower is, except for a `MaxSaver`'s stat
-            and for a name such as "val-accuracy".
+            and for a name such as "val-accuracy". If nothing tells, a warning says so.
     """
 
     phase, state_per_run = "decide", True
@@ -41,8 +41,12 @@ class EarlyStopping(StatWatcher):
             self.trainer.monitors.set_direction(self._stat, maximize=self._maximize)
 
     def before_train(self) -> None:
-        # For "best" in messages. The savers have declared their directions by now.
+        # The savers have declared their directions by now.
         if not self.trainer.monitors.direction(self._stat):
+            self._warn_unless_lower_is_better(
+                self._stat, "Pass maximize=True if higher is, or maximize=False to confirm it."
+            )
+            # For "best" in the status and in messages.
             self.trainer.monitors.set_direction(self._stat, maximize=False)
 
     def _sign(self, name: str) -> int:
@@ -58,8 +62,10 @@ class EarlyStopping(StatWatcher):
                 return
             self._failures += 1
             if self._failures >= self._patience:
+                better = "lower" if self._sign(name) > 0 else "higher"
                 raise StopTraining(
-                    f"{name} has not improved on {self._best:.6g} in {self._failures} tries"
+                    f"{name} has not improved on {self._best:.6g} in {self._failures} tries "
+                    f"({better} counts as better)"
                 )
 
     def state_dict(self) -> Any:

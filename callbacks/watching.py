@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from flowtrain._util.log import logger
+
 from .base import Callback
 
 
@@ -39,6 +41,18 @@ class StatWatcher(Callback):
                 finite = [value for _, value in pairs if math.isfinite(value)]
                 found[name] = (max if direction(name) < 0 else min)(finite, default=newest)
         return found
+
+    def _warn_unless_lower_is_better(self, name: str, fix: str) -> None:
+        """For a callback that minimizes by default. `fix` says how to make it maximize."""
+        if (direction := self.trainer.monitors.direction(name)) != 1:
+            doubt = "higher seems to be" if direction else "the name does not say"
+            logger.warning(
+                "%s assumes that a lower %s is better, though %s. %s",
+                type(self).__name__,
+                name,
+                doubt,
+                fix,
+            )
 
     def state_dict(self) -> Any:
         return {"seen": self._seen}
