@@ -4,6 +4,7 @@ import math
 import resource
 import sys
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 
@@ -31,41 +32,80 @@ _ADVICE = {
 }
 
 
+class _Span(NamedTuple):
+    """A stretch of training, and the seconds that each activity took in it."""
+
+    steps: int = 0
+    seconds: Mapping[str, float] = {}
+
+    @property
+    def total(self) -> float:
+        return sum(self.seconds.values())
+
+    def plus(self, other: "_Span", times: int = 1) -> "_Span":
+        changed = {k: self.seconds.get(k, 0) + times * x for k, x in other.seconds.items()}
+        return _Span(self.steps + times * other.steps, {**self.seconds, **changed})
+
+    def shares(self) -> dict[str, float]:
+        """The largest comes first."""
+        ranked = sorted(self.seconds, key=lambda kind: -self.seconds[kind])
+        return {kind: self.seconds[kind] / self.total for kind in ranked}
+
+
 class Verdict(Callback):
-    """Says where the time goes, and what to try: after the first epoch and whenever that changes.
+    """Says where the time goes and what to try, and speaks again whenever that changes.
 
     Each epoch's shares, throughput and peak memory go to log.log.
+
+    Args:
+        min_seconds: The least training time that it judges. Shorter epochs are added up, except
+            for a launch's first, in which one-off costs such as compiling would dominate.
+
+    Examples:
+        >>> Verdict(min_seconds=60).min_seconds
+        60
     """
 
     phase, provides = "report", ()
+    min_seconds = 10.0
+
+    def __init__(self, *, min_seconds: float = min_seconds) -> None:
+        if not min_seconds >= 0:
+            raise ValueError(f"min_seconds must be at least 0, but it is {min_seconds}.")
+        self.min_seconds = min_seconds
 
     def before_train(self) -> None:
         self._culprit: str | None = None
-        self._steps = 0
-        self._seconds: Mapping[str, float] = {}
+        self._launch = _Span()  # up to the last trigger
+        self._unjudged = _Span()
 
     def trigger(self) -> None:
-        timings = self.trainer.timings
-        steps = timings.steps - self._steps
-        spent = {kind: x - self._seconds.get(kind, 0) for kind, x in timings.seconds.items()}
-        if steps <= 0 or not (total := sum(spent.values())):
+        epoch = _Span(*self.trainer.timings).plus(self._launch, times=-1)
+        if epoch.steps <= 0 or not epoch.total:
             return
-        shares = {kind: seconds / total for kind, seconds in spent.items()}
-        rate = steps * self.trainer.batch_size / total
-        ranked = sorted(shares, key=lambda kind: -shares[kind])
-        parts = ", ".join(f"{kind} {shares[kind]:.0%}" for kind in ranked if shares[kind] >= 0.01)
-        summary = f"{rate:,.0f} examples/s; {parts}; peak memory {self._memory()}."
-        culprit = next((k for k in ranked if k != _DEVICE and shares[k] >= _NOTABLE), _DEVICE)
+        logger.info("%s", self._summary(epoch), extra=FILE_ONLY)
+        if self._launch.steps or epoch.total >= self.min_seconds:
+            self._unjudged = self._unjudged.plus(epoch)
+            if self._unjudged.total >= self.min_seconds:
+                self._judge(self._unjudged)
+                self._unjudged = _Span()
+        # Read again, so that the verdict never blames its own printing.
+        self._launch = _Span(*self.trainer.timings)
+
+    def _summary(self, span: _Span) -> str:
+        rate = span.steps * self.trainer.batch_size / span.total
+        parts = ", ".join(f"{kind} {x:.0%}" for kind, x in span.shares().items() if x >= 0.01)
+        return f"{rate:,.0f} examples/s; {parts}; peak memory {self._memory()}."
+
+    def _judge(self, span: _Span) -> None:
+        shares = span.shares()
+        culprit = next((k for k in shares if k != _DEVICE and shares[k] >= _NOTABLE), _DEVICE)
         if self._changed(culprit, shares):
             self._culprit = culprit
-            what, advice = self._advice(culprit, spent.get(_DEVICE, 0) / steps)
+            what, advice = self._advice(culprit, span.seconds.get(_DEVICE, 0) / span.steps)
             verdict = f"{shares.get(culprit, 0):.0%} of the time goes to {what}."
             self.trainer.set_status(verdict)
-            logger.info("Verdict: %s %s\n  %s", verdict, advice, summary)
-        else:
-            logger.info("%s", summary, extra=FILE_ONLY)
-        # Read again, so that the verdict never blames its own printing.
-        self._steps, self._seconds = self.trainer.timings
+            logger.info("Verdict: %s %s\n  %s", verdict, advice, self._summary(span))
 
     def _changed(self, culprit: str, shares: Mapping[str, float]) -> bool:
         """With a margin, so that a close call is not announced again after every epoch."""
