@@ -17,9 +17,12 @@ from ..checkpoint.format3 import Block, SavedStats, Series
 
 LENGTH = 100_000
 _TAIL_POINTS, _SHORTEST_TAIL, _LONGEST_TAIL = 20_000, 10, 1_000
-_LOWER = re.compile(r"loss|err|wrong|perplexity|(?<![a-z])(r?mse|mae|ppl|wer)(?![a-z])", re.I)
+_WORD = r"(?<![a-z])({})(?![a-z])"
+_LOWER = re.compile(
+    r"loss(es)?(?![a-z])|error|wrong|perplexity|" + _WORD.format("errs?|r?mse|mae|ppl|wer"), re.I
+)
 _HIGHER = re.compile(
-    r"accura|precision|recall|reward|(?<![a-z])(acc|auc|f1|mcc|m?iou|bleu)(?![a-z])", re.I
+    r"accura|precision|recall|reward|" + _WORD.format("acc|auc|f1|mcc|m?iou|bleu"), re.I
 )
 
 

@@ -32,7 +32,7 @@ class Launch(contextlib.ExitStack):
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([ordeal.__name__])
+        context.set_forkserver_preload([ordeal.__name__, "tensorboardX"])
         self.folder, self.ranks = Path(folder), []
         for rank in range(count):
             Path(f"out-{rank}").write_text("")
