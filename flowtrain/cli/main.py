@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     plot = command("plot", "draw the curves of runs, as a picture or one HTML page")
     plot.add_argument("runs", nargs="+", type=Path, metavar="RUN")
     plot.add_argument("-o", "--output", type=Path, default="curves.png", help=".png, .svg or .html")
-    plot.add_argument("--stats", nargs="+", metavar="NAME", help="by default, all")
+    plot.add_argument("--stats", nargs="+", metavar="NAME", help="names or patterns; 18 by default")
 
     export = command("export", "write a checkpoint's weights as .safetensors or .npz")
     export.add_argument("source", type=Path, help="a run, one checkpoint or RUN/min-STAT")

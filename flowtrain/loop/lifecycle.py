@@ -90,7 +90,8 @@ def is_finished(run: Run, restored: snapshot.Restored | None) -> bool:
     if progress.last_step is None:
         how = f"Set max_epoch above {progress.epochs_done}"
     logger.info(
-        "The run in %s is finished, at step %d: %s. %s to train it further.",
+        "The run in %s is finished, at step %d: %s. %s to train it further. "
+        "To start another, change log_dir or pass resume=False.",
         run.folder.path,
         progress.step,
         progress.end_reason,
@@ -98,8 +99,7 @@ def is_finished(run: Run, restored: snapshot.Restored | None) -> bool:
     )
     # Not every change to an experiment can be seen, so this is said even where none was.
     logger.warning(
-        "Nothing was trained: the weights and stats are the finished run's. If this is another "
-        "experiment, change log_dir or pass resume=False."
+        "Nothing was trained: the weights and stats are those of the finished run in this log_dir."
     )
     return True
 

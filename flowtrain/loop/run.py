@@ -63,7 +63,7 @@ class Run:
         self.start = Start(self.folder, self.stores, config.session_init, config.resume)
         batch = self.reader.first_batch(training=True)
         self.learner = learner = Learner(config, layout, batch, self.start.pretrained)
-        _check_split(learner.values_that_depend_on_the_split(batch), self.start)
+        _check_split(sorted(learner.split_losses), self.start)
         self._settings = describe_experiment(learner, self.reader, digests)
         self._dataflow = config.dataflow
         self.stats = stats = Stats(learner, progress, self.timer, self.hooks)
@@ -103,9 +103,9 @@ def _check_split(names: list[str], start: Start) -> None:
         return
     problem = (
         f"loss() returns {', '.join(map(repr, names))} as neither per example nor a mean over the "
-        "examples, so splitting the batch over devices or micro-batches would change the result. "
+        "examples, so splitting the batch over devices or micro-batches would change its gradient. "
         "Return an entry for each example in place of a sum, and Weighted(values, mask) in place "
-        "of a masked mean. Take a maximum in a StepCallback. For a loss that compares examples, "
+        "of a masked mean. For a loss that compares examples, "
         "use ShardedTrainer, which runs the batch whole. To accept the mean of the slices' "
         "results, return Weighted(value, 1)."
     )

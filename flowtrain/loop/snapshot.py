@@ -43,7 +43,7 @@ def _warn_of_new_classes(run: Run, classes: dict[str, Any]) -> None:
     """A resume rebuilds objects on the pattern of those that the callbacks start with."""
     known = run.saving.classes = classes if run.saving.classes is None else run.saving.classes
     for place, kind in classes.items():
-        if place not in known or known[place] not in (None, kind):
+        if (first := known.get(place, object)) is not None and not _is_same(first, kind):
             known[place] = None  # once is enough
             logger.warning(
                 "A resume could not rebuild the %.80s at %s, which the callback did not have at "
@@ -51,6 +51,10 @@ def _warn_of_new_classes(run: Run, classes: dict[str, Any]) -> None:
                 kind,
                 place,
             )
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    return type(first) is type(second) and bool(first == second)
 
 
 class Restored:

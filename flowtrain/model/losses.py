@@ -72,6 +72,20 @@ def _checked_value(name: str, value: Any) -> Any:
     return jnp.asarray(value)
 
 
+def without_batch_axis(values: Mapping[str, Any], size: int) -> set[str]:
+    """The names of the values that have a term which is not plainly per example or weighted."""
+    return {
+        name
+        for name, value in values.items()
+        if any(not isinstance(t, Weighted) and t.shape[:1] != (size,) for t in terms(value))
+    }
+
+
+def means(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The means of a whole batch's values."""
+    return shares(values, weights(values), 1)
+
+
 def weights(values: Mapping[str, Any]) -> dict[str, list[Any]]:
     """The sum of each term's weights, or None for a term that is not `Weighted`."""
     return {

@@ -29,7 +29,7 @@ class Inference:
     devices or if their results cannot be joined.
     """
 
-    def __init__(self, step: EvaluationStep, layout: Layout) -> None:
+    def __init__(self, step: EvaluationStep, layout: Layout, may_split: bool) -> None:
         def whole(shared: tuple[TrainState, Any], batch: Batch) -> Any:
             with layout.tracing():
                 return *as_one_device(step)(*shared, batch), True
@@ -39,7 +39,7 @@ class Inference:
 
         def on_all_devices(shared: tuple[TrainState, Any], batch: Batch) -> Any:
             divides = datapoints.batch_size(batch) % layout.slices == 0
-            if not (isinstance(layout, Replicas) and layout.slices > 1 and divides):
+            if not (isinstance(layout, Replicas) and layout.slices > 1 and divides and may_split):
                 return whole(shared, batch)
             parts, structure = jax.tree.flatten(layout.spread(on_device)(shared, batch)[1])
             outputs, values, _ = jax.eval_shape(whole, shared, batch)

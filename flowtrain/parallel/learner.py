@@ -59,6 +59,7 @@ class Learner(LiveModel):
         revision: Grows whenever the state changes.
         donated: The state without the constant parameters. Each step reuses its memory.
         every: The period of each observer, by its callback's key.
+        split_losses: The minimised values whose gradient depends on how the batch is split.
         constant: The frozen parameters that the step takes as read-only arguments. That is all of
             them, unless a custom `train_step` writes to some.
     """
@@ -91,6 +92,11 @@ class Learner(LiveModel):
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), inputs
         )
         traced = self._trace({})
+        self.whole_values = self._find_whole_values(inputs)
+        self.split_losses = self.whole_values & self._step.gradients.minimised
+        if logged := self.whole_values - self.split_losses:
+            self._step = dataclasses.replace(self._step, whole_values=logged)
+            traced = self._trace({})
         self.metric_names: tuple[str, ...] = traced.out_info[1].names
         self.steps_per_call = settings.steps_per_call or fusing.automatic_steps(
             traced.jaxpr.jaxpr, inputs, layout.devices[0].platform
@@ -188,14 +194,17 @@ class Learner(LiveModel):
         arguments = self.donated, self._constants, self._example, bool(self._periods)
         return self._one_step.trace(*arguments)
 
-    def values_that_depend_on_the_split(self, batch: Batch) -> list[str]:
+    def _find_whole_values(self, inputs: Batch) -> frozenset[str]:
         """The values of `loss` that devices or micro-batches would change, such as a sum."""
+        gradients = self._step.gradients
         parts = self.accumulate * (self.layout.slices if isinstance(self.layout, Replicas) else 1)
-        if parts == 1:
-            return []
-        inputs, size = self.layout.put_batch(batch), self.batch_size // parts
+        if parts == 1 or not gradients.without_batch_axis:
+            return frozenset()
+        shared, rows = split_rows(self.state, self.per_example)
         with self.layout.tracing():
-            return splitting.not_means(self._step.gradients, self.state, inputs, size)
+            size = self.batch_size // parts
+            found = splitting.not_means(self.network, shared, (inputs, rows), size)
+        return frozenset(found) & gradients.without_batch_axis
 
     def observe(self, observers: Mapping[str, Observer]) -> None:
         """Adds the traced half of each `StepCallback` to the step, unless it has them already."""

@@ -27,6 +27,8 @@ class LiveModel:
     With a 16-bit `dtype`, the parameters that `freeze` does not match are widened to float32.
     """
 
+    whole_values: frozenset[str] = frozenset()  # those of `loss` that no mean of slices gives
+
     def __init__(
         self,
         model: ModelDesc,
@@ -97,7 +99,7 @@ class LiveModel:
         step = EvaluationStep(
             self.network, self.seed, self._extra_for, forward, with_loss, keep_outputs
         )
-        return Inference(step, self.layout)
+        return Inference(step, self.layout, may_split=not (with_loss and self.whole_values))
 
     def _extra_for(self, state: TrainState, batch: Batch) -> Tree:
         """The extra state for inference. `PerExample` arrays start afresh for each batch."""

@@ -77,6 +77,8 @@ class TrainStepContext:
         self._finite: list[jax.Array] = []
         self.last_arguments: ForwardArguments | None = None
         self.last_slices: ForwardSlices | None = None
+        self._last_means: dict[str, Any] = {}
+        self.from_last_call: set[str] = set()  # the values that `train_step` returned unchanged
 
     def run(
         self, train_step: Callable[..., Any], state: TrainState, batch: Batch
@@ -92,6 +94,7 @@ class TrainStepContext:
         new, scratch = result[0]._replace(scratch=None), self._scratch(result[0])
         finite = jnp.array([scratch.finite, *self._finite]).all()
         means = {**self._global_means(result[1]), **self._norms}
+        self.from_last_call = {n for n, x in self._last_means.items() if means.get(n) is x}
         return new, means, scratch._replace(finite=finite)
 
     def _scratch(self, state: TrainState) -> Scratch:
@@ -139,6 +142,7 @@ class TrainStepContext:
                 self._norms[name] = optax.tree.norm(trained)
         if self._observed and not inner:
             shared, rows = split_rows(plain, self._gradients.per_example)
+            self._last_means = dict(means)
             self.last_arguments = ForwardArguments(shared, key, of)
             self.last_slices = ForwardSlices(batch, rows, jax.tree.map(lambda x: x[None], results))
         unapplied = {name: g for name, g in named(trained).items() if name not in self._applied}

@@ -1,6 +1,6 @@
 """The `step` that `update_extra` and `inside_step` see: the devices' slices, joined again."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -26,6 +26,7 @@ class FinishedStep:
     params: Params
     _old_params: Params
     _means: Mapping[str, Any]
+    _whole_values: Collection[str]  # the names whose `_means` come from the whole batch
     _slices: ForwardSlices | None
     _run_whole: Callable[[], tuple[Tree, dict[str, Any]]] | None
 
@@ -39,7 +40,11 @@ class FinishedStep:
 
     @cached_property
     def values(self) -> Mapping[str, Any]:
-        return {**self._means, **(self._joined(1) if self._run_whole else {})}
+        joined = self._joined(1) if self._run_whole else {}
+        whole = {
+            n: self._means[n] for n in self._whole_values if getattr(joined[n], "ndim", 1) == 0
+        }
+        return {**self._means, **joined, **whole}
 
     def _joined(self, index: int) -> Tree:
         """The outputs (0) or the values (1)."""

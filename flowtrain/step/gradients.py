@@ -1,7 +1,7 @@
 """The gradient of the global batch's mean loss, over devices and micro-batches."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -43,6 +43,9 @@ class Gradients:
     on_cpu: bool
     frozen: Collection[str]
     per_example: Collection[str]  # the paths of the `PerExample` arrays in the extra state
+    # What tracing has shown of the values of `loss`, by their names.
+    minimised: set[str] = field(default_factory=set)
+    without_batch_axis: set[str] = field(default_factory=set)
 
     def __call__(
         self,
@@ -92,6 +95,9 @@ class Gradients:
         def objective(trained: Params) -> tuple[Any, Any]:
             now = state._replace(params=combine(trained, frozen))
             outputs, values, after = self.run_model(now, part, of)
+            self.minimised.add(of)
+            size = len(jax.tree.leaves(part.batch)[0])
+            self.without_batch_axis.update(losses.without_batch_axis(values, size))
             weights = jax.lax.psum(losses.weights(values), AXIS) if totals is None else totals
             shares = losses.shares(values, weights, parts * jax.lax.axis_size(AXIS))
             check_fits("model's state", state.model_state, after, _PER_EXAMPLE)

@@ -1,6 +1,6 @@
 """Finding the values of `loss` whose result would depend on how the batch is split."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,76 +9,93 @@ import numpy as np
 
 from ..model import losses
 from ..model.axis import AXIS, as_one_device
-from ..model.state import Batch, TrainState, Tree, merge_rows, split_rows
-from .gradients import Gradients
+from ..model.networks import Network
+from ..model.state import Batch, TrainState, Tree, merge_rows
+
+_TRIALS = 12
+Data = tuple[Batch, Tree]
+"""Some examples, and their rows of the `PerExample` state."""
 
 
-def not_means(gradients: Gradients, state: TrainState, batch: Batch, size: int) -> list[str]:
-    """The names of the values that are neither per example nor a mean over the examples.
+def not_means(network: Network, state: TrainState, data: Data, size: int) -> set[str]:
+    """The names of the values that are not means over the examples, such as a sum or a ratio.
 
-    A sum, a maximum or a ratio of two sums is another number on slices of `size` examples than on
-    the whole batch. This runs `loss` both ways, on two slices and on made-up outputs, so the
-    network itself is never compiled.
+    It runs `loss` on two slices of `size` examples, apart and together. Each slice repeats one
+    example, so that the two differ as much as they can. Their outputs are made up, so the network
+    itself is never compiled.
     """
-    network, model = gradients.network, gradients.network.model
-    shared, rows = split_rows(state, gradients.per_example)
-    found: dict[str, Any] = {}
 
-    def context(shared: TrainState, rows: Tree, seed: int) -> Any:
-        extra = merge_rows(shared, rows).extra
-        return network.context(shared, jax.random.key(seed), True, lambda: extra)
+    def trials(state: TrainState, data: Data) -> Any:
+        one, two = (_output_shapes(network, state, data, count) for count in (size, 2 * size))
+        count = len(jax.tree.leaves(data)[0])
+        pairs = np.linspace(0, count - 1, 2 * _TRIALS).round().astype(int).reshape(2, -1).T
 
-    def shapes(count: int) -> tuple[list[Any], dict[str, Any]]:
-        def run(shared: TrainState, data: tuple[Batch, Tree]) -> Any:
-            batch, rows = jax.tree.map(lambda x: x[:count], data)
-            ctx = context(shared, rows, 0)
-            outputs, _ = network.apply(model.forward, shared.model_state, batch, ctx)
-            leaves, found["structure"] = jax.tree.flatten(outputs)
-            found["constants"] = [None if isinstance(x, jax.Array) else x for x in leaves]
-            values = losses.checked(model.loss(outputs, batch, ctx), None)
-            return [x for x in leaves if isinstance(x, jax.Array)], values
+        def trial(arguments: tuple[jax.Array, jax.Array]) -> Any:
+            pair, key = arguments
+            together = jax.tree.map(lambda x: x[jnp.repeat(pair, size)], data)
+            apart = jax.tree.map(lambda x: x.reshape(2, size, *x.shape[1:]), together)
+            keys = jax.random.split(key, len(jax.tree.leaves(one)))
+            keys = jax.tree.unflatten(jax.tree.structure(one), list(keys))
+            outputs = jax.tree.map(_made_up, keys, one, two)
+            joined = jax.tree.map(_joined, outputs, one, two)
+            means = partial(_means, network, state)
+            whole = [as_one_device(partial(means, seed))(joined, together) for seed in (0, 1)]
+            return *whole, jax.vmap(partial(means, 0), axis_name=AXIS)(outputs, apart)
 
-        return jax.eval_shape(as_one_device(run), shared, (batch, rows))  # type: ignore[no-any-return]
-
-    def means(shared: TrainState, seed: int, arrays: list[Any], data: tuple[Batch, Tree]) -> Any:
-        given = iter(arrays)
-        outputs = found["structure"].unflatten(
-            [next(given) if x is None else x for x in found["constants"]]
-        )
-        values = losses.checked(model.loss(outputs, data[0], context(shared, data[1], seed)), None)
-        totals = jax.lax.psum(losses.weights(values), AXIS)
-        return jax.lax.psum(losses.shares(values, totals, jax.lax.axis_size(AXIS)), AXIS)
-
-    def both_ways(shared: TrainState, data: tuple[Batch, Tree]) -> tuple[Any, ...]:
-        data = jax.tree.map(lambda x: x[: 2 * size], data)
-        arrays = [_made_up(shape, number) for number, shape in enumerate(shapes(2 * size)[0])]
-        whole = [as_one_device(lambda s=seed: means(shared, s, arrays, data))() for seed in (0, 1)]
-        pairs = zip(arrays, shapes(size)[0], strict=True)
-        halves = [_halves(x, one.shape) for x, one in pairs]
-        data = jax.tree.map(lambda x: x.reshape(2, size, *x.shape[1:]), data)
-        on_slice: Callable[..., Any] = jax.vmap(lambda *x: means(shared, 0, *x), axis_name=AXIS)
-        return *whole, jax.tree.map(lambda x: x[0], on_slice(halves, data))
+        return jax.lax.map(trial, (pairs, jax.random.split(jax.random.key(0), _TRIALS)))
 
     try:
-        whole, redrawn, split = jax.device_get(jax.jit(both_ways)(shared, (batch, rows)))
+        (whole, precision), (redrawn, _), (split, _) = jax.device_get(jax.jit(trials)(state, data))
     except (TypeError, ValueError, AssertionError, NotImplementedError):
-        return []  # the model takes only the size that it is trained on, so nothing can be compared
-    return [
-        name
-        for name, value in whole.items()
-        if value == redrawn[name] and abs(value - split[name]) > 1e-3 * abs(value) + 1e-6
-    ]
+        return set()  # the model takes no other size, or its outputs are not all arrays
+    found = set()
+    for name, values in whole.items():
+        is_close = np.isclose(split[name][:, 0], values, 1e-4 + 4 * precision[name], 1e-6)
+        if np.array_equal(values, redrawn[name], True) and (np.isfinite(values) > is_close).any():
+            found.add(name)
+    return found
 
 
-def _made_up(shape: Any, seed: int) -> jax.Array:
-    """Numbers that would do as logits and as probabilities."""
-    if not jnp.issubdtype(shape.dtype, jnp.inexact):
-        return jnp.zeros(shape.shape, shape.dtype)
-    numbers = jax.random.uniform(jax.random.key(seed), shape.shape, minval=0.05, maxval=0.95)
-    return numbers.astype(shape.dtype)
+def _context(network: Network, state: TrainState, rows: Tree, seed: int) -> Any:
+    return network.context(state, jax.random.key(seed), True, lambda: merge_rows(state, rows).extra)
 
 
-def _halves(whole: jax.Array, half: tuple[int, ...]) -> jax.Array:
-    """The output of each of two slices, along a new first axis."""
-    grown = np.flatnonzero(np.not_equal(whole.shape, half))
-    return jnp.stack(jnp.split(whole, 2, int(grown.item())) if grown.size else [whole, whole])
+def _output_shapes(network: Network, state: TrainState, data: Data, count: int) -> Tree:
+    def outputs() -> Tree:
+        batch, rows = jax.tree.map(lambda x: x[:count], data)
+        ctx = _context(network, state, rows, 0)
+        return network.apply(network.model.forward, state.model_state, batch, ctx)[0]
+
+    return jax.eval_shape(as_one_device(outputs))
+
+
+def _means(network: Network, state: TrainState, seed: int, outputs: Tree, data: Data) -> Any:
+    """Each value's mean over the slices, and the precision of the numbers that it is made of."""
+    ctx = _context(network, state, data[1], seed)
+    values = losses.checked(network.model.loss(outputs, data[0], ctx), None)
+    totals = jax.lax.psum(losses.weights(values), AXIS)
+    shares = losses.shares(values, totals, jax.lax.axis_size(AXIS))
+    precision = {
+        name: max(float(jnp.finfo(jnp.result_type(x, 1.0)).eps) for x in jax.tree.leaves(value))
+        for name, value in values.items()
+    }
+    return jax.lax.psum(shares, AXIS), precision
+
+
+def _batch_axes(one: Any, two: Any) -> list[int]:
+    return [axis for axis, (a, b) in enumerate(zip(one.shape, two.shape, strict=True)) if a != b]
+
+
+def _made_up(key: jax.Array, one: Any, two: Any) -> jax.Array:
+    """One output of each slice, along a new first axis. It would do as logits or probabilities."""
+    if not jnp.issubdtype(one.dtype, jnp.inexact):
+        return jnp.zeros((2, *one.shape), one.dtype)
+    axes = _batch_axes(one, two)
+    drawn = [1 if axis in axes else size for axis, size in enumerate(one.shape)]
+    numbers = jax.random.uniform(key, (1 + bool(axes), *drawn), minval=0.05, maxval=0.95)
+    return jnp.broadcast_to(numbers, (2, *one.shape)).astype(one.dtype)
+
+
+def _joined(slices: jax.Array, one: Any, two: Any) -> jax.Array:
+    axes = _batch_axes(one, two)
+    return jnp.concatenate(slices, axes[0]).reshape(two.shape) if axes else slices[0]

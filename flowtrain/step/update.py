@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from .._util.classes import overrides
 from .._util.trees import check_fits, combine, describe, named, typed_like
+from ..model import losses
 from ..model.axis import as_one_device
 from ..model.context import Step
 from ..model.desc import ModelDesc
@@ -48,7 +49,10 @@ class StepResults:
 
 @dataclass(frozen=True, eq=False)
 class TrainStep:
-    """The function that is compiled. `spread` runs a function on each device's slice."""
+    """The function that is compiled. `spread` runs a function on each device's slice.
+
+    `whole_values` are those of `loss` that must be computed from the whole batch, such as a sum.
+    """
 
     model: ModelDesc
     gradients: Gradients
@@ -57,15 +61,19 @@ class TrainStep:
     seed: int
     ema_decay: float | None
     log_grad_norm: bool
+    whole_values: frozenset[str] = frozenset()
 
     def __call__(
         self, state: TrainState, frozen: Params, batch: Batch, observers: Mapping[str, Observer]
     ) -> tuple[TrainState, StepResults]:
-        observed = bool(observers) or overrides(self.model, "update_extra", ModelDesc)
+        observed = bool(observers or self.whole_values) or overrides(
+            self.model, "update_extra", ModelDesc
+        )
         old = merge_frozen(state, frozen)
         shared, (rows, slices) = self._on_each_device(self._update, old, batch, observed)
         new, means, settings, scratch, arguments = shared
         new, results = merge_rows(new, rows), {}
+        missing = [name for name, mean in means.items() if mean is None]
         if observed:
             step = FinishedStep(
                 global_step=new.step,
@@ -74,9 +82,13 @@ class TrainStep:
                 params=combine(new.params, frozen),
                 _old_params=old.params,
                 _means=means,
+                _whole_values=missing,
                 _slices=slices,
                 _run_whole=slices and as_one_device(partial(self._run_model, arguments, slices)),
             )
+            if missing:
+                whole = as_one_device(self._means_of_whole)(arguments, slices, step.outputs)
+                means.update({name: whole[name] for name in missing})
             extra = _checked_extra(new.extra, self.model.update_extra(new.extra, step))
             if state.loss_scale is not None:
                 extra = loss_scale.unless_overflow(scratch.finite, extra, new.extra)
@@ -102,6 +114,7 @@ class TrainStep:
         """Returns what is the same on every device, and what belongs to this one's slice."""
         ctx = self._context(old, batch, observed)
         new, means, scratch = ctx.run(self.model.train_step, old, batch)
+        means |= dict.fromkeys(self.whole_values & ctx.from_last_call)
         new, settings = self._finish(old, new, scratch.finite)
         new, rows = split_rows(new, self.gradients.per_example)
         return (new, means, settings, scratch, ctx.last_arguments), (rows, ctx.last_slices)
@@ -110,6 +123,13 @@ class TrainStep:
         part = Slice(whole.batch, whole.rows, arguments.key)
         outputs, values, _ = self.gradients.run_model(arguments.state, part, arguments.of)
         return only_arrays(outputs), values
+
+    def _means_of_whole(
+        self, arguments: ForwardArguments, whole: ForwardSlices, outputs: Tree
+    ) -> dict[str, Any]:
+        state, network = merge_rows(arguments.state, whole.rows), self.gradients.network
+        ctx = network.context(state, arguments.key, True, lambda: state.extra)
+        return losses.means(losses.checked(self.model.loss(outputs, whole.batch, ctx), None))
 
     def _context(self, state: TrainState, batch: Batch, observed: bool) -> TrainStepContext:
         return TrainStepContext(

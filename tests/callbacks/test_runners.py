@@ -1,0 +1,66 @@
+"""Inferencers that need more than one batch, and that serve several runners."""
+
+import numpy as np
+import pytest
+
+from flowtrain.callbacks import (
+    ClassificationError,
+    Inferencer,
+    InferenceRunner,
+    MaxSaver,
+    PeriodicTrigger,
+)
+from flowtrain.dataflow import BatchData, DataFromArrays
+from tests.helpers import arrays, flow, history, trained
+
+DATA = arrays()
+BY_CLASS = {name: column[np.argsort(DATA["label"])] for name, column in DATA.items()}
+
+
+class Labels(Inferencer):
+    def __init__(self, stats):
+        self.stats = stats
+
+    def reset(self):
+        self.labels = []
+
+    def update(self, outputs, values, batch):
+        self.labels += batch["label"].tolist()
+
+    def result(self):
+        return self.stats(self.labels)
+
+
+def sorted_runner(inferencer):
+    return InferenceRunner(BatchData(DataFromArrays(BY_CLASS), 8), inferencer)
+
+
+def test_a_stat_that_is_undefined_on_the_first_batch():
+    odds = Labels(lambda labels: {"odds": labels.count(0) / labels.count(2)})
+    run = trained(sorted_runner(odds), MaxSaver("odds"))
+    counts = np.bincount(DATA["label"])
+    assert history(run, "odds") == [counts[0] / counts[2]] * 2
+
+
+def test_a_stat_that_is_never_defined_fails_before_step_1():
+    with pytest.raises(ZeroDivisionError) as caught:
+        trained(sorted_runner(Labels(lambda labels: {"odds": 1 / labels.count(7)})))
+    assert "trial before training" in caught.value.__notes__[0]
+
+
+def test_a_stat_that_is_absent_on_the_first_batch_can_be_declared():
+    counts = Labels(lambda labels: {f"class_{n}": labels.count(n) for n in set(labels)})
+    counts.provides = ["class_2"]
+    run = trained(sorted_runner(counts), MaxSaver("class_2"))
+    assert history(run, "class_2") == [(DATA["label"] == 2).sum()] * 2
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_only_the_names_that_collide_take_their_runners_prefix(order):
+    shared = Labels(lambda labels: {"size": len(labels)})
+    dev = InferenceRunner(flow(20), [shared, ClassificationError("wrong", "mistakes")], "dev")
+    test = PeriodicTrigger(InferenceRunner(flow(30), shared, "test"), every_k_epochs=1)
+    run = trained(*[dev, test][::order], MaxSaver("dev_size"), max_epoch=1)
+    assert run.evaluate().keys() == {"dev_size", "test_size", "mistakes"}
+    assert (history(run, "dev_size"), history(run, "test_size")) == ([20], [30])
+    assert history(trained(dev, log_dir="alone", max_epoch=1), "size") == [20]
