@@ -4,13 +4,19 @@ PYTHON ?= python3
 VENV := .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 BIN := $(VENV)/bin
 
-.PHONY: quickstart test test-slurm test-ntfy test-mlflow test-transformers lint docs benchmark
+.PHONY: quickstart test test-slurm test-ntfy test-mlflow test-transformers test-exhaustive lint docs benchmark
 
 quickstart: $(VENV)/has-quickstart
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+# Every Optax optimizer, 500 combinations of options and 1,000 kills. It takes hours.
+test-exhaustive: $(VENV)/has-test
+	FLOWTRAIN_EXHAUSTIVE=1 FLOWTRAIN_COMBINATIONS=500 FLOWTRAIN_KILLS=450 $(BIN)/python -m pytest \
+		-n auto tests/step/test_optimizers.py \
+		tests/step/test_differential.py tests/checkpoint/test_kills.py $(ARGS)
 
 # Needs Debian's slurmctld, slurmd, slurm-client and munge.
 test-slurm: $(VENV)/has-test

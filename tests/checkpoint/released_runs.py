@@ -191,6 +191,21 @@ def extra_state(cut):
     return run(cut, LayerStats(5), *best, **options)
 
 
+def long_history(cut):
+    """A stat with more points than a checkpoint holds, and a last value that needs them all."""
+
+    class Chatter(Callback):
+        provides = ("noise", "total")
+
+        def trigger_step(self, metrics):
+            monitors = self.trainer.monitors
+            for number in range(400):
+                monitors.put_scalar("noise", number % 7)
+            monitors.put_scalar("total", sum(value for _, value in monitors.get_history("noise")))
+
+    return run(cut, Chatter())
+
+
 FORMAT_1 = [
     freezing,
     frozen_bfloat16,
@@ -202,7 +217,11 @@ FORMAT_1 = [
     pending_step_hooks,
     skips,
 ]
-RUNS = {1: FORMAT_1, 2: [*FORMAT_1, extra_state]}
+RUNS = {
+    1: FORMAT_1,
+    2: [*FORMAT_1, extra_state],
+    3: [stream, pending_hooks, skips, extra_state, long_history],
+}
 
 
 def ending(finished):
@@ -223,6 +242,7 @@ def record(archive):
                 build(True).train()
             assert not Path("run/finished.json").exists()
             kept = ["ending.json", "run/checkpoints", "run/stats.jsonl", *Path().glob("run/min-*")]
+            kept += [*Path().glob("run/history.bin"), *Path().glob("run/rollback.json")]
             for path in kept:
                 archive.add(path, f"{build.__name__}/{path}")
 

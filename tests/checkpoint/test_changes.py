@@ -6,10 +6,11 @@ import signal
 from pathlib import Path
 
 import numpy as np
+import optax
 import pytest
 
 from flowtrain import ParamRestore, SaverRestore, export_weights
-from flowtrain.callbacks import MinSaver, ModelSaver, ScheduledHyperParamSetter
+from flowtrain.callbacks import EarlyStopping, MinSaver, ModelSaver, ScheduledHyperParamSetter
 from flowtrain.dataflow import BatchData, DataFlow, DataFromArrays, MapData
 from tests.helpers import (
     arrays,
@@ -114,3 +115,46 @@ def test_a_signal_in_the_last_hook_finishes_the_run_and_ends_the_script():
         )
     assert ending.value.code == 143
     assert Path("run/finished.json").exists()
+
+
+def log():
+    return Path("run/log.log").read_text()
+
+
+def fold(count=64, seed=0, change=lambda point: point):
+    return BatchData(MapData(DataFromArrays(arrays(count, seed), shuffle=True), change), 16)
+
+
+@pytest.mark.parametrize("steps_per_epoch", [None, 3])
+@pytest.mark.parametrize(
+    ("later", "message"),
+    [
+        (fold(), None),
+        (fold(67), "its source has 67 examples, and had 64"),
+        (fold(seed=1), "its source holds other examples"),
+        (fold(change=lambda point: {**point, "x": -point["x"]}), "first batch is not what it was"),
+    ],
+)
+def test_other_data_at_a_resume_is_reported(later, message, steps_per_epoch):
+    trained(ModelSaver(), dataflow=fold(), max_epoch=1, steps_per_epoch=steps_per_epoch)
+    trained(ModelSaver(), dataflow=later, steps_per_epoch=steps_per_epoch)
+    assert message in log() if message else "WARNING" not in log()
+
+
+def test_a_finished_run_does_not_pass_for_another_experiment():
+    first = trained(ModelSaver(), dataflow=fold())
+    with pytest.raises(ValueError, match=r"finished on other data.*its own log_dir"):
+        trained(ModelSaver(), dataflow=fold(seed=1))
+    again = trained(ModelSaver(), dataflow=fold(), model=linear(optimizer=optax.sgd(0.5)))
+    assert_identical(again.params, first.params)
+    assert "WARNING Nothing was trained" in log()
+
+
+def test_a_stopped_run_that_had_no_limit_goes_on_once_it_is_given_one():
+    def run(patience, **limits):
+        stop = EarlyStopping("loss", patience, min_delta=100)
+        return trained(ModelSaver(), stop, **{"max_epoch": None, **limits}).global_step
+
+    assert run(1) == run(9) == run(9, max_epoch=2) == 8
+    assert "Set max_epoch above 2" in log()
+    assert run(9, max_epoch=3) == 12

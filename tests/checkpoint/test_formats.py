@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from flowtrain.callbacks import ModelSaver
 from tests.checkpoint import released_runs
-from tests.helpers import assert_close
+from tests.helpers import assert_close, trained
 
 HERE = Path(__file__).parent
 SIXTEEN_BITS = ("fp16", "frozen_bfloat16")  # JAX's versions round these differently
@@ -27,3 +28,15 @@ def test_a_run_ends_on_its_recorded_values(version, build, monkeypatch):
     expected = json.loads(Path("ending.json").read_text())
     tolerance = 2e-3 if build.__name__ in SIXTEEN_BITS else 1e-5
     assert_close(released_runs.ending(run), expected, tolerance)
+
+
+@pytest.mark.parametrize("folder", ["one[1]", "two[2]"])
+def test_a_checkpoint_that_orbax_left_unmerged_opens(folder):
+    """Format 1's code wrote these under a path with brackets, in one process and in two."""
+    shutil.unpack_archive(HERE / "format-1-brackets.tar.gz", filter="data")
+    assert not list(Path(folder).glob("checkpoints/*/arrays/manifest.ocdbt"))
+    before = sorted(Path(folder, "checkpoints/step-4").rglob("*"))
+    resumed = trained(ModelSaver(), log_dir=folder)
+    assert "Restored step 4" in Path(folder, "log.log").read_text()
+    assert_close(resumed.params, trained().params)
+    assert sorted(Path(folder, "checkpoints/step-4").rglob("*")) == before

@@ -1,4 +1,4 @@
-"""Real processes, killed at random moments. FLOWTRAIN_KILLS sets how many kills a process gets."""
+"""Real processes, killed at random moments. FLOWTRAIN_KILLS sets how many kills a lone one gets."""
 
 import collections
 import contextlib
@@ -101,13 +101,14 @@ def test_a_run_killed_anywhere_ends_with_the_same_bits(kind, count, monkeypatch)
     assert len(expected["checkpoints"]["journal"]) > 1  # it was rolled back more than once
     rng, kills, runs = random.Random(kind), collections.Counter(), 0
     plan, dial = zip(itertools.cycle(SIGNALS), itertools.cycle(MOMENTS)), itertools.count(1)
-    while kills.total() < KILLS // count:
+    wanted = KILLS if count == 1 else max(2, KILLS * 2 // 9)  # two take four times as long
+    while kills.total() < wanted:
         runs += 1
         folder = f"broken{runs}"
         while not Path(folder, "ending.json").exists():
             number, moment = next(plan)
             number = signal.SIGKILL if moment == "start" else number  # no handler is set yet
-            is_aimed = kills.total() < KILLS // count
+            is_aimed = kills.total() < wanted
             with Launch(folder, kind, count, 0.02 * is_aimed) as launch:
                 victim = rng.choice(launch.ranks)
                 if is_aimed:
