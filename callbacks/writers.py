@@ -33,7 +33,7 @@ class JSONWriter(Monitor):
 
     def on_setup(self) -> None:
         if not self.global_step:
-            self._size, self._row = None, {}
+            self._size, self._row = 0, {}
 
     def _opened(self) -> BinaryIO:
         if self._file is None:

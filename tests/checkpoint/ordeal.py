@@ -3,6 +3,7 @@
 The kill test forks each launch from a process that has imported this module.
 """
 
+import gc
 import json
 import os
 import sys
@@ -56,6 +57,7 @@ def launch(folder, kind, pause, rank, count, port):
     with open(f"out-{rank}", "ab") as output:
         for descriptor in (1, 2):
             os.dup2(output.fileno(), descriptor)
+    gc.disable()  # a launch is short, and collecting would copy the pages that it shares
     history._LONGEST_TAIL = 10  # so that this short run needs its history file
     jax.config.update("jax_num_cpu_devices", 2 // count)
     try:

@@ -97,3 +97,14 @@ def test_a_stats_file_that_an_editor_replaces_during_the_run_goes_on_growing():
 
     trainer(hooks(trigger=trigger)).train()
     assert [row["global_step"] for row in stats_rows()] == [1, 4, 5, 6, 7, 8]
+
+
+def test_a_resume_from_step_0_logs_each_step_once():
+    def save_first():
+        return hooks(before_train=lambda self: self.trainer.request_save())
+
+    with pytest.raises(Crash):
+        trained(ModelSaver(), save_first(), crash_at(3))
+    trained(ModelSaver(), save_first())
+    assert "Restored step 0" in Path("run/log.log").read_text()
+    assert [row["global_step"] for row in stats_rows()] == [1, 2, 3, 4, 5, 6, 7, 8]
