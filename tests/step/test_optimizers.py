@@ -137,6 +137,27 @@ def test_it_is_refused_by_name_with_the_way_out(name):
         trained(model=model(make(name)))
 
 
+def test_the_manuals_recipe_for_lookahead_equals_optaxs():
+    class Lookahead(FunctionalModel):
+        def init_extra(self, params, batch):
+            return {"slow": params}
+
+        def train_step(self, state, batch, ctx):
+            state, values = super().train_step(state, batch, ctx)
+            is_due = (ctx.step + 1) % 5 == 0
+            slow = optax.incremental_update(state.params, state.extra["slow"], 0.5 * is_due)
+            params = optax.tree.where(is_due, slow, state.params)
+            return state._replace(params=params, extra={"slow": slow}), values
+
+    run = trained(model=Lookahead(START, forward, classify, ADAM))
+    optimizer, pair = optax.lookahead(ADAM, 5, 0.5), optax.LookaheadParams.init_synced(START)
+    state = optimizer.init(pair)
+    for batch in [*flow(), *flow()]:
+        updates, state = optimizer.update(jax.grad(mean_loss)(pair.fast, batch), state, pair)
+        pair = optax.apply_updates(pair, updates)
+    assert_close((run.params, run.state.extra["slow"]), (pair.fast, pair.slow))
+
+
 def test_a_line_search_sees_the_whole_batch_with_accumulation_freezing_and_shards():
     def loss(trained, batch):
         return mean_loss({**START, **trained}, batch)
