@@ -8,6 +8,7 @@ from .base import Stage, UserStream, node_of
 from .core.digests import digests, sample
 from .core.node import Context, Node
 from .core.origins import Classes, Files
+from .core.primitives import Transform
 from .core.warn import logger
 
 _MOST_DIGESTED = 16  # sources; the others are known by their length
@@ -74,7 +75,8 @@ def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 def check_same_classes(train_ds: Any, other_ds: Any) -> None:
     """Checks that the image folders of two dataflows give each class the same label.
 
-    A class that no training folder has is logged as a warning.
+    A class that no training folder has is logged as a warning. So is a disagreement that a user's
+    own stage may have mended.
 
     Args:
         train_ds: The training data.
@@ -85,7 +87,10 @@ def check_same_classes(train_ds: Any, other_ds: Any) -> None:
     """
     trained, others = _folders(train_ds), _folders(other_ds)
     for first, second in itertools.product(trained, others):
-        _check_labels(first, second)
+        if problem := _disagreement(first, second):
+            if not (_may_relabel(node_of(train_ds)) or _may_relabel(node_of(other_ds))):
+                raise ValueError(problem)
+            logger.warning("%s Ignore this if your own stage maps the labels.", problem)
     known = {name for folder in trained for name in folder.names}
     for folder in others if trained else ():
         if unknown := [name for name in folder.names if name not in known]:
@@ -102,15 +107,20 @@ def _folders(ds: Any) -> list[Classes]:
     return [origin.classes for origin in origins if isinstance(origin, Files) and origin.classes]
 
 
-def _check_labels(train: Classes, other: Classes) -> None:
+def _may_relabel(node: Node) -> bool:
+    is_users = isinstance(node, UserStream) or (isinstance(node, Transform) and node.by_user)
+    return is_users or any(map(_may_relabel, node.parents))
+
+
+def _disagreement(train: Classes, other: Classes) -> str | None:
     labels = {name: label for label, name in enumerate(train.names)}
     moved = [(name, i) for i, name in enumerate(other.names) if labels.get(name, i) != i]
     if not moved:
-        return
+        return None
     name, label = moved[0]
     missing = sorted(labels.keys() - set(other.names))
     extra = sorted(set(other.names) - labels.keys())
-    raise ValueError(
+    return (
         f"The image folders {train.folder} and {other.folder} disagree on their classes: {name!r} "
         f"has label {labels[name]} in the first and {label} in the second. "
         + (f"Only the first has {_some(missing)}. " if missing else "")

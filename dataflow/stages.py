@@ -49,7 +49,7 @@ class MapData(Stage):
         def apply(chunk: Chunk, _: None) -> Chunk:
             return chunk.holding(_checked([fn(row) for row in chunk.rows()], drops))
 
-        super().__init__(Transform(node_of(ds), apply, drops=drops))
+        super().__init__(Transform(node_of(ds), apply, drops=drops, by_user=True))
 
 
 class RandomMapData(Stage):
@@ -86,7 +86,7 @@ class RandomMapData(Stage):
             rows = [fn(row, generator(key)) for row, key in zip(chunk.rows(), keys, strict=True)]
             return chunk.holding(_checked(rows, drops))
 
-        super().__init__(Transform(node_of(ds), apply, random=True, drops=drops))
+        super().__init__(Transform(node_of(ds), apply, random=True, drops=drops, by_user=True))
 
 
 class MapDataComponent(Stage):

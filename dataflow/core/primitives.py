@@ -64,7 +64,7 @@ class Transform(Node):
     `fn` must treat each datapoint independently, since the size of chunks varies. If `random`,
     `keys` has one random key for each datapoint, and otherwise it is None. If `drops`, `fn` may
     replace datapoints with None to remove them. `vectorised` says that `fn` has no Python loop over
-    the examples.
+    the examples, and `by_user` that it runs a user's function, which may change any field.
     """
 
     def __init__(
@@ -75,9 +75,10 @@ class Transform(Node):
         random: bool = False,
         drops: bool = False,
         vectorised: bool = False,
+        by_user: bool = False,
     ) -> None:
         super().__init__(parent)
-        self.parent, self.drops = parent, drops
+        self.parent, self.drops, self.by_user = parent, drops, by_user
         self.indexed = parent.indexed and not drops
         self.dense = parent.dense and not drops
         self.counted |= drops

@@ -52,7 +52,7 @@ def read(checkpoint: Path, newest: Block, most: int) -> tuple[Series, bool]:
 
     If one is missing or damaged, the points are those after it.
     """
-    above = checkpoint.resolve().parents[:_DEEPEST]
+    above = [*checkpoint.absolute().parents[:_DEEPEST], *checkpoint.resolve().parents[:_DEEPEST]]
     if (folder := next((path for path in above if has(path, newest)), None)) is None:
         return {}, False
     pieces: dict[str, list[list[bytes]]] = {}

@@ -116,7 +116,6 @@ def _part(like: Any, key: Any) -> Any:
 def has_custom_tree(data: Any) -> bool:
     """Whether `decode` needs `like` for this."""
     if isinstance(data, dict):
-        return ("type" in data and data["type"] not in _DICTS) or any(
-            map(has_custom_tree, data.values())
-        )
+        is_custom = "type" in data and not ("dict" in data and data["type"] in _DICTS)
+        return is_custom or any(map(has_custom_tree, data.values()))
     return isinstance(data, list) and any(map(has_custom_tree, data))

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import threading
+import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from . import slurm
 
 _FAILURE = ".failure"
 _GRACE_SECONDS = 15.0  # for on_error hooks and their messages, before a stuck process is ended
+_failure_files: dict[Path, Path] = {}  # by the run's folder
 
 
 def init_distributed(
@@ -99,9 +101,11 @@ def failing_together(folder: Path) -> Iterator[None]:
     if processes.is_alone():
         yield
         return
-    path, over = folder / _FAILURE, threading.Event()
-    if processes.is_chief():
-        path.unlink(missing_ok=True)
+    # The name is this launch's own, since a job whose folder was replaced must not end the new one.
+    path = _failure_files[folder] = folder / f"{_FAILURE}-{processes.gather(uuid.uuid4().hex)[0]}"
+    over = threading.Event()
+    for old in folder.glob(f"{_FAILURE}*") if processes.is_chief() else ():
+        old.unlink(missing_ok=True)
     processes.barrier()
     threading.Thread(target=_watch, args=(path, over), name="flowtrain-peers", daemon=True).start()
     try:
@@ -117,15 +121,15 @@ def report_failure(folder: Path, error: BaseException) -> None:
     """Tells the others of `error` or, if it follows from theirs, adds their cause to it."""
     if processes.is_alone() or hasattr(error, "_flowtrain_reported"):
         return
-    if isinstance(error, FolderLost):  # a note there would end the job that has the folder now
+    if isinstance(error, FolderLost):
         return
     vars(error)["_flowtrain_reported"] = True
-    if cause := _cause(folder / _FAILURE):
+    if cause := _cause(_failure_files[folder]):
         error.add_note(cause)
         return
     if "gloo" in str(error).lower() or "nccl" in str(error).lower():
         error.add_note("Another process of the job has probably died: look at its output.")
-    with contextlib.suppress(OSError), (folder / _FAILURE).open("x", errors="replace") as file:
+    with contextlib.suppress(OSError), _failure_files[folder].open("x", errors="replace") as file:
         file.write(f"Process {jax.process_index()} failed: {type(error).__name__}: {error}")
 
 

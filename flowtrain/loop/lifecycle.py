@@ -77,9 +77,9 @@ def is_finished(run: Run, restored: snapshot.Restored | None) -> bool:
     progress, marked = run.progress, processes.gather(run.folder.is_marked_finished())[0]
     if not (marked and progress.end_reason):
         return False
-    if restored is not None and (
-        changes := data_changes(restored.saved.experiment, run.experiment)
-    ):
+    changes = data_changes(restored.saved.experiment, run.experiment) if restored else ""
+    # A run that went on beyond this launch's limit is a later stage of the same script.
+    if changes and progress.step <= (progress.last_step or progress.step):
         raise ValueError(
             f"{run.folder.path} holds a run that finished on other data: {changes}. Give this "
             "experiment its own log_dir, or pass resume=False to start over. To train the finished "
@@ -137,6 +137,8 @@ def _train(run: Run, restored: snapshot.Restored | None) -> None:
     logger.info("Batches of %d on %s.", run.learner.batch_size, run.learner.layout)
     if restored is not None:
         restored.announce(run, "resume" if run.start.continues_own_run else "branch")
+    if run.saving.enabled:
+        _ = run.experiment  # as a resume sees the data, before a callback has changed it
     _fire_before_train(run, restored)
     if restored is not None and run.start.rollback is not None:
         snapshot.complete_rollback(run, restored, run.start.rollback["text"])

@@ -57,7 +57,9 @@ def saved_keys(
     found, before = {}, _families(states)
     for family, keys in _families(present).items():
         old, new = before[family], list(keys)
-        for key in keys:
+        was, it_is = {saved.get(key) for key in old}, {present[key] for key in keys}
+        is_edited = bool(was - it_is and it_is - was)  # then one may have the other's old settings
+        for key in () if is_edited else keys:
             same = [other for other in old if saved.get(other) == present[key]]
             if len(same) == 1 and [present[other] for other in keys].count(present[key]) == 1:
                 found[key] = same[0]
@@ -67,7 +69,7 @@ def saved_keys(
         has_state = any(states[key] is not None for key in old)
         if saved and new and has_state and max(len(old), len(new)) > 1:
             logger.warning(
-                "Nothing tells the %s callbacks apart, so they take the saved states in the order "
+                "The settings of the %s callbacks do not tell which is which, so they take the saved states in the order "
                 "of the list. If that order may change, give each its own state_key.",
                 family,
             )

@@ -1,8 +1,9 @@
 """Linen modules, NNX modules and plain pytrees behind one pair of pure functions."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import flax.linen as nn
 import jax
@@ -110,35 +111,17 @@ class _Linen(Network):
             ctx = Context(training, step, None, key, self.dtype, extra, lambda _, f, __: f(net))
             return fn(net, batch, ctx)
 
-        with _no_constraints():
+        with _no_constraints(), _noting_sown() as sown:
             found = dict(as_one_device(lambda: nn.init(run, self.module)(key))())
         for path, leaf in traverse_util.flatten_dict(found.get("params", {})).items():
             if isinstance(leaf, nn.Partitioned):
                 self.annotations[_joined(path)] = leaf.names
         found = jax.tree.map(_unboxed, found, is_leaf=lambda x: isinstance(x, nn.meta.AxisMetadata))
         params = found.pop("params", {})
-        self._sown = self._find_sown(run, params, found, key)
+        flat = traverse_util.flatten_dict(found)
+        self._sown = {p for p, x in flat.items() if isinstance(x, tuple) and (p[0], p[-1]) in sown}
         kept = {name: self._without_sown(name, tree) for name, tree in found.items()}
         return params, {name: tree for name, tree in kept.items() if tree}
-
-    def _find_sown(
-        self, run: Callable[[nn.Module], Any], params: Params, state: Tree, key: jax.Array
-    ) -> set[tuple[str, ...]]:
-        """`sow` appends to a tuple at each call, so its results last only for one step.
-
-        A variable may hold a tuple too. Running the network once more shows which ones grow.
-        """
-        flat = traverse_util.flatten_dict(state)
-        if not (tuples := {path: len(x) for path, x in flat.items() if isinstance(x, tuple)}):
-            return set()
-
-        def run_again() -> Tree:
-            apply = nn.apply(run, self.module, nn.DenyList("params"))
-            return apply({"params": params, **state}, rngs={"params": key})[1]
-
-        with _no_constraints():
-            after = traverse_util.flatten_dict(jax.eval_shape(as_one_device(run_again)))
-        return {path for path, length in tuples.items() if len(after[path]) != length}
 
     def _without_sown(self, name: str, collection: Tree) -> Tree:
         if not any(path[0] == name for path in self._sown):
@@ -159,6 +142,22 @@ class _Linen(Network):
             # Flax draws any stream that is not named here, "dropout" too, from "params".
             outputs, after = run({"params": ctx.params, **model_state}, rngs={"params": ctx.rng()})
         return outputs, {name: self._without_sown(name, after[name]) for name in model_state}
+
+
+@contextlib.contextmanager
+def _noting_sown() -> Iterator[set[tuple[str, str]]]:
+    """Collects the collection and name of each `sow`, whose results last only for one step.
+
+    They are tuples, but a variable may hold one too. Flax's interceptors do not see this method.
+    """
+    sown, sow = set(), nn.Module.sow
+
+    def noting(module: nn.Module, col: str, name: str, *args: Any, **kwargs: Any) -> Any:
+        sown.add((col, name))
+        return sow(module, col, name, *args, **kwargs)
+
+    with mock.patch.object(nn.Module, "sow", noting):
+        yield sown
 
 
 def _no_constraints() -> contextlib.AbstractContextManager[Any]:

@@ -92,11 +92,11 @@ class Learner(LiveModel):
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), inputs
         )
         traced = self._trace({})
-        self.whole_values = self._find_whole_values(inputs)
-        self.split_losses = self.whole_values & self._step.gradients.minimised
-        if logged := self.whole_values - self.split_losses:
-            self._step = dataclasses.replace(self._step, whole_values=logged)
+        split = self._check_split(inputs)
+        if split.recomputed:
+            self._step = dataclasses.replace(self._step, whole_values=split.recomputed)
             traced = self._trace({})
+        self.whole_values, self.split_losses = split.not_means, split.losses
         self.metric_names: tuple[str, ...] = traced.out_info[1].names
         self.steps_per_call = settings.steps_per_call or fusing.automatic_steps(
             traced.jaxpr.jaxpr, inputs, layout.devices[0].platform
@@ -194,17 +194,11 @@ class Learner(LiveModel):
         arguments = self.donated, self._constants, self._example, bool(self._periods)
         return self._one_step.trace(*arguments)
 
-    def _find_whole_values(self, inputs: Batch) -> frozenset[str]:
-        """The values of `loss` that devices or micro-batches would change, such as a sum."""
-        gradients = self._step.gradients
+    def _check_split(self, inputs: Batch) -> splitting.Findings:
         parts = self.accumulate * (self.layout.slices if isinstance(self.layout, Replicas) else 1)
-        if parts == 1 or not gradients.without_batch_axis:
-            return frozenset()
         shared, rows = split_rows(self.state, self.per_example)
         with self.layout.tracing():
-            size = self.batch_size // parts
-            found = splitting.not_means(self.network, shared, (inputs, rows), size)
-        return frozenset(found) & gradients.without_batch_axis
+            return splitting.examine(self._step.gradients, shared, (inputs, rows), parts)
 
     def observe(self, observers: Mapping[str, Observer]) -> None:
         """Adds the traced half of each `StepCallback` to the step, unless it has them already."""

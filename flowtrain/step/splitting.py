@@ -1,28 +1,72 @@
 """Finding the values of `loss` whose result would depend on how the batch is split."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._util.log import logger
 from ..model import losses
 from ..model.axis import AXIS, as_one_device
 from ..model.networks import Network
 from ..model.state import Batch, TrainState, Tree, merge_rows
+from .gradients import Gradients
 
-_TRIALS = 12
+_TRIALS, _MOST_BYTES = 12, 1 << 24
+_UNSURE = (
+    "loss() returns %s in a form that is a mean over the examples only if each counts equally. "
+    "If they do not, as with a mask of varying size, return Weighted(values, mask)."
+)
+_TOO_LARGE = (
+    "loss() returns %s as neither per example nor a mean over the examples. The whole batch's "
+    "outputs are too large to keep, so training logs the mean of the micro-batches' results. For "
+    "an exact figure, return an entry for each example, or Weighted(values, mask)."
+)
 Data = tuple[Batch, Tree]
 """Some examples, and their rows of the `PerExample` state."""
 
 
-def not_means(network: Network, state: TrainState, data: Data, size: int) -> set[str]:
+class Findings(NamedTuple):
+    """Names of the values of `loss`.
+
+    Attributes:
+        not_means: Those that the mean of the slices' results would get wrong.
+        recomputed: Those of them that are only logged, and are computed from the whole batch.
+        losses: Those of them that are minimised, and so get a wrong gradient.
+    """
+
+    not_means: frozenset[str] = frozenset()
+    recomputed: frozenset[str] = frozenset()
+    losses: frozenset[str] = frozenset()
+
+
+def examine(gradients: Gradients, state: TrainState, data: Data, parts: int) -> Findings:
+    """Checks a step that has been traced, and that splits the batch into `parts` slices."""
+    if parts == 1 or not gradients.without_batch_axis:
+        return Findings()
+    arguments = gradients.network, state, data, len(jax.tree.leaves(data)[0]) // parts
+    found = gradients.without_batch_axis & _not_means(*arguments, made_up=True)
+    suspects, logged = found & gradients.minimised, found - gradients.minimised
+    wrong = suspects and suspects & _not_means(*arguments, made_up=False)
+    if unsure := suspects - wrong:
+        logger.warning(_UNSURE, sorted(unsure))
+    # Micro-batches are there to save memory, which keeping all their outputs would undo.
+    if logged and gradients.accumulate > 1 and parts * _output_bytes(*arguments) > _MOST_BYTES:
+        logger.warning(_TOO_LARGE, sorted(logged))
+        logged = set()
+    return Findings(frozenset(found), frozenset(logged), frozenset(wrong))
+
+
+def _not_means(
+    network: Network, state: TrainState, data: Data, size: int, made_up: bool
+) -> set[str]:
     """The names of the values that are not means over the examples, such as a sum or a ratio.
 
     It runs `loss` on two slices of `size` examples, apart and together. Each slice repeats one
-    example, so that the two differ as much as they can. Their outputs are made up, so the network
-    itself is never compiled.
+    example, so that the two differ as much as they can. With `made_up` outputs, they differ more
+    than an untrained network's would, and the network is never compiled.
     """
 
     def trials(state: TrainState, data: Data) -> Any:
@@ -36,8 +80,11 @@ def not_means(network: Network, state: TrainState, data: Data, size: int) -> set
             apart = jax.tree.map(lambda x: x.reshape(2, size, *x.shape[1:]), together)
             keys = jax.random.split(key, len(jax.tree.leaves(one)))
             keys = jax.tree.unflatten(jax.tree.structure(one), list(keys))
-            outputs = jax.tree.map(_made_up, keys, one, two)
-            joined = jax.tree.map(_joined, outputs, one, two)
+            if made_up:
+                outputs = jax.tree.map(_made_up, keys, one, two)
+            else:
+                outputs = jax.lax.map(as_one_device(partial(_outputs, network, state)), apart)
+            joined = jax.tree.map(partial(_joined, size), outputs, one, two)
             means = partial(_means, network, state)
             whole = [as_one_device(partial(means, seed))(joined, together) for seed in (0, 1)]
             return *whole, jax.vmap(partial(means, 0), axis_name=AXIS)(outputs, apart)
@@ -47,7 +94,7 @@ def not_means(network: Network, state: TrainState, data: Data, size: int) -> set
     try:
         (whole, precision), (redrawn, _), (split, _) = jax.device_get(jax.jit(trials)(state, data))
     except (TypeError, ValueError, AssertionError, NotImplementedError):
-        return set()  # the model takes no other size, or its outputs are not all arrays
+        return set()  # the model takes no other size, or its outputs cannot be joined
     found = set()
     for name, values in whole.items():
         is_close = np.isclose(split[name][:, 0], values, 1e-4 + 4 * precision[name], 1e-6)
@@ -60,13 +107,22 @@ def _context(network: Network, state: TrainState, rows: Tree, seed: int) -> Any:
     return network.context(state, jax.random.key(seed), True, lambda: merge_rows(state, rows).extra)
 
 
-def _output_shapes(network: Network, state: TrainState, data: Data, count: int) -> Tree:
-    def outputs() -> Tree:
-        batch, rows = jax.tree.map(lambda x: x[:count], data)
-        ctx = _context(network, state, rows, 0)
-        return network.apply(network.model.forward, state.model_state, batch, ctx)[0]
+def _outputs(network: Network, state: TrainState, data: Data) -> Tree:
+    ctx = _context(network, state, data[1], 0)
+    return network.apply(network.model.forward, state.model_state, data[0], ctx)[0]
 
-    return jax.eval_shape(as_one_device(outputs))
+
+def _output_shapes(network: Network, state: TrainState, data: Data, count: int) -> Tree:
+    def outputs(state: TrainState, data: Data) -> Tree:
+        return _outputs(network, state, jax.tree.map(lambda x: x[:count], data))
+
+    return jax.eval_shape(as_one_device(outputs), state, data)
+
+
+def _output_bytes(network: Network, state: TrainState, data: Data, size: int) -> int:
+    """The memory that the outputs of `size` examples take."""
+    shapes = jax.tree.leaves(_output_shapes(network, state, data, size))
+    return sum(x.size * x.dtype.itemsize for x in shapes)
 
 
 def _means(network: Network, state: TrainState, seed: int, outputs: Tree, data: Data) -> Any:
@@ -96,6 +152,9 @@ def _made_up(key: jax.Array, one: Any, two: Any) -> jax.Array:
     return jnp.broadcast_to(numbers, (2, *one.shape)).astype(one.dtype)
 
 
-def _joined(slices: jax.Array, one: Any, two: Any) -> jax.Array:
-    axes = _batch_axes(one, two)
-    return jnp.concatenate(slices, axes[0]).reshape(two.shape) if axes else slices[0]
+def _joined(size: int, slices: jax.Array, one: Any, two: Any) -> jax.Array:
+    if not (axes := _batch_axes(one, two)):
+        return slices.mean(0).astype(one.dtype)
+    if [one.shape[axis] for axis in axes] != [size]:
+        raise ValueError("With several rows for each example, their order is not known.")
+    return jnp.concatenate(slices, axes[0])

@@ -1,7 +1,11 @@
 """Inferencers that need more than one batch, and that serve several runners."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
+from PIL import Image
 
 from flowtrain.callbacks import (
     ClassificationError,
@@ -9,9 +13,10 @@ from flowtrain.callbacks import (
     InferenceRunner,
     MaxSaver,
     PeriodicTrigger,
+    ScalarStats,
 )
-from flowtrain.dataflow import BatchData, DataFromArrays
-from tests.helpers import arrays, flow, history, trained
+from flowtrain.dataflow import BatchData, DataFromArrays, ImageFolder, MapDataComponent
+from tests.helpers import arrays, flow, history, linear, trained
 
 DATA = arrays()
 BY_CLASS = {name: column[np.argsort(DATA["label"])] for name, column in DATA.items()}
@@ -64,3 +69,24 @@ def test_only_the_names_that_collide_take_their_runners_prefix(order):
     assert run.evaluate().keys() == {"dev_size", "test_size", "mistakes"}
     assert (history(run, "dev_size"), history(run, "test_size")) == ([20], [30])
     assert history(trained(dev, log_dir="alone", max_epoch=1), "size") == [20]
+
+
+def test_folders_that_disagree_on_their_classes_are_caught():
+    for split, labels in (("train", (0, 1, 2, 3)), ("val", (0, 2))):
+        for label in labels:
+            os.makedirs(f"{split}/class{label}")
+            Image.new("L", (2, 2), label).save(f"{split}/class{label}/a.png")
+
+    def run(images):
+        def loss(outputs, batch, ctx):
+            return {"loss": 0 * outputs.sum() + (batch["image"][:, 0, 0, 0] != batch["label"])}
+
+        runner = InferenceRunner(BatchData(images, 2), ScalarStats())
+        model = linear(loss, forward=lambda params, batch, ctx: params["w"])
+        return trained(runner, model=model, dataflow=BatchData(ImageFolder("train"), 4))
+
+    with pytest.raises(ValueError, match="disagree on their classes"):
+        run(ImageFolder("val"))
+    mended = run(MapDataComponent(ImageFolder("val"), lambda label: 2 * label, "label"))
+    assert history(mended, "validation_loss") == [0, 0]
+    assert "disagree on their classes" in Path("run/log.log").read_text()

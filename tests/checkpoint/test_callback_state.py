@@ -10,7 +10,7 @@ import pytest
 from flowtrain.callbacks import Callback, ModelSaver, PeriodicTrigger
 from tests.helpers import hooks, trained
 
-Pair = collections.namedtuple("Pair", "a b")
+Pair = collections.namedtuple("Counter", "a b")  # its name must not make it a dict
 
 
 class Stage(enum.IntEnum):
@@ -101,4 +101,11 @@ def test_callbacks_of_one_class_each_get_their_own_state(later, wrap):
 def test_callbacks_that_nothing_tells_apart_are_reported():
     for epochs in (1, 2):
         trained(ModelSaver(), Count(lambda: 1), Count(lambda: 2), max_epoch=epochs)
-    assert "Nothing tells the Count callbacks apart" in log()
+    assert "the Count callbacks do not tell which is which" in log()
+
+
+def test_callbacks_whose_settings_were_edited_keep_their_order_and_are_reported():
+    trained(ModelSaver(), Count(3), Count(5), max_epoch=1)
+    trained(ModelSaver(), first := Count(5), second := Count(10))
+    assert (first.total, second.total) == (3 + 5, 5 + 10)
+    assert "do not tell which is which" in log()

@@ -158,3 +158,18 @@ def test_a_stopped_run_that_had_no_limit_goes_on_once_it_is_given_one():
     assert run(1) == run(9) == run(9, max_epoch=2) == 8
     assert "Set max_epoch above 2" in log()
     assert run(9, max_epoch=3) == 12
+
+
+def test_a_script_of_two_stages_with_their_own_data_can_be_run_again():
+    for last in (2, 3):
+        trained(ModelSaver(), dataflow=fold(), max_epoch=1)
+        run = trained(ModelSaver(), dataflow=fold(seed=1), max_epoch=last)
+    assert run.global_step == 12
+
+
+def test_data_that_a_callback_fills_in_is_no_change():
+    for epochs in (1, 2):
+        data = {**arrays(), "guess": np.zeros(64)}
+        fill = hooks(before_train=lambda self, data=data: data["guess"].fill(1))
+        trained(ModelSaver(), fill, dataflow=BatchData(DataFromArrays(data), 16), max_epoch=epochs)
+    assert "WARNING" not in log()

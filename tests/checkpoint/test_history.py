@@ -108,3 +108,11 @@ def test_a_resume_from_step_0_logs_each_step_once():
     trained(ModelSaver(), save_first())
     assert "Restored step 0" in Path("run/log.log").read_text()
     assert [row["global_step"] for row in stats_rows()] == [1, 2, 3, 4, 5, 6, 7, 8]
+
+
+def test_the_history_is_found_when_the_checkpoints_lie_on_another_disk():
+    os.makedirs("scratch/a/b/c/d")
+    os.mkdir("run")
+    os.symlink("../scratch/a/b/c/d", "run/checkpoints")
+    expected = histories(long_run())
+    assert histories(long_run()) == expected

@@ -68,7 +68,8 @@ def test_a_linen_variable_of_any_shape_is_kept_and_a_sown_value_is_not(container
             if not self.is_initializing():
                 pair.value = container([pair.value[0] + 1, pair.value[1]])
             self.sow("notes", "inputs", x)
-            sown = len(self.get_variable("notes", "inputs"))
+            (inputs,) = self.get_variable("notes", "inputs")
+            sown = (inputs == x).all(-1)
             return nn.Dense(3)(x), {"count": pair.value[0], "sown": sown}
 
     for epochs in (1, 2):
@@ -214,3 +215,24 @@ def test_a_mean_that_is_gathered_or_random_or_regularised_is_not_refused():
 
     run = trained(model=linear(loss), devices=4)
     assert_close(history(run, "total"), history(run, "nats"))
+
+
+def test_a_mean_over_two_stacked_views_is_left_alone():
+    def forward(params, batch, ctx):
+        return jnp.concatenate([batch["x"], batch["x"] ** 2]) @ params["w"]
+
+    def loss(outputs, batch, ctx):
+        distances = jnp.square(jnp.subtract(*jnp.split(outputs, 2))).mean(-1)
+        return {"loss": distances.mean(), "again": distances.mean(), "each": distances}
+
+    run = trained(model=linear(loss, optax.sgd(0.01), forward), devices=2)
+    assert_close([history(run, "loss"), history(run, "again")], [history(run, "each")] * 2, 1e-4)
+
+
+def test_a_masked_mean_is_not_refused_if_every_mask_has_the_same_size():
+    def forward(params, batch, ctx):
+        return batch["x"] @ params["w"], jax.nn.one_hot(batch["label"], 3)
+
+    model = linear(lambda o, *_: {"loss": (o[0] ** 2 * o[1]).sum() / o[1].sum()}, None, forward)
+    assert_close(trained(model=model, devices=2).params, trained(model=model, log_dir="one").params)
+    assert "only if each counts equally" in Path("run/log.log").read_text()
