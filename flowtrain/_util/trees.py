@@ -62,9 +62,10 @@ def check_fits(what: str, old: Any, new: Any, fix: str = "") -> None:
     before = named(old)
     for name, value in named(new).items():
         was, now = before.get(name), jax.typeof(value)
-        if was is not None and (was.shape != now.shape or _rank(now.dtype) > _rank(was.dtype)):
+        if was is None or was.shape != now.shape or _rank(now.dtype) > _rank(was.dtype):
+            start = "absent" if was is None else describe(was)
             raise ValueError(
-                f"The {what} {name!r} starts as {describe(was)}, but a step makes it "
+                f"The {what} {name!r} starts as {start}, but a step makes it "
                 f"{describe(now)}. Start it with the shape and type that it will have, such as 0.0 "
                 f"and not 0.{fix}"
             )

@@ -69,8 +69,9 @@ def saved_keys(
         has_state = any(states[key] is not None for key in old)
         if saved and new and has_state and max(len(old), len(new)) > 1:
             logger.warning(
-                "The settings of the %s callbacks do not tell which is which, so they take the saved states in the order "
-                "of the list. If that order may change, give each its own state_key.",
+                "The settings of the %s callbacks do not tell which is which, so they take the "
+                "saved states in the list's order. If that may change, give each its own "
+                "state_key.",
                 family,
             )
     return found

@@ -10,7 +10,7 @@ from flowtrain._util.checks import choices
 
 from .._util.trees import matching, named, with_named
 from ..model.state import Params
-from .special_optimizers import Objective, check_supported, extra_arguments
+from .special_optimizers import Objective, extra_arguments, initial_state
 
 
 class Optimizers:
@@ -41,9 +41,9 @@ class Optimizers:
 
     def init(self, params: Params) -> Any:
         states = {
-            pattern: optimizer.init(params) for pattern, (optimizer, _) in self._parts.items()
+            pattern: initial_state(optimizer, params)
+            for pattern, (optimizer, _) in self._parts.items()
         }
-        check_supported(states, params)
         return states if self._several else states[""]
 
     def trained_by(self, only: str | None) -> set[str]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from optax import contrib
 
@@ -16,7 +17,23 @@ Objective = Callable[[Params], tuple[jax.Array, Params]]
 _LINE_SEARCHES = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
 
 
-def check_supported(opt_state: Any, params: Params) -> None:
+def initial_state(optimizer: Any, params: Params) -> Any:
+    """As `optimizer.init`, but already in the structure that every later state has."""
+    state = optimizer.init(params)
+    _check_supported(state, params)
+    if not nodes_of(state, optax.MonitorState):  # which gains its measurements at the first update
+        return state
+
+    def first_update(state: Any, params: Params) -> Any:
+        loss = jnp.float32(0)
+        extra = extra_arguments(state, params, params, lambda at: (loss, at), {"value": loss})
+        return optimizer.update(params, state, params, **extra)[1]
+
+    later = jax.eval_shape(first_update, state, params)
+    return with_named(jax.tree.map(jnp.zeros_like, later), named(state))
+
+
+def _check_supported(opt_state: Any, params: Params) -> None:
     if nodes_of(opt_state, contrib.DifferentiallyPrivateAggregateState):
         raise ValueError(
             "optax.contrib.dpsgd and differentially_private_aggregate need each example's gradient "

@@ -132,7 +132,9 @@ def _means(network: Network, state: TrainState, seed: int, outputs: Tree, data: 
     totals = jax.lax.psum(losses.weights(values), AXIS)
     shares = losses.shares(values, totals, jax.lax.axis_size(AXIS))
     precision = {
-        name: max(float(jnp.finfo(jnp.result_type(x, 1.0)).eps) for x in jax.tree.leaves(value))
+        name: max(
+            float(jax.dtypes.finfo(jnp.result_type(x, 1.0)).eps) for x in jax.tree.leaves(value)
+        )
         for name, value in values.items()
     }
     return jax.lax.psum(shares, AXIS), precision

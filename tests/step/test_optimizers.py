@@ -37,6 +37,12 @@ ARGUMENTS = {
     "measure_name": "norm",
     "measure": optax.tree.norm,
 }
+
+
+def _muon_axes(params):
+    return jax.tree.map(lambda _: contrib.MuonDimensionNumbers(), params)
+
+
 SPECIAL = {
     "chain": lambda: optax.chain(optax.clip(0.1), ADAM),
     "named_chain": lambda: optax.named_chain(("clip", optax.clip(0.1)), ("adam", ADAM)),
@@ -50,6 +56,12 @@ SPECIAL = {
     "opaque_sam": lambda: contrib.sam(
         ADAM, optax.chain(contrib.normalize(), SGD), opaque_mode=True
     ),
+    # The gradient of "w" has rank 2, so a third singular vector would be rounding noise.
+    "galore": lambda: contrib.galore(0.05, rank=2),
+    "scale_by_galore": lambda: contrib.scale_by_galore(rank=2),
+    "scale_by_muon": lambda: optax.masked(
+        contrib.scale_by_muon(weight_dimension_numbers=_muon_axes), MASK
+    ),
     "schedule_free": lambda: contrib.schedule_free(optax.sgd(0.1), 0.1),
     "sophia": lambda: contrib.sophia(0.05, update_interval=2),
     "hutchinson_estimator_diag_hessian": contrib.hutchinson_estimator_diag_hessian,
@@ -60,7 +72,7 @@ SPECIAL = {
 }
 REFUSED = ["lookahead", "dpsgd", "differentially_private_aggregate"]
 # `make test` runs these. FLOWTRAIN_EXHAUSTIVE=1 runs all.
-USUAL = "lbfgs sophia opaque_sam sam momo MultiSteps add_noise scale_by_backtracking_linesearch"
+USUAL = "lbfgs sophia opaque_sam monitor momo MultiSteps add_noise scale_by_backtracking_linesearch"
 
 
 def exported():
@@ -181,7 +193,9 @@ def test_a_schedule_free_run_is_validated_kept_and_exported_at_its_evaluation_we
     params, state = by_hand(inner, "", flow(), free, lambda p, b: mean_loss({**START, **p}, b))
     expected = {**START, **contrib.schedule_free_eval_params(state, params)}
     assert np.abs(expected["w"] - params["w"]).max() > 0.01
-    assert history(run, "validation_loss") == [pytest.approx(mean_loss(expected, arrays()), 1e-4)]
+    assert history(run, "validation_loss") == [
+        pytest.approx(float(mean_loss(expected, arrays())), 1e-4)
+    ]
     export_weights("run", "weights.npz")
     with np.load("weights.npz") as file:
         assert_close(dict(file), expected)
