@@ -131,13 +131,12 @@ def _means(network: Network, state: TrainState, seed: int, outputs: Tree, data: 
     values = losses.checked(network.model.loss(outputs, data[0], ctx), None)
     totals = jax.lax.psum(losses.weights(values), AXIS)
     shares = losses.shares(values, totals, jax.lax.axis_size(AXIS))
-    precision = {
-        name: max(
-            float(jax.dtypes.finfo(jnp.result_type(x, 1.0)).eps) for x in jax.tree.leaves(value)
-        )
-        for name, value in values.items()
-    }
+    precision = {name: max(map(_epsilon, jax.tree.leaves(x))) for name, x in values.items()}
     return jax.lax.psum(shares, AXIS), precision
+
+
+def _epsilon(array: jax.Array) -> float:
+    return float(jnp.finfo(jnp.result_type(array, 1.0)).eps)  # type: ignore[no-untyped-call]
 
 
 def _batch_axes(one: Any, two: Any) -> list[int]:
