@@ -28,7 +28,7 @@ def _sources(node: Node) -> Iterator[Node]:
                 yield from _sources(value)
 
 
-def fingerprint(ds: Any) -> dict[str, Any]:
+def fingerprint(ds: Any, load_items: bool = True) -> dict[str, Any]:
     """Describes which data `ds` reads, as JSON. Compare two descriptions with `differences`.
 
     It has each source's length and digests of its content. No stage is run and no stream is read,
@@ -36,6 +36,7 @@ def fingerprint(ds: Any) -> dict[str, Any]:
 
     Args:
         ds: A dataflow.
+        load_items: Whether a user's `__getitem__` may be called for a few items.
     """
     sources = list(_sources(node_of(ds)))
     digested = sample(range(len(sources)), _MOST_DIGESTED)
@@ -43,7 +44,9 @@ def fingerprint(ds: Any) -> dict[str, Any]:
         "sources": [
             {
                 "size": int(source.count(Context())) if source.finite else None,
-                "digests": digests(source.origin, len(digested)) if number in digested else {},
+                "digests": digests(source.origin, len(digested), load_items)
+                if number in digested
+                else {},
             }
             for number, source in enumerate(sources)
         ]

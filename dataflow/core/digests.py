@@ -26,7 +26,7 @@ _FROM_MEMORY, _FROM_DISK, _FROM_USER = 1024, 32, 12  # positions to sample
 _USER_SECONDS = 0.75
 
 
-def digests(origin: Origin | None, sources: int) -> dict[str, str]:
+def digests(origin: Origin | None, sources: int, load_items: bool) -> dict[str, str]:
     """Digests one of a pipeline's `sources`, which share the budget of bytes and time."""
     match origin:
         case Arrays(columns):
@@ -34,7 +34,7 @@ def digests(origin: Origin | None, sources: int) -> dict[str, str]:
         case Items(items) if type(items) in (list, tuple, range, np.ndarray) and _in_memory(items):
             count = max(_FROM_DISK, _FROM_MEMORY // sources)
             return {f"{count} items": _digest([_plain(x) for x in sample(items, count)])}
-        case Items(items):
+        case Items(items) if load_items:
             return _of_user_items(items, _USER_SECONDS / sources)
         case Records(records):
             return {"records": _digest([_plain(x) for x in sample(records, _FROM_DISK)])}

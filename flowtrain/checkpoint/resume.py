@@ -12,6 +12,7 @@ from .._util.trees import describe, named, with_named
 from ..dataflow import identity
 from ..dataflow.reader import Reader
 from ..model.inputs import numeric_part
+from ..parallel import processes
 from ..parallel.learner import Learner
 from ..step import hyperparams
 from .checkpoint import Checkpoint
@@ -56,7 +57,8 @@ def describe_data(dataflow: Any, reader: Reader, learner: Learner) -> dict[str, 
         if isinstance(array, np.ndarray):
             digest.update(array.tobytes())
     share = "/".join(map(str, learner.layout.share[:2]))
-    return {**identity.fingerprint(dataflow), "first_batch": {share: digest.hexdigest()[:16]}}
+    sources = identity.fingerprint(dataflow, processes.is_alone())  # a host loads only its share
+    return {**sources, "first_batch": {share: digest.hexdigest()[:16]}}
 
 
 def check_changes(

@@ -15,7 +15,7 @@ from ..cluster import distributed, slurm
 from ..cluster.signals import exception_for
 from ..parallel import processes
 from ..rundir.lock import FolderLost
-from . import snapshot
+from . import rollback, snapshot
 from .callback import Callback
 from .loop import Loop
 from .run import Run
@@ -79,7 +79,7 @@ def is_finished(run: Run, restored: snapshot.Restored | None) -> bool:
         return False
     changes = data_changes(restored.saved.experiment, run.experiment) if restored else ""
     # A run that went on beyond this launch's limit is a later stage of the same script.
-    if changes and progress.step <= (progress.last_step or progress.step):
+    if processes.gather(changes)[0] and progress.step <= (progress.last_step or progress.step):
         raise ValueError(
             f"{run.folder.path} holds a run that finished on other data: {changes}. Give this "
             "experiment its own log_dir, or pass resume=False to start over. To train the finished "
@@ -141,7 +141,7 @@ def _train(run: Run, restored: snapshot.Restored | None) -> None:
         _ = run.experiment  # as a resume sees the data, before a callback has changed it
     _fire_before_train(run, restored)
     if restored is not None and run.start.rollback is not None:
-        snapshot.complete_rollback(run, restored, run.start.rollback["text"])
+        rollback.complete(run, restored, run.start.rollback["text"])
     if run.saving.enabled:
         run.saving.reserve_memory()
         run.stats.flush()

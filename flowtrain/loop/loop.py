@@ -7,7 +7,7 @@ from typing import Any
 
 from ..parallel import processes
 from ..rundir.lock import FolderLost
-from . import commands, snapshot
+from . import commands, rollback, snapshot
 from .actions import Action
 from .feed import Feed
 from .handle import report_divergence
@@ -112,7 +112,7 @@ class Loop:
                 raise FolderLost(run.folder.path)
             case "rollback":
                 self._close_feed()
-                snapshot.roll_back(run, **arguments)
+                rollback.roll_back(run, **arguments)
             case "set":
                 run.learner.set_hyperparam(**arguments)
             case "command":
