@@ -4,8 +4,18 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import jax
+from jax.extend import core
 
+from ..dataflow.core.warn import warn_once
 from .state import Batch, Params, TrainState, Tree
+
+
+def warn_of_inner_key() -> None:
+    warn_once(
+        "ctx.rng() was called inside a scan, a vmap or another JAX transformation. A loop is "
+        "traced once, so all its iterations get the same key. Call ctx.rng() outside, and split "
+        "the key."
+    )
 
 
 class Context:
@@ -33,6 +43,7 @@ class Context:
         self.training, self.step, self.params = training, step, params
         self.state: Tree = None
         self._key, self._draws, self._extra, self._call = key, 0, extra, call
+        self._trace = core.get_opaque_trace_state()
 
     @property
     def extra(self) -> Tree:
@@ -40,7 +51,12 @@ class Context:
         return self._extra()
 
     def rng(self) -> jax.Array:
-        """Returns a fresh key at each call. Keys also differ between steps and devices."""
+        """Returns a fresh key at each call. Keys also differ between steps and devices.
+
+        For a `scan` or a `vmap`, call it outside and split the key.
+        """
+        if core.get_opaque_trace_state() != self._trace:
+            warn_of_inner_key()
         self._draws += 1
         return jax.random.fold_in(self._key, self._draws)
 

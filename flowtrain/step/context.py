@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import optax
 from jax.extend import core
 
-from .._util.log import logger
 from .._util.trees import named, partition, typed_like, with_named
 from ..model import losses
 from ..model.axis import AXIS
+from ..model.context import warn_of_inner_key
 from ..model.state import Batch, Params, TrainState, Tree, split_rows
 from .gradients import Gradients
 from .keys import TRAINING, key_for
@@ -108,10 +108,7 @@ class TrainStepContext:
 
     def rng(self) -> jax.Array:
         if self._is_inner:
-            logger.warning(
-                "ctx.rng() was called inside a scan, a cond or the like. A loop is traced once, so "
-                "all its iterations get the same key. Call ctx.rng() outside, and split the key."
-            )
+            warn_of_inner_key()
         return self._next_key(0)
 
     def _next_key(self, inner_calls: Any) -> jax.Array:

@@ -236,3 +236,16 @@ def test_a_masked_mean_is_not_refused_if_every_mask_has_the_same_size():
     model = linear(lambda o, *_: {"loss": (o[0] ** 2 * o[1]).sum() / o[1].sum()}, None, forward)
     assert_close(trained(model=model, devices=2).params, trained(model=model, log_dir="one").params)
     assert "only if each counts equally" in Path("run/log.log").read_text()
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_key_that_a_scan_in_forward_would_repeat_is_reported(inside):
+    def forward(params, batch, ctx):
+        def one(_, key):
+            return None, jax.random.normal(ctx.rng() if inside else key)
+
+        noise = jax.lax.scan(one, None, jax.random.split(ctx.rng(), 3))[1]
+        return {"logits": batch["x"] @ params["w"] + noise}
+
+    trained(validation(), model=linear(forward=forward), accumulate=2, remat=True, max_epoch=1)
+    assert Path("run/log.log").read_text().count("get the same key") == inside
