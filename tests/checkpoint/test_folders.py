@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import logging
 import os
 import shutil
 import signal
@@ -30,7 +31,9 @@ from tests.helpers import (
 @pytest.mark.parametrize(
     "name", ["hidden=[128, 64]", "**/gs:/a\\b.__lock", "~é {0} %s?#\n", os.fsdecode(b"\xff")]
 )
-def test_any_legal_folder_name_works(name):
+def test_any_legal_folder_name_works(name, monkeypatch):
+    # pytest's own handlers would keep text that its workers cannot send to one another.
+    monkeypatch.setattr(logging.getLogger("flowtrain"), "handlers", [])
     for epochs in (1, 2):
         best = scripted("e[1]", [2, 1]), MinSaver("e[1]")
         resumed = trained(ModelSaver(), *best, log_dir=name, max_epoch=epochs)
