@@ -116,7 +116,11 @@ def test_a_tiff_is_turned_upright_once(compression):
 @pytest.mark.parametrize("dtype", ["float32", "int32", "int16"])
 def test_a_file_with_no_known_white_is_refused(dtype):
     with pytest.raises(ValueError, match=r"scan\.tif.*black and white"):
-        from_file(Image.fromarray(RAMP.astype(dtype)))
+        from_file(Image.fromarray((RAMP / 2.5).astype(dtype)))
+
+
+def test_a_file_of_floats_that_were_8_bits_is_read_as_those():
+    np.testing.assert_array_equal(from_file(Image.fromarray(RAMP.astype("f4")))[..., 0], RAMP)
 
 
 def test_resizing_rounds_integers_of_any_width():
