@@ -161,7 +161,7 @@ def test_later_reads_are_not_disturbed():
 
 def test_folders_must_give_a_class_one_label(tmp_path):
     train, val = folder(tmp_path / "train", "abc"), folder(tmp_path / "val", "ac")
-    deep = PrefetchData(BatchData(ConcatData([train, MapData(val, dict)]), 2))
+    deep = PrefetchData(BatchData(ConcatData([train, val]), 2))
     with pytest.raises(ValueError, match=r"train and .*val .*classes: 'c'.*'b'.*train\.classes"):
         check_same_classes(BatchData(train, 2), deep)
     with pytest.raises(ValueError, match=r"Only the second has 'b'.*Give both"):
