@@ -71,9 +71,13 @@ class JSONWriter(Monitor):
             self._keep_abandoned(path, later)
             os.truncate(path, size)
             return
-        lines = [line.encode() + b"\n" for line in read_text(path).split("\n") if line.strip()]
-        self._keep_abandoned(path, [line for line in lines if _step_of(line) >= step])
-        durable.write(path, b"".join(line for line in lines if _step_of(line) < step))
+        earlier: list[bytes] = []
+        later = []
+        for line in filter(str.strip, read_text(path).split("\n")):
+            data = line.encode() + b"\n"
+            (earlier if _step_of(data) < step else later).append(data)
+        self._keep_abandoned(path, later)
+        durable.write(path, b"".join(earlier))
 
     def _keep_abandoned(self, path: Path, lines: list[bytes]) -> None:
         if lines and lines != [self._line()]:

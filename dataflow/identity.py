@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from flowtrain._util.text import some
+
 from .base import Stage, UserStream, node_of
 from .core.digests import digests, sample
 from .core.node import Context, Node
@@ -101,7 +103,7 @@ def check_same_classes(train_ds: Any, other_ds: Any) -> None:
                 "%s has classes that the training folder %s lacks: %s. Check their spelling.",
                 folder.folder,
                 trained[0].folder,
-                _some(unknown),
+                _quoted(unknown),
             )
 
 
@@ -126,8 +128,8 @@ def _disagreement(train: Classes, other: Classes) -> str | None:
     return (
         f"The image folders {train.folder} and {other.folder} disagree on their classes: {name!r} "
         f"has label {labels[name]} in the first and {label} in the second. "
-        + (f"Only the first has {_some(missing)}. " if missing else "")
-        + (f"Only the second has {_some(extra)}. " if extra else "")
+        + (f"Only the first has {_quoted(missing)}. " if missing else "")
+        + (f"Only the second has {_quoted(extra)}. " if extra else "")
         + (
             "Give both one list of all the classes: ImageFolder(folder, classes=[...])."
             if extra
@@ -136,6 +138,5 @@ def _disagreement(train: Classes, other: Classes) -> str | None:
     )
 
 
-def _some(names: list[str]) -> str:
-    rest = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return ", ".join(map(repr, names[:5])) + rest
+def _quoted(names: list[str]) -> str:
+    return some(list(map(repr, names)), most=5)

@@ -43,6 +43,12 @@ def parse_setting(line: str) -> tuple[str, float]:
     return name, number
 
 
+def some(names: list[str], most: int = 10) -> str:
+    """The first few names, and how many more there are."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return (", ".join(names[:most]) or "nothing") + rest
+
+
 def duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f}s"

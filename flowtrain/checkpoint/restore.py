@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._util.log import logger
+from .._util.text import some
 from .._util.trees import compile_patterns, describe, matching
 from .format3 import RUN
 from .store import open_checkpoint
@@ -112,8 +113,8 @@ class ParamRestore:
         chosen = {name: offered[name] for name in wanted if name in offered and name not in ignored}
         if not chosen:
             raise ValueError(
-                f"{self} has none of the model's weights. It has {_some(list(offered))}; the model "
-                f"has {_some(list(wanted))}. Map one to the other with rename={{pattern: new}}."
+                f"{self} has none of the model's weights. It has {some(list(offered))}; the model "
+                f"has {some(list(wanted))}. Map one to the other with rename={{pattern: new}}."
             )
         for name, array in chosen.items():
             if np.shape(array) != wanted[name].shape:
@@ -129,17 +130,12 @@ class ParamRestore:
         )
         logger.info("Loaded %d of the model's %d arrays from %s.", len(chosen), len(wanted), self)
         if report.ignored:
-            logger.info("Ignored, so left as initialised: %s.", _some(report.ignored))
+            logger.info("Ignored, so left as initialised: %s.", some(report.ignored))
         if report.missing:
-            logger.warning("Not in the source, so left as initialised: %s.", _some(report.missing))
+            logger.warning("Not in the source, so left as initialised: %s.", some(report.missing))
         if report.unused:
-            logger.warning("In the source but not in the model: %s.", _some(report.unused))
+            logger.warning("In the source but not in the model: %s.", some(report.unused))
         return chosen, report
-
-
-def _some(names: list[str], most: int = 10) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return (", ".join(names[:most]) or "nothing") + rest
 
 
 def SmartInit(source: Any, **options: Any) -> SaverRestore | ParamRestore | None:

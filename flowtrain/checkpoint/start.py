@@ -32,10 +32,12 @@ class Start:
     ) -> None:
         self._folder, self._stores, self._init, self._resume = folder, stores, init, resume
         self._own = self._own_checkpoint()
-        self.rollback = self._unsaved_rollback()
+        saved = self._own.saved_run() if self._own else None
+        self.rollback = self._unsaved_rollback(saved.journal) if saved else None
         if self.rollback is not None:
             self._own = stores.regular.newest_good(up_to=self.rollback["step"])
-        used = _origin(self._own)["session_inits"] if self._own else []
+            saved = self._own.saved_run() if self._own else None
+        used = saved.origin["session_inits"] if saved else []
         names = spellings(init, folder.path) if init else []
         self.uses_init = init is not None and not set(names) & set(used)
         used += [name for name in names if name not in used]
@@ -69,11 +71,11 @@ class Start:
         newest = slurm.is_restart_of(slurm.job_id()) and self._stores.regular.newest_good()
         return newest if newest and slurm.is_restart_of(_origin(newest)["slurm_job"]) else None
 
-    def _unsaved_rollback(self) -> format3.Rollback | None:
+    def _unsaved_rollback(self, saved: format3.Journal) -> format3.Rollback | None:
         last: format3.Rollback | None = self._folder.last_rollback()
-        if last is None or self._own is None:
+        if last is None:
             return None
-        is_saved = len(self._own.saved_run().journal["skips"]) >= len(last["journal"]["skips"])
+        is_saved = len(saved["skips"]) >= len(last["journal"]["skips"])
         can_go_back = self._stores.regular.checkpoints()[0].order[0] <= last["step"]
         return last if can_go_back and not is_saved else None
 

@@ -15,7 +15,7 @@ from .._util.log import logger
 from ..checkpoint import archive
 from ..checkpoint.format3 import Block, SavedStats, Series
 
-LENGTH = 100_000
+_LENGTH = 100_000
 _TAIL_POINTS, _SHORTEST_TAIL, _LONGEST_TAIL = 20_000, 10, 1_000
 _WORD = r"(?<![a-z])({})(?![a-z])"
 _LOWER = re.compile(
@@ -43,8 +43,8 @@ class History:
         kept_steps, kept_values = self._series[name]
         kept_steps.extend(steps)
         kept_values.extend(values)
-        if len(kept_steps) > 2 * LENGTH:
-            del kept_steps[:-LENGTH], kept_values[:-LENGTH]
+        if len(kept_steps) > 2 * _LENGTH:
+            del kept_steps[:-_LENGTH], kept_values[:-_LENGTH]
         self._newest[name] = values[-1]
         self._unarchived[name] = self._unarchived.get(name, 0) + len(steps)
 
@@ -62,7 +62,7 @@ class History:
 
     def pairs(self, name: str, after: int) -> list[tuple[int, float]]:
         steps, values = self._series.get(name, ((), ()))
-        first = max(bisect.bisect_right(steps, after), len(steps) - LENGTH)
+        first = max(bisect.bisect_right(steps, after), len(steps) - _LENGTH)
         return list(zip(steps[first:], values[first:], strict=True))
 
     def curve(self, name: str) -> tuple[Sequence[float], Sequence[float]]:
@@ -81,7 +81,7 @@ class History:
         return extremes[sign < 0] if sign and extremes else None
 
     def _last(self, name: str, count: int) -> list[Any]:
-        return [np.array(part[-min(count, LENGTH) :]) for part in self._series[name]]
+        return [np.array(part[-min(count, _LENGTH) :]) for part in self._series[name]]
 
     def _tail_length(self) -> int:
         return max(_SHORTEST_TAIL, min(_LONGEST_TAIL, _TAIL_POINTS // (len(self._series) or 1)))
@@ -104,7 +104,7 @@ class History:
     def load(self, saved: SavedStats, checkpoint: Path) -> None:
         series, self._block, self._unarchived = saved["series"], saved["archive"], {}
         if self._block is not None:
-            longer, is_whole = archive.read(checkpoint, self._block, LENGTH)
+            longer, is_whole = archive.read(checkpoint, self._block, _LENGTH)
             series = {
                 name: max(tail, longer.get(name, tail), key=lambda parts: len(parts[0]))
                 for name, tail in series.items()

@@ -191,14 +191,10 @@ class _Nnx(Network):
     def _set_training_mode(self, module: nnx.Module) -> None:
         """As `module.train()`, but a layer that `build` left in evaluation mode stays so."""
         layers: list[Any] = [layer for _, layer in nnx.iter_modules(module)]
-        flags = [(layer, flag) for layer in layers for flag in _EVALUATION_FLAGS]
-        modes = [
-            (layer, flag, getattr(layer, flag)) for layer, flag in flags if hasattr(layer, flag)
-        ]
+        kept = [(x, flag) for x in layers for flag in _EVALUATION_FLAGS if getattr(x, flag, None)]
         module.train()
-        for layer, flag, is_evaluating in modes:
-            if is_evaluating:
-                setattr(layer, flag, True)
+        for layer, flag in kept:
+            setattr(layer, flag, True)
         for layer in layers:
             set_layer_dtype(layer, self.dtype)
 

@@ -78,9 +78,9 @@ def _not_means(
             pair, key = arguments
             together = jax.tree.map(lambda x: x[jnp.repeat(pair, size)], data)
             apart = jax.tree.map(lambda x: x.reshape(2, size, *x.shape[1:]), together)
-            keys = jax.random.split(key, len(jax.tree.leaves(one)))
-            keys = jax.tree.unflatten(jax.tree.structure(one), list(keys))
             if made_up:
+                keys = jax.random.split(key, len(jax.tree.leaves(one)))
+                keys = jax.tree.unflatten(jax.tree.structure(one), list(keys))
                 outputs = jax.tree.map(_made_up, keys, one, two)
             else:
                 outputs = jax.lax.map(as_one_device(partial(_outputs, network, state)), apart)
