@@ -10,6 +10,7 @@ nav:
   - stats.md
   - notifications.md
   - checkpoints.md
+  - weights.md
   - scaling.md
   - performance.md
   - examples.md

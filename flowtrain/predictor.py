@@ -87,7 +87,6 @@ class Predictor:
         check_inputs(self._model, batch, allow_missing=True)
         if self._loaded is None:
             live = self._initialised(batch)
-            live.load(self._weights._select_all(live.weights()), "params", "model_state")
             if overrides(self._model, "init_extra", ModelDesc):
                 place = partial(self._layout.place, sharding=self._layout.replicated)
                 live.state = live.state._replace(extra=jax.tree.map(place, self._weights._extra()))
@@ -100,7 +99,11 @@ class Predictor:
         Each has one way of being unfit. A batch of prompts may lack a field that `forward` reads,
         and a generating `fn` may first use a layer inside a loop, where none can be created.
         """
-        build = partial(LiveModel, self._model, self._layout, self._seed, batch, training=False)
+        weights = self._weights._select_all
+
+        def build(fn: Forward) -> LiveModel:
+            return LiveModel(self._model, self._layout, self._seed, batch, fn, weights, False)
+
         forward, fn = self._model.forward, self._fn
         if fn is None:
             return build(forward)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..parallel import processes
-from . import arrays, format1, format2, format3
+from . import arrays, format1, format2, format4
 
 NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
 _CONTENTS, _SUMS = "checkpoint.json", "SHA256SUMS"
@@ -54,10 +54,10 @@ class Checkpoint:
         """Checks every byte, since Orbax restores flipped bits without complaint."""
         if (problem := self._problem()) is not None:
             raise DamagedCheckpoint(f"The checkpoint {self.path} is damaged: {problem}.")
-        if self.contents["format"] > format3.VERSION:
+        if self.contents["format"] > format4.VERSION:
             raise ValueError(
                 f"The checkpoint {self.path} has format {self.contents['format']}, but this "
-                f"flowtrain reads formats up to {format3.VERSION}. Upgrade flowtrain."
+                f"flowtrain reads formats up to {format4.VERSION}. Upgrade flowtrain."
             )
         return self
 
@@ -88,15 +88,15 @@ class Checkpoint:
         except ValueError as error:  # as TensorStore reports anything
             raise ValueError(f"Cannot read the checkpoint {self.path}: {error!s:.300}") from error
 
-    def saved_run(self) -> format3.SavedRun:
+    def saved_run(self) -> format4.SavedRun:
         """Everything that a resume needs besides the state on the devices."""
-        if format3.RUN not in self.contents:
+        if format4.RUN not in self.contents:
             raise ValueError(
                 f"{self.path} holds weights alone, so no run can go on from it. "
                 "Use ParamRestore for it."
             )
-        found = {f"{format3.RUN}/{name}": x for name, x in self.read(format3.RUN).items()}
-        return format3.decode(self.contents[format3.RUN], found)
+        found = {f"{format4.RUN}/{name}": x for name, x in self.read(format4.RUN).items()}
+        return format4.decode(self.contents[format4.RUN], found)
 
 
 def start_writing(
@@ -108,7 +108,7 @@ def start_writing(
     """
     partial.mkdir(parents=True, exist_ok=True)
     index, wait = arrays.start_writing(partial, named_arrays)
-    whole = {"format": format3.VERSION, "time": time.time(), **contents, "arrays": index}
+    whole = {"format": format4.VERSION, "time": time.time(), **contents, "arrays": index}
 
     def finish() -> None:
         wait()

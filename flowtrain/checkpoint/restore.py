@@ -10,7 +10,8 @@ import numpy as np
 from .._util.log import logger
 from .._util.text import some
 from .._util.trees import compile_patterns, describe, matching
-from .format3 import RUN
+from ..model.wanted import Wanted
+from .format4 import RUN
 from .store import open_checkpoint
 from .weights import StrPath, is_checkpoint_path, read_weights
 
@@ -97,7 +98,7 @@ class ParamRestore:
         is_checkpoint = isinstance(self._source, Path) and is_checkpoint_path(self._source)
         return open_checkpoint(self._source).read("extra") if is_checkpoint else {}
 
-    def _select_all(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
+    def _select_all(self, wanted: Wanted) -> dict[str, Any]:
         """As `_select`, for inference, where a missing weight is an error."""
         arrays, report = self._select(wanted)
         if report.missing:
@@ -107,8 +108,9 @@ class ParamRestore:
             )
         return arrays
 
-    def _select(self, wanted: Mapping[str, Any]) -> tuple[dict[str, Any], LoadReport]:
-        offered = self._offered(wanted)
+    def _select(self, model: Wanted) -> tuple[dict[str, Any], LoadReport]:
+        offered = self._offered(model.arrays)
+        wanted = {n: x for n, x in model.arrays.items() if n in offered or n not in model.optional}
         ignored = matching("ignore", self._ignore, [*{**wanted, **offered}])
         chosen = {name: offered[name] for name in wanted if name in offered and name not in ignored}
         if not chosen:

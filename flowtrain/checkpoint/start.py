@@ -5,9 +5,10 @@ from typing import Any
 
 from .._util.log import logger
 from ..cluster import slurm
+from ..model.wanted import Wanted
 from ..parallel import processes
 from ..rundir.folder import RunFolder
-from . import format3
+from . import format4
 from .checkpoint import Checkpoint
 from .restore import ParamRestore, SaverRestore, spellings
 from .store import CHECKPOINTS, RunCheckpoints, open_checkpoint
@@ -41,7 +42,7 @@ class Start:
         names = spellings(init, folder.path) if init else []
         self.uses_init = init is not None and not set(names) & set(used)
         used += [name for name in names if name not in used]
-        self.origin = format3.Origin(session_inits=used, slurm_job=slurm.job_id(), has_saver=True)
+        self.origin = format4.Origin(session_inits=used, slurm_job=slurm.job_id(), has_saver=True)
         self.checkpoint = None if self.uses_init else self._own
         if self.uses_init and isinstance(init, SaverRestore):
             self.checkpoint = open_checkpoint(init.path)
@@ -50,7 +51,7 @@ class Start:
         elif init is not None:
             logger.info("The run has used %s already, so its own checkpoint wins.", init)
 
-    def pretrained(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+    def pretrained(self, weights: Wanted) -> Mapping[str, Any]:
         """The arrays of a `ParamRestore` that replace some of the model's initial `weights`."""
         if self.uses_init and isinstance(self._init, ParamRestore):
             return self._init._select(weights)[0]
@@ -71,8 +72,8 @@ class Start:
         newest = slurm.is_restart_of(slurm.job_id()) and self._stores.regular.newest_good()
         return newest if newest and slurm.is_restart_of(_origin(newest)["slurm_job"]) else None
 
-    def _unsaved_rollback(self, saved: format3.Journal) -> format3.Rollback | None:
-        last: format3.Rollback | None = self._folder.last_rollback()
+    def _unsaved_rollback(self, saved: format4.Journal) -> format4.Rollback | None:
+        last: format4.Rollback | None = self._folder.last_rollback()
         if last is None:
             return None
         is_saved = len(saved["skips"]) >= len(last["journal"]["skips"])
@@ -111,5 +112,5 @@ class Start:
             self._folder.unmark_finished()
 
 
-def _origin(checkpoint: Checkpoint) -> format3.Origin:
+def _origin(checkpoint: Checkpoint) -> format4.Origin:
     return checkpoint.saved_run().origin

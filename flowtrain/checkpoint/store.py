@@ -10,7 +10,7 @@ from .._util.filenames import file_name
 from .._util.log import logger
 from ..rundir.folder import RunFolder, unused
 from .checkpoint import NAME, Checkpoint, DamagedCheckpoint
-from .format3 import BEST
+from .format4 import BEST
 
 CHECKPOINTS = "checkpoints"
 

@@ -14,7 +14,7 @@ import safetensors.numpy
 from .._util import durable
 from .._util.trees import named
 from ..parallel import processes
-from .format3 import BEST, EVALUATION
+from .format4 import BEST, EVALUATION
 from .store import open_checkpoint
 
 StrPath = str | os.PathLike[str]

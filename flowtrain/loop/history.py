@@ -13,7 +13,7 @@ import numpy as np
 from .._util.filenames import HISTORY
 from .._util.log import logger
 from ..checkpoint import archive
-from ..checkpoint.format3 import Block, SavedStats, Series
+from ..checkpoint.format4 import Block, SavedStats, Series
 
 _LENGTH = 100_000
 _TAIL_POINTS, _SHORTEST_TAIL, _LONGEST_TAIL = 20_000, 10, 1_000

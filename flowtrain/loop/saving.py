@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._util.checks import whole_number
-from ..checkpoint import format3
+from ..checkpoint import format4
 from ..checkpoint.spare import Spare
 from ..checkpoint.store import RunCheckpoints, Store
 from ..checkpoint.writer import Save, Writer, explaining_failure
@@ -18,7 +18,7 @@ from .stats import Stats
 
 
 class _BestRequest(NamedTuple):
-    best: format3.Best
+    best: format4.Best
     weights_only: bool
 
 
@@ -72,13 +72,13 @@ class Saving:
     def request_best(
         self, stat: str, value: float, maximize: bool, averaged: bool, weights_only: bool
     ) -> None:
-        best = format3.Best(stat=stat, value=value, averaged=averaged)
+        best = format4.Best(stat=stat, value=value, averaged=averaged)
         self._best[stat, maximize] = _BestRequest(best, weights_only)
 
     def cancel_requests(self) -> None:
         self._regular, self._best = False, {}
 
-    def start(self, take: Callable[[], format3.SavedRun]) -> None:
+    def start(self, take: Callable[[], format4.SavedRun]) -> None:
         """Begins every requested checkpoint. Only the copy off the devices holds training up."""
         self.writer.wait()
         folder = self.stores.folder
@@ -96,7 +96,7 @@ class Saving:
             evaluation = self._learner.evaluation_params(state)
             if parts["run"] is None:
                 state = state._replace(opt_state=None, loss_scale=None)
-            contents, arrays = format3.encode(self._progress.step, state, evaluation, **parts)
+            contents, arrays = format4.encode(self._progress.step, state, evaluation, **parts)
             arrays = {name: copies.get(id(array), array) for name, array in arrays.items()}
             tag = f"{tags[0]}-{len(saves)}"
             saves.append(Save(store, folder.lock, tag, contents, arrays, *retention))

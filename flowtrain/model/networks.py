@@ -1,7 +1,7 @@
 """Linen modules, NNX modules and plain pytrees behind one pair of pure functions."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 from unittest import mock
 
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx, traverse_util
 
-from .._util.trees import named
+from .._util.trees import named, partition
 from .axis import as_one_device
 from .context import Context, Forward
 from .desc import FunctionalModel, ModelDesc
@@ -25,17 +25,29 @@ class Network:
     """Initialises and runs a model's network, whichever library it is written in.
 
     `dtype` is the 16-bit type to compute in, or None for the model's own.
+
+    Attributes:
+        annotations: Flax's partition names by path. Like the next three, it is known after `init`.
+        layers: Each Flax module by its path.
+        aliases: For each further path of a tied weight, the one that it is kept under.
+        optional: The arrays from `init` that may be left out of the parameters, with `leave_out`.
     """
 
     def __init__(self, model: ModelDesc, dtype: Any) -> None:
         self.model, self.dtype = model, dtype
-        self.annotations: dict[str, Any] = {}  # Flax's partition names by path, known after `init`
+        self.annotations: dict[str, Any] = {}
+        self.layers: dict[str, Any] = {}
+        self.aliases: dict[str, str] = {}
+        self.optional: frozenset[str] = frozenset()
 
     def init(
         self, fn: Forward, batch: Batch, key: jax.Array, training: bool
     ) -> tuple[Params, Tree]:
         """Returns the initial parameters and model state. It is traced."""
         raise NotImplementedError
+
+    def leave_out(self, names: Collection[str]) -> None:
+        """Makes some of the `optional` arrays constants of the compiled program."""
 
     def apply(self, fn: Forward, model_state: Tree, batch: Batch, ctx: Context) -> tuple[Any, Tree]:
         """Returns `fn(net, batch, ctx)` with `ctx.params`, and the model state after it."""
@@ -111,7 +123,12 @@ class _Linen(Network):
             ctx = Context(training, step, None, key, self.dtype, extra, lambda _, f, __: f(net))
             return fn(net, batch, ctx)
 
-        with _no_constraints(), _noting_sown() as sown:
+        def note_layer(method: Any, args: Any, kwargs: Any, call: Any) -> Any:
+            if call.module.scope is not None:
+                self.layers.setdefault(_joined(call.module.path), call.module)
+            return method(*args, **kwargs)
+
+        with _no_constraints(), _noting_sown() as sown, nn.intercept_methods(note_layer):
             found = dict(as_one_device(lambda: nn.init(run, self.module)(key))())
         for path, leaf in traverse_util.flatten_dict(found.get("params", {})).items():
             if isinstance(leaf, nn.Partitioned):
@@ -186,6 +203,8 @@ class _Nnx(Network):
         for path, leaf in flat:
             if isinstance(leaf, nnx.Param) and (names := leaf.get_metadata().get("out_sharding")):
                 self.annotations[_joined(path)] = names
+        self.layers = {_joined(path): layer for path, layer in nnx.iter_modules(module)}
+        self.aliases = _aliases(module, [path for path, _ in flat])
         return _weights(module)
 
     def _set_training_mode(self, module: nnx.Module) -> None:
@@ -216,6 +235,17 @@ class _Nnx(Network):
         return outputs, traverse_util.unflatten_dict({path: after[path] for path in kept})
 
 
+def _aliases(module: nnx.Module, paths: list[tuple[Any, ...]]) -> dict[str, str]:
+    """NNX keeps a shared variable, or a shared module's variables, under the first path alone."""
+    kept = {_joined(path): _joined(path) for path in paths}
+    known = dict(kept)
+    groups = [list(map(_joined, group)) for group in nnx.find_duplicates(module)]
+    for first, *others in sorted(groups, key=lambda group: -group[0].count("/")):
+        inside = {n: to for n, to in known.items() if f"{n}/".startswith(f"{first}/")}
+        known |= {other + n.removeprefix(first): to for other in others for n, to in inside.items()}
+    return {name: to for name, to in known.items() if name not in kept}
+
+
 def _weights(module: nnx.Module) -> tuple[Any, Any]:
     params, _, rest = nnx.state(module, nnx.Param, nnx.RngState, ...)
     return nnx.to_pure_dict(params), nnx.to_pure_dict(rest)
@@ -227,15 +257,27 @@ class _Pytree(Network):
         self.initial_state = model._initial_state
         self.structure: Any
         flat, self.structure = jax.tree.flatten_with_path(model.build(None))
-        self.leaves = [(leaf, _is_trained(path, leaf)) for path, leaf in flat]
+        self.leaves = [(leaf, _is_trained(path, leaf) or _is_integer(leaf)) for path, leaf in flat]
+        self.names = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in flat]
+        pairs = zip(self.names, self.leaves, strict=True)
+        self.optional = frozenset(name for name, (leaf, _) in pairs if _is_integer(leaf))
+
+    def leave_out(self, names: Collection[str]) -> None:
+        pairs = zip(self.names, self.leaves, strict=True)
+        self.leaves = [(leaf, is_param and name not in names) for name, (leaf, is_param) in pairs]
 
     def init(
         self, fn: Forward, batch: Batch, key: jax.Array, training: bool
     ) -> tuple[Params, Tree]:
         arrays = [np.float32(x) if isinstance(x, float) else x for x, _ in self.leaves]
         pairs = zip(arrays, self.leaves, strict=True)
-        params = self.structure.unflatten([x if trained else None for x, (_, trained) in pairs])
-        if clash := sorted(named(params).keys() & named(self.initial_state).keys()):
+        params = self.structure.unflatten([x if is_param else None for x, (_, is_param) in pairs])
+        taken = named(self.initial_state).keys()
+        if shadowed := taken & self.optional:
+            self.optional -= shadowed
+            self.leave_out(shadowed)
+            params = partition(params, shadowed)[0]
+        if clash := sorted(named(params).keys() & taken):
             raise ValueError(
                 f"The params and the state both have an array at {clash[0]!r}, so a weights file "
                 'could not hold both. Put the state under a name: state={"stats": state}.'
@@ -251,7 +293,7 @@ class _Pytree(Network):
         )
         live = iter(jax.tree.leaves(params))
         tree = self.structure.unflatten(
-            [next(live) if trained else x for x, trained in self.leaves]
+            [next(live) if is_param else x for x, is_param in self.leaves]
         )
         if self.initial_state is None:
             return fn(tree, batch, ctx), model_state
@@ -266,6 +308,11 @@ class _Pytree(Network):
                 "Assign the whole state, in the structure that it came in."
             )
         return outputs, ctx.state
+
+
+def _is_integer(leaf: Any) -> bool:
+    is_array = isinstance(leaf, jax.Array | np.ndarray)
+    return is_array and leaf.ndim > 0 and bool(jnp.issubdtype(leaf.dtype, jnp.integer))
 
 
 def _is_trained(path: Any, leaf: Any) -> bool:

@@ -100,16 +100,22 @@ class Layout:
         """A sharding for each array of state that goes with `params`, as the optimizer's does."""
         return jax.tree.map(lambda _: self.replicated, tree)
 
-    def place(self, value: Any, sharding: Any) -> jax.Array:
-        """A copy of `value` that shares no memory with it, and so can be donated."""
+    def place(self, value: Any, sharding: Any, dtype: Any = None) -> jax.Array:
+        """A copy of `value` that shares no memory with it, and so can be donated.
+
+        Of a NumPy view, such as one of a mapped file, only this process's shards are read.
+        """
         # A weak type would make the step compile twice, so it goes through NumPy.
         if isinstance(value, jax.Array) and not jax.typeof(value).weak_type:
             is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
             if self._alone or is_key or not value.is_fully_addressable:
-                placed: jax.Array = jax.device_put(value.copy(), sharding)
+                copy = value.copy() if dtype is None or is_key else jnp.array(value, dtype)
+                placed: jax.Array = jax.device_put(copy, sharding)
                 return placed
         array = np.asarray(value)
-        return jax.make_array_from_callback(array.shape, sharding, lambda i: np.array(array[i]))
+        return jax.make_array_from_callback(
+            array.shape, sharding, lambda index: np.array(array[index], dtype, order="C")
+        )
 
     def check_divides(self, size: int, accumulate: int = 1) -> None:
         if extra := size % (parts := self.slices * accumulate):

@@ -13,20 +13,22 @@ import numpy as np
 
 from .._util.classes import overrides
 from .._util.log import logger
-from .._util.trees import combine, describe, named, partition, with_named
+from .._util.trees import combine, describe, named, partition, typed_like, with_named
 from ..dataflow.core import datapoints
 from ..model.desc import ModelDesc
 from ..model.inputs import check_inputs
 from ..model.networks import check_like_params
 from ..model.precision import PRECISIONS, at_least_float32
 from ..model.state import Batch, Params, TrainState, Tree, split_rows, unwrap_extra
+from ..model.wanted import Pretrained
 from ..step import ema, fusing, hyperparams, loss_scale, splitting
 from ..step.frozen import merge_frozen, split_frozen
 from ..step.gradients import Gradients
 from ..step.optimizers import Optimizers
 from ..step.update import Observer, StepResults, TrainStep
+from .creation import Plan
 from .layout import Layout, Replicas
-from .live_model import LiveModel, cast_like
+from .live_model import LiveModel
 
 IN_FLIGHT = 4
 """The most calls that the host runs ahead. With 64, JAX 0.10 deadlocks in CPU collectives."""
@@ -74,7 +76,7 @@ class Learner(LiveModel):
         settings: Settings,
         layout: Layout,
         batch: Batch,
-        pretrained: Callable[[dict[str, Any]], Mapping[str, Any]],
+        pretrained: Pretrained,
     ) -> None:
         model, self.accumulate = settings.model, settings.accumulate
         self.batch_size, self.precision = datapoints.batch_size(batch), settings.precision
@@ -82,8 +84,8 @@ class Learner(LiveModel):
         layout.check_divides(self.batch_size, self.accumulate)
         check_inputs(model, batch)
         seed, dtype = int(settings.seed), PRECISIONS[self.precision]
-        super().__init__(model, layout, seed, batch, model.forward, True, dtype, settings.freeze)
-        self.load(pretrained(self.weights()), "params", "model_state")
+        forward, freeze = model.forward, settings.freeze
+        super().__init__(model, layout, seed, batch, forward, pretrained, True, dtype, freeze)
         inputs = layout.put_batch(batch)
         optimizers = Optimizers(model.optimizer(), self.state.params, self.frozen)
         self._add_training_state(optimizers, inputs)
@@ -117,6 +119,12 @@ class Learner(LiveModel):
         self.donated, self._constants = split_frozen(state, self.constant)
         self._merged = None
         self.revision += 1
+
+    def _create(
+        self, fn: Callable[[Any], Tree], arg: Any, shardings: Callable[[Tree], Tree]
+    ) -> Any:
+        plan = Plan(lambda arg: (fn(arg),), arg)
+        return plan.create(self.layout, (shardings(plan.shapes[0]),))[0]
 
     def _add_training_state(self, optimizers: Optimizers, inputs: Batch) -> None:
         layout, params = self.layout, self.state.params
@@ -255,7 +263,7 @@ class Learner(LiveModel):
             return self._borrowed
         state = self.state
         params = self.evaluation_params(state) if averaged else state.params
-        params = jax.tree.map(cast_like, params, state.params)
+        params = jax.tree.map(typed_like, state.params, params)
         shared = split_rows(state, self.per_example)[0].extra
         return TrainState(state.step, params, state.model_state, extra=shared)
 

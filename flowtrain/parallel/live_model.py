@@ -5,18 +5,21 @@ from functools import lru_cache
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._util.log import logger
-from .._util.trees import matching, named, typed_like, with_named
+from .._util.trees import matching, named, partition, with_named
 from ..model.context import Forward
 from ..model.desc import ModelDesc
 from ..model.inputs import numeric_part
 from ..model.networks import network_of
 from ..model.precision import at_least_float32
-from ..model.state import Batch, TrainState, Tree, unwrap_extra
+from ..model.state import Batch, Params, TrainState, Tree, unwrap_extra
+from ..model.wanted import Pretrained, Wanted
 from ..step.evaluation import EvaluationStep
 from ..step.keys import INIT, key_for
+from .creation import Plan
 from .inference import Inference
 from .layout import Layout
 
@@ -24,7 +27,11 @@ from .layout import Layout
 class LiveModel:
     """An initialised model that can predict. A Linen module is initialised by running `forward`.
 
-    With a 16-bit `dtype`, the parameters that `freeze` does not match are widened to float32.
+    The weights that `pretrained` offers are loaded one at a time, and never drawn at random first.
+    With a 16-bit `dtype`, the parameters that are not frozen are widened to float32.
+
+    Attributes:
+        frozen: The parameters that are not trained: those that `freeze` matches, and integers.
     """
 
     whole_values: frozenset[str] = frozenset()  # those of `loss` that no mean of slices gives
@@ -36,6 +43,7 @@ class LiveModel:
         seed: int,
         batch: Batch,
         forward: Forward,
+        pretrained: Pretrained,
         training: bool,
         dtype: Any = None,
         freeze: str | Sequence[str] = (),
@@ -45,52 +53,36 @@ class LiveModel:
 
         def init(batch: Batch) -> Tree:
             with layout.tracing():
-                params, model_state = network.init(forward, batch, key_for(seed, INIT), training)
-            arrays = named(params)
-            self.frozen = frozenset(matching("freeze", freeze, list(arrays)))
-            trained = arrays.keys() - self.frozen if dtype else ()
-            return with_named(
-                params, {n: at_least_float32(arrays[n]) for n in trained}
-            ), model_state
-
-        def shardings(shapes: Tree) -> Tree:
-            params = layout.for_params(shapes[0], network.annotations)
-            return params, layout.shard_like_params(shapes[1], {})
+                return network.init(forward, batch, key_for(seed, INIT), training)
 
         inputs = layout.put_batch(batch) if layout.share.parts > 1 else numeric_part(batch)
-        params, model_state = self._create(init, inputs, shardings)
+        plan = Plan(init, inputs)
+        params, model_state = plan.shapes
+        arrays = named(params)
+        matched = matching("freeze", freeze, list(arrays))
+        integers = {n for n, x in arrays.items() if not jnp.issubdtype(x.dtype, jnp.inexact)}
+        self.frozen = frozenset(matched | integers)
+        loaded = pretrained(self._wanted(params, model_state))
+        # Any other integer array may be used as a constant, such as a list of sizes.
+        quantised = {name for name in matched if arrays[name].dtype.itemsize == 1}
+        constants = {name for name in network.optional - quantised if name not in loaded}
+        network.leave_out(constants)
+        self.frozen -= constants
+        trained = arrays.keys() - self.frozen if dtype else ()
+        params = with_named(params, {name: widened(arrays[name]) for name in trained})
+        params = partition(params, constants)[0]
+        places = (
+            layout.for_params(params, network.annotations),
+            layout.shard_like_params(model_state, {}),
+        )
+        params, model_state = plan.create(layout, places, (params, model_state), loaded)
         self.state = TrainState(layout.place(np.int32(0), layout.replicated), params, model_state)
         self.inference: Callable[..., Inference] = lru_cache(maxsize=16)(self._inference)
 
-    def _create(
-        self, fn: Callable[[Any], Tree], arg: Any, shardings: Callable[[Tree], Tree]
-    ) -> Any:
-        """Runs `fn` under jit, creating each output already sharded.
-
-        `shardings` maps the outputs' shapes to their shardings. Outputs that exist already, such
-        as pretrained weights, are sent to the devices rather than compiled into the program.
-        """
-        found: dict[str, Any] = {}
-
-        def computed(arg: Any) -> list[Any]:
-            leaves, found["structure"] = jax.tree.flatten(fn(arg))
-            found["given"] = [None if isinstance(x, jax.core.Tracer) else x for x in leaves]
-            return [typed_like(x, x) for x in leaves if isinstance(x, jax.core.Tracer)]
-
-        with jax.disable_jit(False):  # only under jit are the computed outputs tracers
-            shapes = iter(jax.eval_shape(computed, arg))
-        structure, given = found["structure"], found["given"]
-        places = jax.tree.leaves(
-            shardings(structure.unflatten([next(shapes) if x is None else x for x in given]))
-        )
-        pairs = list(zip(given, places, strict=True))
-        with jax.disable_jit(False):
-            made = iter(
-                jax.jit(computed, out_shardings=[place for x, place in pairs if x is None])(arg)
-            )
-        return structure.unflatten(
-            [next(made) if x is None else self.layout.place(x, p) for x, p in pairs]
-        )
+    def _wanted(self, params: Params, model_state: Tree) -> Wanted:
+        arrays, network = {**named(params), **named(model_state)}, self.network
+        optional = network.optional.intersection(arrays)
+        return Wanted(arrays, optional, self.frozen, network.aliases, network.layers)
 
     def _inference(
         self, fn: Forward | None, with_loss: bool = False, keep_outputs: bool = True
@@ -113,9 +105,9 @@ class LiveModel:
             )
         return with_named(fresh, kept)
 
-    def weights(self) -> dict[str, Any]:
-        """The parameters and the model's state, by name."""
-        return {**named(self.state.params), **named(self.state.model_state)}
+    def weights(self) -> Wanted:
+        """The parameters and the model's state, for a source that is to replace them."""
+        return self._wanted(self.state.params, self.state.model_state)
 
     def with_values(self, state: TrainState, values: Mapping[str, Any], *parts: str) -> TrainState:
         """A state with copies of `values` in the named arrays of some of its fields.
@@ -126,7 +118,7 @@ class LiveModel:
         for part in parts:
             tree = getattr(state, part)
             placed = {
-                name: self.layout.place(cast_like(values[name], like), like.sharding)
+                name: self.layout.place(values[name], like.sharding, like.dtype)
                 for name, like in named(tree).items()
                 if name in values
             }
@@ -137,6 +129,6 @@ class LiveModel:
         self.state = self.with_values(self.state, values, *parts)
 
 
-def cast_like(value: Any, like: Any) -> Any:
-    array = value if isinstance(value, jax.Array) else np.asarray(value)
-    return array if array.dtype == like.dtype else array.astype(like.dtype)
+def widened(like: Any) -> jax.ShapeDtypeStruct:
+    wide: jax.ShapeDtypeStruct = jax.eval_shape(at_least_float32, like)
+    return wide
