@@ -44,6 +44,9 @@ class LayerStats(StepCallback):
         self._depth = None if depth is None else whole_number("depth", depth)
 
     def on_setup(self) -> None:
+        self._find_layers()
+
+    def _find_layers(self) -> None:
         self._layers: dict[str, list[str]] = {}
         for path, array in named(self.trainer.state.params).items():
             if path not in self.trainer.frozen and array.size:
@@ -53,6 +56,7 @@ class LayerStats(StepCallback):
         self.provides = [f"{kind}/{layer}" for kind in _NORMS for layer in self._layers]
 
     def inside_step(self, step: Step) -> Any:
+        self._find_layers()  # the step is traced again when something is unfrozen
         # A few stacked arrays leave the device far more quickly than one for each figure.
         grads, updates, weights = map(self._by_layer, (step.grads, step.updates, step.params))
         norms = jnp.stack([_norm(layer) for layer in (*grads, *updates, *weights)])

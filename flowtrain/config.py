@@ -51,6 +51,9 @@ class TrainConfig:
         session_init: A `SaverRestore` or `ParamRestore` to begin from.
         resume: Whether to go on from a checkpoint in `log_dir`. If not, the old run is moved aside.
         freeze: Regular expressions. Parameters in whose path one is found are not trained.
+        freeze_batch_norm: If True, a BatchNorm layer whose parameters are frozen also uses its
+            running statistics in training, and leaves them as they are. Regular expressions hold
+            the layers in whose path one is found, frozen or not.
         ema_decay: If set, a moving average of the weights is kept, validated and exported.
         accumulate: Splits each batch into this many micro-batches, inside one step.
         precision: "fp32", "bf16", or "fp16" with dynamic loss scaling. Weights stay float32.
@@ -87,6 +90,7 @@ class TrainConfig:
     log_grad_norm: bool = False
     steps_per_call: int | None = None
     max_steps: int | None = None
+    freeze_batch_norm: bool | str | Sequence[str] = False
 
     def __post_init__(self) -> None:
         check_config(self)

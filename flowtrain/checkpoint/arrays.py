@@ -31,12 +31,17 @@ Index = dict[str, dict[str, Any]]
 _ORBAX, _HOST = "arrays", "host.safetensors"
 
 
-def start_writing(folder: Path, arrays: Mapping[str, Any]) -> tuple[Index, Callable[[], None]]:
+def start_writing(
+    checkpoint: Path, arrays: Mapping[str, Any], under: str = ""
+) -> tuple[Index, Callable[[], None]]:
     """Copies the arrays off the devices and returns, so that they may be donated at once.
 
     An array that has several names is written once. The function returned waits until all are
-    written, and raises what went wrong.
+    written and open again, and raises what went wrong. `under` names a folder for them in the
+    checkpoint.
     """
+    folder = checkpoint / under
+    folder.mkdir(parents=True, exist_ok=True)
     index: Index = {}
     trees: dict[str, dict[str, Any]] = {_ORBAX: {}, _HOST: {}}
     first_names: dict[int, str] = {}
@@ -52,9 +57,9 @@ def start_writing(folder: Path, arrays: Mapping[str, Any]) -> tuple[Index, Calla
         )
         place = _ORBAX if shared and array.size else _HOST  # Orbax refuses empty arrays
         key = str(len(trees[place]))
-        entry.update({"in": place, "key": key})
+        entry.update({"in": place, "key": key, **({"under": under} if under else {})})
         trees[place][key] = array if place == _ORBAX else _plain(array)
-    options = ocp.options.MultiprocessingOptions(barrier_sync_key_prefix=folder.name)
+    options = ocp.options.MultiprocessingOptions(barrier_sync_key_prefix=checkpoint.name + under)
     handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=options)
     checkpointer = ocp.AsyncCheckpointer(handler, multiprocessing_options=options)
     with contextlib.ExitStack() as starting:
@@ -67,6 +72,7 @@ def start_writing(folder: Path, arrays: Mapping[str, Any]) -> tuple[Index, Calla
             checkpointer.close()
         if processes.is_chief():
             (folder / _HOST).write_bytes(safetensors.numpy.save(trees[_HOST]))
+            _check_readable(folder, index)
 
     return index, wait
 
@@ -80,8 +86,16 @@ def _plain(array: Any) -> Any:
     )
 
 
-def read(folder: Path, index: Index, shardings: Mapping[str, Any]) -> dict[str, Any]:
+def read(checkpoint: Path, index: Index, shardings: Mapping[str, Any]) -> dict[str, Any]:
     """The arrays of `index`: straight into their `shardings`, or else as NumPy arrays."""
+    found: dict[str, Any] = {}
+    for under in sorted({entry.get("under", "") for entry in index.values()}):
+        there = {name: entry for name, entry in index.items() if entry.get("under", "") == under}
+        found |= _read(checkpoint / under, there, shardings)
+    return {name: found[name] for name in index}
+
+
+def _read(folder: Path, index: Index, shardings: Mapping[str, Any]) -> dict[str, Any]:
     found = _from_orbax(folder, {n: e for n, e in index.items() if e["in"] == _ORBAX}, shardings)
     with plain_path(folder) as path, safetensors.safe_open(path / _HOST, "numpy") as file:
         for name, entry in index.items():
@@ -103,7 +117,7 @@ def _dtype(text: str) -> Any:
     return np.dtype(ast.literal_eval(text) if text[0] in "[{" else text)
 
 
-def check_readable(folder: Path, index: Index) -> None:
+def _check_readable(folder: Path, index: Index) -> None:
     """Opens each array that was just written. Orbax can finish a save that it cannot read."""
     with _reader() as reader, plain_path(folder) as path:
         found = reader.metadata(path / _ORBAX).item_metadata

@@ -1,4 +1,4 @@
-"""Format 3, the one that is written: every name in checkpoint.json.
+"""Format 4, the one that is written: every name in checkpoint.json.
 
 docs/checkpoints.md describes it. Changing a name here needs a new format.
 """
@@ -10,8 +10,9 @@ from .._util.trees import named
 from ..model.state import Params, TrainState
 from . import values
 
-VERSION = 3
+VERSION = 4
 RUN, BEST, EVALUATION = "run", "best", "evaluation"
+FROZEN = "frozen"  # the folder, within a checkpoint, of the arrays that a run writes once
 STATE_PARTS = ("params", "model_state", "opt_state", "average", "loss_scale", "extra")
 
 
@@ -21,6 +22,7 @@ class Experiment(TypedDict):
     seed: int
     batch_size: int
     frozen: list[str]
+    freeze_batch_norm: bool | list[str]
     devices: str
     precision: str
     accumulate: int
@@ -31,7 +33,15 @@ class Experiment(TypedDict):
     callbacks: dict[str, str]  # by its key, a digest of each one's settings
 
 
+class Parent(TypedDict):
+    """The checkpoint that a `Branch` began from."""
+
+    path: str
+    step: int
+
+
 class Origin(TypedDict):
+    parent: Parent | None
     session_inits: list[str]
     slurm_job: str | None
     has_saver: bool  # False if no callback had said how many checkpoints to keep
@@ -48,6 +58,11 @@ class SavedProgress(TypedDict):
     position: list[Any]
     pending_hooks: list[tuple[str, str]]
     stop_reason: str | None
+
+
+class Unfreezing(TypedDict):
+    unfrozen: list[str]  # the experiment's frozen parameters that are trained by now
+    late_starts: dict[str, int]  # for a parameter, the optimizer's count when its moments began
 
 
 class Journal(TypedDict):
@@ -102,13 +117,14 @@ class SavedRun(NamedTuple):
     experiment: Experiment
     origin: Origin
     progress: SavedProgress
+    unfreezing: Unfreezing
     journal: Journal
     stats: SavedStats
     callbacks: dict[str, Any]
     arrays: dict[str, Any]
 
 
-_RUN_PARTS = ("experiment", "origin", "progress", "journal", "stats")
+_RUN_PARTS = ("experiment", "origin", "progress", "unfreezing", "journal", "stats")
 
 
 def encode_callbacks(

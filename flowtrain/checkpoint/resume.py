@@ -25,7 +25,7 @@ _MUST_FIT = {
     "opt_state": "optimizer",
     "extra": "model's extra state",
 }
-_REPORTED = ("devices", "precision", "accumulate", "ema_decay")
+_REPORTED = ("devices", "precision", "accumulate", "ema_decay", "freeze_batch_norm")
 
 
 def describe_experiment(learner: Learner, reader: Reader, callbacks: dict[str, str]) -> Experiment:
@@ -33,11 +33,16 @@ def describe_experiment(learner: Learner, reader: Reader, callbacks: dict[str, s
 
     Its `data` is left for `describe_data`, which only a run with checkpoints needs.
     """
-    found = hyperparams.find(learner.state.opt_state)
+    found, held = hyperparams.find(learner.state.opt_state), learner.freeze_batch_norm
     return Experiment(
         seed=learner.seed,
         batch_size=learner.batch_size,
-        frozen=sorted(learner.frozen),
+        frozen=sorted(learner.frozen_at_first),
+        freeze_batch_norm=held
+        if isinstance(held, bool)
+        else [held]
+        if isinstance(held, str)
+        else [*held],
         devices=str(learner.layout),
         precision=learner.precision,
         accumulate=learner.accumulate,
@@ -61,21 +66,34 @@ def describe_data(dataflow: Any, reader: Reader, learner: Learner) -> dict[str, 
     return {**sources, "first_batch": {share: digest.hexdigest()[:16]}}
 
 
+def _refusal(checkpoint: Checkpoint, why: str) -> ValueError:
+    return ValueError(
+        f"Cannot resume from {checkpoint.path}: {why}. Change it back, or start a new run: with "
+        "another log_dir, or with resume=False. To go on from here with the change, give the new "
+        "run session_init=Branch(<this run's folder>), or a ParamRestore for the weights alone."
+    )
+
+
+def _script_constants(checkpoint: Checkpoint, learner: Learner) -> set[str]:
+    """The integer arrays that were no parameters when the checkpoint was written."""
+    return set(learner.network.optional - checkpoint.specs("params").keys())
+
+
+def check_settings(
+    checkpoint: Checkpoint, learner: Learner, before: Mapping[str, Any], now: Mapping[str, Any]
+) -> None:
+    """Refuses the changes of the config that a run cannot survive."""
+    now = {**now, "frozen": sorted(set(now["frozen"]) - _script_constants(checkpoint, learner))}
+    for key, what in _MUST_STAY.items():
+        if before[key] != now[key]:
+            raise _refusal(checkpoint, f"the {what} was {before[key]} and is now {now[key]}")
+
+
 def check_changes(
     checkpoint: Checkpoint, learner: Learner, before: Mapping[str, Any], now: Mapping[str, Any]
 ) -> None:
-    """Refuses the changes that a run cannot survive, and reports the others."""
-
-    def refusal(why: str) -> ValueError:
-        return ValueError(
-            f"Cannot resume from {checkpoint.path}: {why}. Change it back, or start a new run: "
-            "with another log_dir, or with resume=False. To carry the weights over, give the new "
-            "run session_init=ParamRestore(<this run's folder>)."
-        )
-
-    for key, what in _MUST_STAY.items():
-        if before[key] != now[key]:
-            raise refusal(f"the {what} was {before[key]} and is now {now[key]}")
+    """Refuses a state that no longer fits, and reports the changes that the run survives."""
+    constants = _script_constants(checkpoint, learner)
     for part, what in _MUST_FIT.items():
         old = {n: f"{s['dtype']}{s['shape']}" for n, s in checkpoint.specs(part).items()}
         arrays = named(getattr(learner.state, part))
@@ -84,13 +102,15 @@ def check_changes(
             was, it_is = old.get(name, "absent"), new.get(name, "absent")
             # Format 1 widened frozen parameters to float32 too. They are loaded as they are.
             is_frozen = part == "params" and name in learner.frozen
-            if is_frozen and was == f"float32{list(arrays[name].shape)}":
+            if is_frozen and (name in constants or was == f"float32{list(arrays[name].shape)}"):
                 continue
             # Before format 3, a Linen variable that holds a tuple was not kept.
             if name not in old and part == "model_state" and _lacks_tuples(checkpoint, name):
                 logger.warning("The checkpoint has no %s, which starts afresh.", name)
             elif was != it_is:
-                raise refusal(f"the {what} has changed: {name} was {was} and is {it_is}")
+                raise _refusal(
+                    checkpoint, f"the {what} has changed: {name} was {was} and is {it_is}"
+                )
     for key in _REPORTED:
         if before[key] != now[key]:
             logger.warning("The run goes on with %s: %s, not %s.", key, now[key], before[key])

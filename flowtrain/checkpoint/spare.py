@@ -17,7 +17,8 @@ class Spare:
     """
 
     def __init__(self, state: Any) -> None:
-        arrays = jax.tree.leaves(state)
+        self._structure: Any
+        arrays, self._structure = jax.tree.flatten(state)
         on_cpu = next(iter(arrays[0].devices())).platform == "cpu"
         self._memory = None
         if on_cpu and sum(array.nbytes for array in arrays) >= _WORTHWHILE_BYTES:
@@ -28,6 +29,9 @@ class Spare:
                 out_shardings=jax.tree.map(lambda array: array.sharding, state),
             )
             self._memory = self._overwrite(jax.tree.map(jnp.copy, state), state)
+
+    def suits(self, state: Any) -> bool:
+        return bool(self._structure == jax.tree.structure(state))
 
     def copies(self, state: Any) -> dict[int, jax.Array]:
         """Maps the `id` of each array of `state` to a copy that lasts until the next call."""

@@ -42,7 +42,12 @@ class Start:
         names = spellings(init, folder.path) if init else []
         self.uses_init = init is not None and not set(names) & set(used)
         used += [name for name in names if name not in used]
-        self.origin = format4.Origin(session_inits=used, slurm_job=slurm.job_id(), has_saver=True)
+        self.origin = format4.Origin(
+            parent=saved.origin["parent"] if saved else None,
+            session_inits=used,
+            slurm_job=slurm.job_id(),
+            has_saver=True,
+        )
         self.checkpoint = None if self.uses_init else self._own
         if self.uses_init and isinstance(init, SaverRestore):
             self.checkpoint = open_checkpoint(init.path)
@@ -55,7 +60,8 @@ class Start:
         """The arrays of a `ParamRestore` that replace some of the model's initial `weights`."""
         if self.uses_init and isinstance(self._init, ParamRestore):
             return self._init._select(weights)[0]
-        return {}
+        # The checkpoint is loaded later, but it decides which integer arrays are parameters.
+        return self.checkpoint.read("params", only=weights.optional) if self.checkpoint else {}
 
     @property
     def continues_own_run(self) -> bool:

@@ -28,7 +28,7 @@ class Store:
         found = [Checkpoint(path) for path in paths if NAME.fullmatch(path.name)]
         return sorted(found, key=lambda checkpoint: checkpoint.order)
 
-    def newest_good(self, up_to: float = math.inf) -> Checkpoint | None:
+    def newest_good(self, up_to: float = math.inf, with_frozen: bool = True) -> Checkpoint | None:
         """The newest undamaged checkpoint up to a step, or None if there are no checkpoints.
 
         Damaged ones are reported. If all are damaged, that is an error.
@@ -36,7 +36,7 @@ class Store:
         problems = []
         for checkpoint in [c for c in reversed(self.checkpoints()) if c.order[0] <= up_to]:
             try:
-                checkpoint.verify()
+                checkpoint.verify(with_frozen)
             except DamagedCheckpoint as error:
                 problems.append(str(error))
                 continue
@@ -152,16 +152,29 @@ class RunCheckpoints:
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    """The verified checkpoint that a user means by a run folder, a store or one checkpoint."""
+    """The verified checkpoint that a user means by a run folder, a store or one checkpoint.
+
+    If no checkpoint's frozen weights are whole, the other arrays can still be read.
+    """
+    try:
+        return _open(path, with_frozen=True)
+    except DamagedCheckpoint:
+        with contextlib.suppress(DamagedCheckpoint):
+            return _open(path, with_frozen=False)
+        raise
+
+
+def _open(path: Path, with_frozen: bool) -> Checkpoint:
     if not path.is_dir():
         above = next((parent for parent in path.parents if parent.is_dir()), path)
         siblings = sorted(p.name for p in above.glob("m??-*") if p.is_dir())
         hint = f" Beside it are: {', '.join(siblings)}." if siblings else ""
         raise FileNotFoundError(f"There is no run or checkpoint folder at {path}.{hint}")
-    found = Store(path / CHECKPOINTS).newest_good() or Store(path).newest_good()
+    stores = Store(path / CHECKPOINTS), Store(path)
+    found = next(filter(None, (s.newest_good(with_frozen=with_frozen) for s in stores)), None)
     if found is None and not Checkpoint.is_at(path):
         raise FileNotFoundError(
             f"{path} holds no checkpoint. Expected the folder of a run that had a ModelSaver, "
             "its min-<stat> or max-<stat> folder, or one step-<number> folder."
         )
-    return found or Checkpoint(path).verify()
+    return found or Checkpoint(path).verify(with_frozen)

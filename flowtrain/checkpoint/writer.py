@@ -15,6 +15,7 @@ from .._util.log import logger
 from ..parallel import processes
 from ..rundir.lock import Lock
 from . import checkpoint
+from .frozen import FrozenFiles
 from .store import Store
 
 _ADVICE = {
@@ -58,19 +59,21 @@ class Save:
         tag: str,
         contents: dict[str, Any],
         arrays: dict[str, Any],
+        frozen: dict[str, Any],
+        files: FrozenFiles,
         keep: int | None,
         hours: float | None,
     ) -> None:
-        self._store, self._lock = store, lock
+        self._store, self._lock, self._files = store, lock, files
         self._step, self._retention = contents["step"], (keep, hours)
         self._partial = durable.partial_name(store.path, tag)
         with self._guarded():
-            self._finish = checkpoint.start_writing(self._partial, contents, arrays)
+            self._finish = checkpoint.start_writing(self._partial, contents, arrays, frozen, files)
 
     def finish(self) -> None:
         store = self._store
         with self._guarded():
-            self._finish()
+            digests = self._finish()
             if not processes.is_chief():
                 return
             self._lock.check()
@@ -78,6 +81,7 @@ class Save:
                 durable.sync(history)
             durable.commit(self._partial, target := store.name_for(self._step))
             durable.sync(store.path.parent)
+        self._files.found_in(target, digests)
         logger.info("Saved %s/%s.", store.path.name, target.name)
         store.retain(target, *self._retention)
 

@@ -1,6 +1,7 @@
 """What a callback can do with its trainer."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -19,6 +20,7 @@ from .hyperparams import Hyperparams
 from .monitors import Monitors
 from .progress import Progress
 from .saving import Checkpoints
+from .stats import Stats
 from .steering import Steering
 from .timer import Timer, Timings
 
@@ -61,6 +63,7 @@ class Parts(Protocol):
     progress: Progress
     actions: Actions
     timer: Timer
+    stats: Stats
     monitors: Monitors
     hyperparams: Hyperparams
     checkpoints: Checkpoints
@@ -155,8 +158,28 @@ class TrainerHandle(ABC):
 
     @property
     def frozen(self) -> frozenset[str]:
-        """The paths of the parameters that the config's `freeze` matches."""
+        """The paths of the parameters that are not being trained."""
         return self._run.learner.frozen
+
+    def unfreeze(self, patterns: str | Sequence[str], *, trial: bool = False) -> frozenset[str]:
+        """Trains some frozen parameters from the next step on, for which the step compiles again.
+
+        Checkpoints record it, and a rollback to an earlier step undoes it. With several processes,
+        all must call it in the same hook.
+
+        Args:
+            patterns: Regular expressions, each found in some path that the config's `freeze` has.
+            trial: Only checks the patterns, and changes nothing. Use it in `on_setup`.
+
+        Returns:
+            The paths that they match and that were still frozen.
+        """
+        learner = self._run.learner
+        names = learner.unfreezable(patterns)
+        if names and not trial:
+            self._run.stats.flush()  # a StepCallback's results are of the step as it was
+            learner.set_frozen(learner.frozen - names)
+        return names
 
     @property
     def batch_size(self) -> int:

@@ -21,7 +21,7 @@ class Loop:
     def __init__(self, run: Run) -> None:
         self._run, self._progress = run, run.progress
         self._feed: Feed | None = None
-        self._shapes: set[Any] = set()  # of the batches that the step has been compiled for
+        self._programs: set[Any] = set()  # the batches' shapes and the frozen parameters so far
         self._answers: list[Callable[[], None]] = []
 
     def run_until_ended(self) -> None:
@@ -52,14 +52,15 @@ class Loop:
         for _ in range(progress.batches_to_skip):
             self._feed.take(1)
         stack, start, stop = self._feed.take(most)
-        timer.switch(DEVICE if stack.shape in self._shapes else COMPILING)
+        program = stack.shape, run.learner.frozen
+        timer.switch(DEVICE if program in self._programs else COMPILING)
         results = run.learner.update(stack.batches, start, stop, progress.step)
         progress.advance(stop - start, stack.positions[stop - 1])
         timer.steps += stop - start
         timer.switch(DEVICE)
-        if not self._shapes:
+        if not self._programs:
             timer.start()
-        self._shapes.add(stack.shape)
+        self._programs.add(program)
         run.hooks.schedule()
         return run.stats.put_steps(results, start, stop)
 

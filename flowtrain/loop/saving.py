@@ -4,8 +4,12 @@ import uuid
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+
 from .._util.checks import whole_number
 from ..checkpoint import format4
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.frozen import FrozenFiles
 from ..checkpoint.spare import Spare
 from ..checkpoint.store import RunCheckpoints, Store
 from ..checkpoint.writer import Save, Writer, explaining_failure
@@ -41,6 +45,7 @@ class Saving:
         self.writer = Writer()
         self.classes: dict[str, Any] | None = None
         self._spare: Spare | None = None
+        self._frozen_files = FrozenFiles()
         self._regular = False
         self._best: dict[tuple[str, bool], _BestRequest] = {}
         self.mark_saved()
@@ -61,7 +66,16 @@ class Saving:
         return self._regular or bool(self._best)
 
     def reserve_memory(self) -> None:
-        self._spare = self._spare or Spare(self._learner.donated)
+        """It is done again if the state has gained or lost arrays, as by unfreezing."""
+        state = self._learner.donated
+        if self._spare is None or not self._spare.suits(state):
+            self._spare = None  # or there would be two for a moment
+            self._spare = Spare(state)
+
+    def reuse_frozen(self, checkpoint: Checkpoint) -> None:
+        """Notes that the frozen weights have just been loaded from a checkpoint of this run."""
+        self._frozen_files.remember(self._learner.constants(), checkpoint.specs("params"))
+        self._frozen_files.found_in(checkpoint.path, checkpoint.digests)
 
     def request(self) -> None:
         self._regular = self.enabled = True
@@ -88,8 +102,13 @@ class Saving:
                 self._stats.history.archive(folder.path)
         run = take()
         state, origins = self._learner.state, self._stats.origins
+        self.reserve_memory()
         copies = self._spare.copies(self._learner.donated) if self._spare else {}
-        tags, put = zip(*processes.gather([uuid.uuid4().hex, list(origins)]), strict=True)
+        frozen, files = self._learner.constants(), self._frozen_files
+        mine = uuid.uuid4().hex, list(origins), files.are_untouched()
+        tags, put, untouched = zip(*processes.gather(mine), strict=True)
+        if not untouched[0]:
+            files.remember({}, {})
         saves: list[Save] = []
 
         def add(store: Store, state: TrainState, retention: Any, **parts: Any) -> None:
@@ -99,13 +118,13 @@ class Saving:
             contents, arrays = format4.encode(self._progress.step, state, evaluation, **parts)
             arrays = {name: copies.get(id(array), array) for name, array in arrays.items()}
             tag = f"{tags[0]}-{len(saves)}"
-            saves.append(Save(store, folder.lock, tag, contents, arrays, *retention))
+            saves.append(Save(store, folder.lock, tag, contents, arrays, frozen, files, *retention))
 
         # Best ones go first: a regular checkpoint must not get ahead of them.
         for (stat, maximize), (best, weights_only) in self._best.items():
             # A callback may have changed the weights since the stat was measured.
             measured = origins[stat] if all(stat in names for names in put) else state
-            measured = measured._replace(opt_state=state.opt_state)
+            measured = _typed_like(state, measured._replace(opt_state=state.opt_state))
             store = self.stores.best(stat, maximize)
             add(store, measured, (1, None), run=None if weights_only else run, best=best)
         if self._regular:
@@ -113,6 +132,16 @@ class Saving:
             self.mark_saved()
         self.cancel_requests()
         self.writer.finish(saves)
+
+
+def _typed_like(state: TrainState, earlier: TrainState) -> TrainState:
+    """A parameter that has been unfrozen since may have become float32."""
+    typed: TrainState = jax.tree.map(
+        lambda now, then: then if then.dtype == now.dtype else then.astype(now.dtype),
+        state,
+        earlier,
+    )
+    return typed
 
 
 class Checkpoints:

@@ -9,7 +9,7 @@ from .._util.log import logger
 from ..checkpoint import format4, values
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.format4 import SavedRun
-from ..checkpoint.resume import check_changes, load_state
+from ..checkpoint.resume import check_changes, check_settings, load_state
 from ..step import hyperparams
 from .callback import Callback
 from .events import Event
@@ -31,6 +31,10 @@ def take(run: Run) -> SavedRun:
         experiment=run.experiment,
         origin={**run.start.origin, "has_saver": run.saving.retention is not None},
         progress=run.progress.save(),
+        unfreezing=format4.Unfreezing(
+            unfrozen=sorted(run.learner.frozen_at_first - run.learner.frozen),
+            late_starts=dict(run.learner.late_starts),
+        ),
         journal=run.progress.journal,
         stats=run.stats.save(),
         callbacks=callbacks,
@@ -64,14 +68,20 @@ class Restored:
 
     def __init__(self, run: Run, checkpoint: Checkpoint, is_rollback: bool) -> None:
         self.saved = saved = checkpoint.saved_run()
-        check_changes(checkpoint, run.learner, saved.experiment, run.experiment)
+        learner, unfreezing = run.learner, saved.unfreezing
+        check_settings(checkpoint, learner, saved.experiment, run.experiment)
+        learner.set_frozen(learner.frozen_at_first.difference(unfreezing["unfrozen"]))
+        learner.late_starts = unfreezing["late_starts"]
+        check_changes(checkpoint, learner, saved.experiment, run.experiment)
         run.progress.load(saved.progress)
         run.stats.load(saved.stats, checkpoint.path)
         if saved.experiment["dense"] != run.experiment["dense"]:
             logger.warning("The dataflow's stages have changed. Replaying the current pass.")
             with contextlib.closing(run.reader):
                 run.progress.position = run.reader.found_again(run.progress.position)
-        load_state(checkpoint, run.learner)
+        load_state(checkpoint, learner)
+        if is_rollback or run.start.continues_own_run:
+            run.saving.reuse_frozen(checkpoint)
         self._replaced = self._take_new_initial_values(run)
         digests = saved.experiment["callbacks"], run.experiment["callbacks"]
         self._keys = saved_keys(*digests, saved.callbacks)

@@ -27,7 +27,11 @@ class Context:
         params: The parameters. Gradients flow through them, so a penalty may use them.
         dtype: The type that the config's `precision` computes in.
         state: The state of a `FunctionalModel`, which its `forward` may assign.
+        frozen: In a trainer, the paths of the parameters that are frozen at present. It is a Python
+            set, so `forward` may choose a layer's mode by it.
     """
+
+    frozen: frozenset[str] = frozenset()
 
     def __init__(
         self,

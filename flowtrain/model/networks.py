@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx, traverse_util
 
 from .._util.trees import named, partition
+from . import held_stats
 from .axis import as_one_device
 from .context import Context, Forward
 from .desc import FunctionalModel, ModelDesc
@@ -31,6 +32,8 @@ class Network:
         layers: Each Flax module by its path.
         aliases: For each further path of a tied weight, the one that it is kept under.
         optional: The arrays from `init` that may be left out of the parameters, with `leave_out`.
+        frozen: The parameters that are not trained at present.
+        held: The BatchNorm layers that stay in evaluation mode.
     """
 
     def __init__(self, model: ModelDesc, dtype: Any) -> None:
@@ -38,7 +41,7 @@ class Network:
         self.annotations: dict[str, Any] = {}
         self.layers: dict[str, Any] = {}
         self.aliases: dict[str, str] = {}
-        self.optional: frozenset[str] = frozenset()
+        self.optional = self.frozen = self.held = frozenset[str]()
 
     def init(
         self, fn: Forward, batch: Batch, key: jax.Array, training: bool
@@ -71,6 +74,7 @@ class Network:
             return self.apply(lambda net, *_: fn(net), state.model_state, None, inner)[0]
 
         ctx = Context(training, state.step, state.params, key, self.dtype, extra, call)
+        ctx.frozen = self.frozen
         return ctx
 
 
@@ -152,10 +156,13 @@ class _Linen(Network):
     ) -> tuple[Any, Tree]:
         def intercept(method: Any, args: Any, kwargs: Any, call: Any) -> Any:
             set_layer_dtype(call.module, self.dtype)
+            if self.held and call.module.scope and _joined(call.module.path) in self.held:
+                args, kwargs = held_stats.hold_linen_call(call, args, kwargs)
             return method(*args, **kwargs)
 
         run = nn.apply(lambda net: fn(net, batch, ctx), self.module, nn.DenyList("params"))
-        with nn.intercept_methods(intercept) if self.dtype else contextlib.nullcontext():
+        is_needed = self.dtype or self.held
+        with nn.intercept_methods(intercept) if is_needed else contextlib.nullcontext():
             # Flax draws any stream that is not named here, "dropout" too, from "params".
             outputs, after = run({"params": ctx.params, **model_state}, rngs={"params": ctx.rng()})
         return outputs, {name: self._without_sown(name, after[name]) for name in model_state}
@@ -230,9 +237,14 @@ class _Nnx(Network):
             p: tree.unflatten(jax.tree.leaves(values[p])) for p, tree in self.structures.items()
         }
         net = nnx.merge(self.graphs[ctx.training], nnx.from_flat_state(flat), copy=True)
+        for path, layer in nnx.iter_modules(net) if self.held else ():
+            if _joined(path) in self.held:
+                layer.set_attributes(use_running_average=True)
         outputs = fn(net, batch, ctx)
-        after = traverse_util.flatten_dict(_weights(net)[1])
-        return outputs, traverse_util.unflatten_dict({path: after[path] for path in kept})
+        flat_after = traverse_util.flatten_dict(_weights(net)[1])
+        after = traverse_util.unflatten_dict({path: flat_after[path] for path in kept})
+        held_stats.check_held(self.held, model_state, after)
+        return outputs, after
 
 
 def _aliases(module: nnx.Module, paths: list[tuple[Any, ...]]) -> dict[str, str]:

@@ -4,8 +4,7 @@ import contextlib
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,22 +12,34 @@ import numpy as np
 
 from .._util.classes import overrides
 from .._util.log import logger
-from .._util.trees import combine, describe, named, partition, typed_like, with_named
+from .._util.trees import (
+    combine,
+    compile_patterns,
+    describe,
+    matching,
+    named,
+    partition,
+    typed_like,
+    with_named,
+)
 from ..dataflow.core import datapoints
 from ..model.desc import ModelDesc
+from ..model.held_stats import held_layers
 from ..model.inputs import check_inputs
 from ..model.networks import check_like_params
 from ..model.precision import PRECISIONS, at_least_float32
 from ..model.state import Batch, Params, TrainState, Tree, split_rows, unwrap_extra
 from ..model.wanted import Pretrained
-from ..step import ema, fusing, hyperparams, loss_scale, splitting
+from ..step import ema, fusing, hyperparams, late_starts, loss_scale, splitting
 from ..step.frozen import merge_frozen, split_frozen
 from ..step.gradients import Gradients
-from ..step.optimizers import Optimizers
+from ..step.optimizers import Optimizers, unrestricted_path
 from ..step.update import Observer, StepResults, TrainStep
+from .compiled import CompiledStep
 from .creation import Plan
 from .layout import Layout, Replicas
 from .live_model import LiveModel
+from .processes import to_host
 
 IN_FLIGHT = 4
 """The most calls that the host runs ahead. With 64, JAX 0.10 deadlocks in CPU collectives."""
@@ -40,12 +51,21 @@ class Settings(Protocol):
     model: ModelDesc
     seed: int
     freeze: str | Sequence[str]
+    freeze_batch_norm: bool | str | Sequence[str]
     ema_decay: float | None
     accumulate: int
     precision: str
     remat: bool | Callable[..., Any]
     log_grad_norm: bool
     steps_per_call: int | None
+
+
+class _StepSettings(NamedTuple):
+    """What is needed to build the step again."""
+
+    optimizer: Any
+    remat: bool | Callable[..., Any]
+    log_grad_norm: bool
 
 
 class Learner(LiveModel):
@@ -55,12 +75,13 @@ class Learner(LiveModel):
         settings: The run's config.
         layout: Where the arrays lie.
         batch: The first batch, which gives the shapes.
-        pretrained: Given the initial weights by name, returns those to load in their place.
+        pretrained: Chooses the weights to load in place of the initial ones.
 
     Attributes:
         revision: Grows whenever the state changes.
         donated: The state without the constant parameters. Each step reuses its memory.
         every: The period of each observer, by its callback's key.
+        frozen_at_first: What `frozen` was before anything was unfrozen.
         split_losses: The minimised values whose gradient depends on how the batch is split.
         constant: The frozen parameters that the step takes as read-only arguments. That is all of
             them, unless a custom `train_step` writes to some.
@@ -86,25 +107,27 @@ class Learner(LiveModel):
         seed, dtype = int(settings.seed), PRECISIONS[self.precision]
         forward, freeze = model.forward, settings.freeze
         super().__init__(model, layout, seed, batch, forward, pretrained, True, dtype, freeze)
+        self._settings = _StepSettings(model.optimizer(), settings.remat, settings.log_grad_norm)
+        self.freeze_batch_norm = settings.freeze_batch_norm
+        self.frozen_at_first, self._recomputed = self.frozen, frozenset[str]()
+        self._own_dtypes = {n: x.dtype for n, x in named(self.state.params).items()}
+        self._observers: Mapping[str, Observer] = {}
         inputs = layout.put_batch(batch)
-        optimizers = Optimizers(model.optimizer(), self.state.params, self.frozen)
-        self._add_training_state(optimizers, inputs)
-        self._step = self._split_off_frozen(self._step_for(settings, optimizers), inputs)
         self._example = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), inputs
         )
-        traced = self._trace({})
+        self._optimizers = Optimizers(self._settings.optimizer, self.state.params, self.frozen)
+        self._add_training_state(inputs)
+        self._build_step(self.state, {})
         split = self._check_split(inputs)
         if split.recomputed:
-            self._step = dataclasses.replace(self._step, whole_values=split.recomputed)
-            traced = self._trace({})
+            self._recomputed = split.recomputed
+            self._compile()
         self.whole_values, self.split_losses = split.not_means, split.losses
+        traced = self._compiled.traced
         self.metric_names: tuple[str, ...] = traced.out_info[1].names
         self.steps_per_call = settings.steps_per_call or fusing.automatic_steps(
             traced.jaxpr.jaxpr, inputs, layout.devices[0].platform
-        )
-        self._span = lru_cache(maxsize=1024)(
-            lambda *span: layout.place(np.array(span, np.int32), layout.replicated)
         )
         self._in_flight: deque[jax.Array] = deque()
 
@@ -126,14 +149,17 @@ class Learner(LiveModel):
         plan = Plan(lambda arg: (fn(arg),), arg)
         return plan.create(self.layout, (shardings(plan.shapes[0]),))[0]
 
-    def _add_training_state(self, optimizers: Optimizers, inputs: Batch) -> None:
+    def _create_like(self, fn: Callable[[Params], Tree], params: Params) -> Tree:
+        return self._create(fn, params, lambda tree: self.layout.shard_like_params(tree, params))
+
+    def _add_training_state(self, inputs: Batch) -> None:
         layout, params = self.layout, self.state.params
 
         def create(arguments: tuple[Params, Batch]) -> dict[str, Tree]:
             with layout.tracing():
                 extra, self.per_example = unwrap_extra(self.model.init_extra(*arguments))
             return {
-                "opt_state": optimizers.init(arguments[0]),
+                "opt_state": self._optimizers.init(arguments[0]),
                 "loss_scale": loss_scale.INITIAL if self.precision == "fp16" else None,
                 "extra": jax.tree.map(jnp.copy, extra),  # it may hold the parameters themselves
             }
@@ -152,55 +178,102 @@ class Learner(LiveModel):
         self.state = self.state._replace(**self._create(create, (params, inputs), shardings))
         hyperparams.check_precision(self.state.opt_state)
 
-    def _step_for(self, settings: Settings, optimizers: Optimizers) -> TrainStep:
-        on_cpu = self.layout.devices[0].platform == "cpu"
-        gradients = Gradients(
-            self.network, self.accumulate, settings.remat, on_cpu, self.frozen, self.per_example
-        )
-        spread, log_norm = self.layout.spread, settings.log_grad_norm
-        return TrainStep(
-            self.model, gradients, optimizers, spread, self.seed, self.ema_decay, log_norm
-        )
+    def _build_step(self, state: TrainState, averages: Mapping[str, Any]) -> None:
+        """Makes the step for what is frozen now, and takes `state` with its constants set apart.
 
-    def _split_off_frozen(self, step: TrainStep, inputs: Batch) -> TrainStep:
-        """Sets the constant parameters apart, and starts the moving average of the others."""
-        state, self.constant = self.state, self.frozen
+        A parameter's moving average starts at its value, unless `averages` has one for it.
+        """
+        network = self.network
+        network.frozen = self.frozen
+        names = list(named(state.params))
+        network.held = held_layers(self.freeze_batch_norm, network.layers, names, self.frozen)
+        self._step, self.constant = self._step_with(self.frozen), self.frozen
         if self.frozen and overrides(self.model, "train_step", ModelDesc):
             with self.layout.tracing():
-                self.constant -= step.written_params(state, inputs)
-            if self.network.dtype:  # they are updated after all, so they need the precision
+                self.constant -= self._step.written_params(state, self._example)
+            self._step = self._step_with(self.constant)
+            if network.dtype:  # they are updated after all, so they need the precision
                 changing, constants = partition(state.params, self.constant)
                 wide = jax.tree.map(at_least_float32, changing)
                 state = state._replace(params=combine(wide, constants))
         if self.ema_decay is not None:
             changing = partition(state.params, self.constant)[0]
-            average = self._create(
-                ema.init, changing, lambda shapes: self.layout.shard_like_params(shapes, changing)
-            )
-            state = state._replace(average=average)
+            new = self._create_like(ema.init, partition(changing, averages)[0])
+            state = state._replace(average=with_named(changing, {**named(new), **averages}))
         self.state = state
-        gradients = dataclasses.replace(step.gradients, frozen=self.constant)
-        return dataclasses.replace(step, gradients=gradients)
+        self._compile()
 
-    def _trace(self, observers: Mapping[str, Observer]) -> Any:
-        """Traces the step, which finds mistakes now. XLA compiles it at its first call."""
-        self.every = {key: observer.every for key, observer in observers.items()}
-        self._periods = set(self.every.values()) - {1}
+    def _step_with(self, constant: frozenset[str]) -> TrainStep:
+        on_cpu, settings = self.layout.devices[0].platform == "cpu", self._settings
+        gradients = Gradients(
+            self.network, self.accumulate, settings.remat, on_cpu, constant, self.per_example
+        )
+        spread, log_norm = self.layout.spread, settings.log_grad_norm
+        return TrainStep(
+            self.model, gradients, self._optimizers, spread, self.seed, self.ema_decay, log_norm
+        )
 
-        def train_step(
-            state: TrainState, frozen: Params, batch: Batch, periodic: bool
-        ) -> tuple[TrainState, StepResults]:
-            chosen = {key: one for key, one in observers.items() if periodic or one.every == 1}
-            with self.layout.tracing():
-                return self._step(state, frozen, batch, chosen)
+    def _compile(self) -> None:
+        step = dataclasses.replace(self._step, whole_values=self._recomputed)
+        example = self.donated, self._constants, self._example
+        self._compiled = CompiledStep(step, self.layout, self._observers, example)
+        self.every = self._compiled.every
 
-        shardings = jax.tree.map(lambda x: x.sharding, self.donated), self.layout.replicated
-        options: dict[str, Any] = {"donate_argnums": 0, "out_shardings": shardings}
-        self._one_step = jax.jit(train_step, static_argnums=3, **options)
-        fused = fusing.fuse(jax.jit(train_step, static_argnums=3), self.every)
-        self._fused_steps = jax.jit(fused, **options)
-        arguments = self.donated, self._constants, self._example, bool(self._periods)
-        return self._one_step.trace(*arguments)
+    def constants(self) -> dict[str, Any]:
+        """The parameters that no step changes, by name."""
+        return named(self._constants)
+
+    def unfreezable(self, patterns: str | Sequence[str]) -> frozenset[str]:
+        """The frozen parameters that the patterns match, checked for being fit to train."""
+        params = named(self.state.params)
+        floats = {name for name, x in params.items() if jnp.issubdtype(x.dtype, jnp.inexact)}
+        found: set[str] = set()
+        for pattern in compile_patterns("unfreeze", patterns):
+            matched = matching("unfreeze", pattern.pattern, list(params)) & floats
+            if not matched & self.frozen_at_first:
+                raise ValueError(
+                    f"There is nothing to unfreeze for {pattern.pattern!r}: it matches no frozen "
+                    "floating-point parameter. List it in the config's freeze too."
+                )
+            found |= matched
+        Optimizers(self._settings.optimizer, self.state.params, self.frozen - found)
+        return self.frozen & found
+
+    def set_frozen(self, frozen: frozenset[str]) -> None:
+        """Changes what is trained. The optimizer keeps its state for all that it trained before."""
+        if frozen == self.frozen:
+            return
+        state, arrays = self.state, named(self.state.params)
+        widen = self.frozen - frozen if self.network.dtype else ()
+        retyped = {name: at_least_float32(arrays[name]) for name in widen}
+        retyped |= {n: arrays[n].astype(self._own_dtypes[n]) for n in frozen - self.frozen}
+        params = with_named(state.params, retyped)
+        optimizers = Optimizers(self._settings.optimizer, params, frozen)
+        fresh = self._create_like(optimizers.init, params)
+        old = {unrestricted_path(path): x for path, x in named(state.opt_state).items()}
+        kept = {
+            path: typed_like(new, array)
+            for path, new in named(fresh).items()
+            if (array := old.get(unrestricted_path(path))) is not None and array.shape == new.shape
+        }
+        opt_state, optimizers.late_starts = late_starts.settle(
+            with_named(fresh, kept), kept, self.late_starts
+        )
+        self.frozen, self._optimizers = frozen, optimizers
+        self.inference.cache_clear()
+        state = state._replace(params=params, opt_state=opt_state, average=None)
+        self._build_step(state, named(self.donated.average))
+
+    @property
+    def late_starts(self) -> Mapping[str, int]:
+        """For each parameter that joined its optimizer late, that optimizer's count at the time."""
+        return self._optimizers.late_starts
+
+    @late_starts.setter
+    def late_starts(self, starts: Mapping[str, int]) -> None:
+        if starts != self.late_starts:
+            self._optimizers.late_starts = starts
+            self._compile()
 
     def _check_split(self, inputs: Batch) -> splitting.Findings:
         parts = self.accumulate * (self.layout.slices if isinstance(self.layout, Replicas) else 1)
@@ -211,7 +284,9 @@ class Learner(LiveModel):
     def observe(self, observers: Mapping[str, Observer]) -> None:
         """Adds the traced half of each `StepCallback` to the step, unless it has them already."""
         if observers and not self.every:
-            observed = self._trace(observers).out_info[1].observed
+            self._observers = observers
+            self._compile()
+            observed = self._compiled.traced.out_info[1].observed
             self.steps_per_call = fusing.steps_within_memory(
                 self.steps_per_call, observed, self.every
             )
@@ -234,13 +309,11 @@ class Learner(LiveModel):
 
         It does not wait for them, but only for the call that is `IN_FLIGHT` calls back.
         """
-        which: Any
+        arguments = self.donated, self._constants, batches
         if self.steps_per_call > 1:
-            call, which = self._fused_steps, self._span(start, stop)
+            self.donated, results = self._compiled.several(*arguments, start, stop)
         else:
-            call, which = self._one_step, any((global_step + 1) % p == 0 for p in self._periods)
-        results: StepResults
-        self.donated, results = call(self.donated, self._constants, batches, which)
+            self.donated, results = self._compiled.one(*arguments, global_step)
         self._merged = None
         self.revision += 1
         self._in_flight.append(results.metrics)
@@ -295,7 +368,11 @@ class Learner(LiveModel):
                     f"The parameter {name!r} is {describe(old[name])}, but the assigned value "
                     f"has shape {list(np.shape(value))}."
                 )
-        self.load(new, "params")
+        # A frozen weight that is replaced would have to be written again.
+        same = [
+            n for n in sorted(self.constant) if np.array_equal(to_host(old[n]), to_host(new[n]))
+        ]
+        self.load({name: value for name, value in new.items() if name not in same}, "params")
 
     def set_hyperparam(self, name: str, value: float) -> None:
         self.load({hyperparams.settable(self.state.opt_state, name).path: value}, "opt_state")

@@ -1,6 +1,6 @@
 """A model's weights on the devices, and the compiled programs that predict with them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -77,7 +77,7 @@ class LiveModel:
         )
         params, model_state = plan.create(layout, places, (params, model_state), loaded)
         self.state = TrainState(layout.place(np.int32(0), layout.replicated), params, model_state)
-        self.inference: Callable[..., Inference] = lru_cache(maxsize=16)(self._inference)
+        self.inference = lru_cache(maxsize=16)(self._inference)
 
     def _wanted(self, params: Params, model_state: Tree) -> Wanted:
         arrays, network = {**named(params), **named(model_state)}, self.network

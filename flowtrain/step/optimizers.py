@@ -1,6 +1,7 @@
 """A model's optimizer, or its several optimizers, each with the parameters that it trains."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,17 +11,20 @@ from flowtrain._util.checks import choices
 
 from .._util.trees import matching, named, with_named
 from ..model.state import Params
+from . import late_starts
 from .special_optimizers import Objective, extra_arguments, initial_state
 
 
 class Optimizers:
     """Gives one optimizer and a dict of several the same `init` and `update`.
 
-    `given` is what the model's `optimizer` method returned.
+    `given` is what the model's `optimizer` method returned. `late_starts` has, for each parameter
+    that joined an optimizer under way, that optimizer's count at the time.
     """
 
     def __init__(self, given: Any, params: Params, frozen: Collection[str]) -> None:
         names = list(named(params))
+        self.late_starts: Mapping[str, int] = {}
         self._several = isinstance(given, Mapping)
         self._parts: dict[str, tuple[Any, set[str]]] = {}
         free = {name for name in names if name not in frozen}
@@ -70,10 +74,21 @@ class Optimizers:
         for pattern, (optimizer, own) in self._parts.items():
             if only in (None, pattern):
                 more = extra_arguments(states[pattern], params, grads, objective, extra)
-                updates, states[pattern] = optimizer.update(grads, states[pattern], params, **more)
+                step = partial(_update, optimizer, grads, params, more)
+                starts = {name: at for name, at in self.late_starts.items() if name in own}
+                updates, states[pattern] = late_starts.update(step, states[pattern], starts)
                 new = named(optax.apply_updates(params, updates))
                 changes.update({name: new[name] for name in own})
         return with_named(params, changes), states if self._several else states[""]
+
+
+def _update(optimizer: Any, grads: Params, params: Params, more: dict[str, Any], state: Any) -> Any:
+    return optimizer.update(grads, state, params, **more)
+
+
+def unrestricted_path(path: str) -> str:
+    """The path that an array of the state would have if its optimizer trained every parameter."""
+    return f"{path}/".replace("inner_states/inner_own/inner_state/", "").rstrip("/")
 
 
 def _restricted(optimizer: Any, params: Params, own: set[str]) -> Any:

@@ -1,0 +1,94 @@
+"""Writing a run's frozen weights once.
+
+The first checkpoint has them in its folder `frozen`, and each later one gets hard links to those
+files. So every checkpoint is whole by itself: none can be orphaned by deleting or moving another.
+"""
+
+import os
+import shutil
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..dataflow.core.warn import warn_once
+from ..parallel import processes
+from . import arrays
+from .format4 import FROZEN
+
+
+class _File(NamedTuple):
+    digest: str
+    stamp: tuple[int, int] | None
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    if not path.is_file():
+        return None
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+class FrozenFiles:
+    """Knows which of the live arrays are on the disk already, and in which checkpoint."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], dict[str, Any]]] = {}
+        self._home = Path()
+        self._files: dict[str, _File] = {}
+
+    def entry(self, array: Any) -> dict[str, Any] | None:
+        """The array's entry for a checkpoint's index, if it is one of the frozen ones."""
+        known = self._entries.get(id(array))
+        return known[1] if known and known[0]() is array else None
+
+    def remember(self, live: Mapping[str, Any], index: arrays.Index) -> None:
+        """Notes the arrays that `index` says are in a `frozen` folder, and forgets all others."""
+        self._entries = {
+            id(array): (weakref.ref(array), index[name])
+            for name, array in live.items()
+            if index.get(name, {}).get("under") == FROZEN
+        }
+
+    def found_in(self, checkpoint: Path, digests: Mapping[str, str]) -> None:
+        """Makes a finished checkpoint the one to link to, if it has frozen weights."""
+        if names := [name for name in digests if name.startswith(f"{FROZEN}/")]:
+            self._home = checkpoint
+            self._files = {name: _File(digests[name], _stamp(checkpoint / name)) for name in names}
+
+    def are_untouched(self) -> bool:
+        """False if somebody has changed or removed one of the files. Ask in the chief."""
+        files = self._files.items()
+        return bool(files) and all(_stamp(self._home / name) == file.stamp for name, file in files)
+
+    def start_writing(self, partial: Path, live: Mapping[str, Any]) -> Callable[[], dict[str, str]]:
+        """Begins to give a new checkpoint the `live` frozen arrays.
+
+        The function returned finishes that, and returns the digests of the files that it linked.
+        """
+        if not live:
+            self.remember({}, {})
+            return dict
+        if all(map(self.entry, live.values())):
+            return lambda: self._link(partial)
+        index, wait = arrays.start_writing(partial, live, under=FROZEN)
+        self.remember(live, index)
+
+        def finish() -> dict[str, str]:
+            wait()
+            return {}
+
+        return finish
+
+    def _link(self, partial: Path) -> dict[str, str]:
+        for name in self._files if processes.is_chief() else ():
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(self._home / name, partial / name)
+            except OSError:
+                shutil.copyfile(self._home / name, partial / name)
+                warn_once(
+                    "The file system of log_dir refuses hard links, so each checkpoint has its own "
+                    "copy of the frozen weights."
+                )
+        return {name: file.digest for name, file in self._files.items()}

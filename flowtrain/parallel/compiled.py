@@ -1,0 +1,67 @@
+"""The training step as the devices run it: alone, or several in one call."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..model.state import Batch, Params, TrainState
+from ..step import fusing
+from ..step.update import Observer, StepResults, TrainStep
+from .layout import Layout
+
+
+class CompiledStep:
+    """Traces the step, which finds mistakes now. XLA compiles it at its first call.
+
+    `example` has the step's arguments: the state to donate, the constant parameters and a batch.
+
+    Attributes:
+        every: The period of each observer, by its callback's key.
+        traced: One step, with every observer in it.
+    """
+
+    def __init__(
+        self,
+        step: TrainStep,
+        layout: Layout,
+        observers: Mapping[str, Observer],
+        example: tuple[TrainState, Params, Batch],
+    ) -> None:
+        self.every = {key: observer.every for key, observer in observers.items()}
+        self._periods = set(self.every.values()) - {1}
+
+        def train_step(
+            state: TrainState, frozen: Params, batch: Batch, periodic: bool
+        ) -> tuple[TrainState, StepResults]:
+            chosen = {key: one for key, one in observers.items() if periodic or one.every == 1}
+            with layout.tracing():
+                return step(state, frozen, batch, chosen)
+
+        shardings = jax.tree.map(lambda x: x.sharding, example[0]), layout.replicated
+        options: dict[str, Any] = {"donate_argnums": 0, "out_shardings": shardings}
+        self._one_step = jax.jit(train_step, static_argnums=3, **options)
+        fused = fusing.fuse(jax.jit(train_step, static_argnums=3), self.every)
+        self._fused_steps = jax.jit(fused, **options)
+        self.traced = self._one_step.trace(*example, bool(self._periods))
+        self._span = lru_cache(maxsize=1024)(
+            lambda *span: layout.place(np.array(span, np.int32), layout.replicated)
+        )
+
+    def one(
+        self, state: TrainState, constants: Params, batch: Batch, global_step: int
+    ) -> tuple[TrainState, StepResults]:
+        """Starts the step that follows `global_step`."""
+        periodic = any((global_step + 1) % period == 0 for period in self._periods)
+        result: tuple[TrainState, StepResults] = self._one_step(state, constants, batch, periodic)
+        return result
+
+    def several(
+        self, state: TrainState, constants: Params, stack: Batch, start: int, stop: int
+    ) -> tuple[TrainState, StepResults]:
+        """Starts a step for each batch of the stack from `start` up to `stop`."""
+        span = self._span(start, stop)
+        result: tuple[TrainState, StepResults] = self._fused_steps(state, constants, stack, span)
+        return result
