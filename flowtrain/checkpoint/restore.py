@@ -16,7 +16,17 @@ from .store import open_checkpoint
 from .weights import StrPath, is_checkpoint_path, read_weights
 
 
-class SaverRestore:
+class _FromCheckpoint:
+    def __init__(self, path: StrPath) -> None:
+        self.path = Path(path).expanduser().absolute()
+
+    def __repr__(self) -> str:
+        return f"{self._kind}({os.path.normpath(self.path)!r})"
+
+    _kind: str  # not the class's own name, since checkpoints record the repr of a subclass too
+
+
+class SaverRestore(_FromCheckpoint):
     """Continues a whole run: weights, optimizer, step, data position and callbacks.
 
     A run resumes from its own `log_dir` without this. Pass it as `session_init` to go on from
@@ -26,11 +36,25 @@ class SaverRestore:
         path: A run's folder, for its newest checkpoint; one checkpoint; or `<run>/min-<stat>`.
     """
 
-    def __init__(self, path: StrPath) -> None:
-        self.path = Path(path).expanduser().absolute()
+    _kind = "SaverRestore"
 
-    def __repr__(self) -> str:
-        return f"SaverRestore({os.path.normpath(self.path)!r})"
+
+class Branch(_FromCheckpoint):
+    """Starts a new run from a checkpoint's weights, optimizer state and step.
+
+    Unlike `SaverRestore`, it accepts another batch size, seed, dataflow or optimizer, and carries
+    over the state that still fits. `report` then has the lists `kept` and `afresh`.
+
+    Args:
+        path: A run's folder, for its newest checkpoint, or one checkpoint.
+
+    Examples:
+        >>> Branch("/runs/main/checkpoints/step-9000")
+        Branch('/runs/main/checkpoints/step-9000')
+    """
+
+    _kind = "Branch"
+    report: Any = None
 
 
 class LoadReport(NamedTuple):
@@ -163,16 +187,16 @@ def SmartInit(source: Any, **options: Any) -> SaverRestore | ParamRestore | None
     return ParamRestore(source, **options)
 
 
-def spellings(init: SaverRestore | ParamRestore, folder: Path) -> list[str]:
+def spellings(init: SaverRestore | Branch | ParamRestore, folder: Path) -> list[str]:
     """Two names for `init`: by its absolute path, and by its path relative to a run's `folder`."""
-    source = init.path if isinstance(init, SaverRestore) else init._source
+    source = init.path if isinstance(init, _FromCheckpoint) else init._source
     relative = os.path.relpath(source, folder) if isinstance(source, Path) else "<arrays>"
     return [repr(init), f"{type(init).__name__}({relative!r})"]
 
 
 def check_session_init(value: Any) -> None:
-    if not isinstance(value, SaverRestore | ParamRestore | None):
+    if not isinstance(value, SaverRestore | Branch | ParamRestore | None):
         raise TypeError(
-            f"session_init must be a SaverRestore or a ParamRestore, but it is {value!r:.80}. "
-            "Wrap it: SmartInit(source)."
+            "session_init must be a SaverRestore, a ParamRestore or a Branch, but it is "
+            f"{value!r:.80}. Wrap it: SmartInit(source)."
         )
