@@ -78,6 +78,17 @@ class Reader:
         places = itertools.chain([start], (place for _, place in self.training_batches(start)))
         return next(itertools.islice(places, position.taken, None))
 
+    def after(self, pass_num: int, batches: int) -> Position:
+        """Returns the position that follows some batches, rereading them only if it must.
+
+        Args:
+            pass_num: Their pass.
+            batches: How many they are.
+        """
+        if self._node.indexed and self._node.dense:
+            return Position(pass_num, Cursor(batches), batches)
+        return self.found_again(Position(pass_num, START, batches))
+
     def close(self) -> None:
         """Stops the worker processes. They start again if the reader is used later."""
         self._pools.close()

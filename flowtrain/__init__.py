@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .checkpoint.restore import ParamRestore, SaverRestore, SmartInit
+    from .checkpoint.restore import Branch, ParamRestore, SaverRestore, SmartInit
     from .checkpoint.weights import export_weights
     from .cluster.distributed import init_distributed
     from .config import TrainConfig
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .trainers import ShardedTrainer, SyncMultiDeviceTrainer
 
 __all__ = [
+    "Branch",
     "FunctionalModel",
     "ModelDesc",
     "ParamRestore",
@@ -37,6 +38,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "Branch": ".checkpoint.restore",
     "FunctionalModel": ".model.desc",
     "ModelDesc": ".model.desc",
     "ParamRestore": ".checkpoint.restore",

@@ -18,7 +18,7 @@ from .callbacks import (
     TFEventWriter,
     Verdict,
 )
-from .checkpoint.restore import ParamRestore, SaverRestore, check_session_init
+from .checkpoint.restore import Branch, ParamRestore, SaverRestore, check_session_init
 from .model.desc import ModelDesc, check_model
 from .model.precision import PRECISIONS
 
@@ -48,7 +48,7 @@ class TrainConfig:
         steps_per_epoch: By default, the full batches in one pass of the dataflow.
         log_dir: The run's folder; by default `train_log/<script>`.
         seed: Decides the initial weights, the data's order and every random draw.
-        session_init: A `SaverRestore` or `ParamRestore` to begin from.
+        session_init: A `SaverRestore`, `Branch` or `ParamRestore` to begin from.
         resume: Whether to go on from a checkpoint in `log_dir`. If not, the old run is moved aside.
         freeze: Regular expressions. Parameters in whose path one is found are not trained.
         freeze_batch_norm: If True, a BatchNorm layer whose parameters are frozen also uses its
@@ -80,7 +80,7 @@ class TrainConfig:
     steps_per_epoch: int | None = None
     log_dir: str | os.PathLike[str] = field(default_factory=_default_log_dir)
     seed: int = 0
-    session_init: SaverRestore | ParamRestore | None = None
+    session_init: SaverRestore | Branch | ParamRestore | None = None
     resume: bool = True
     freeze: str | Sequence[str] = ()
     ema_decay: float | None = None

@@ -1,8 +1,10 @@
 """Loading a checkpoint onto the devices, in a run whose settings may have changed since."""
 
+import contextlib
 import hashlib
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from .._util.trees import describe, named, with_named
 from ..dataflow import identity
 from ..dataflow.reader import Reader
 from ..model.inputs import numeric_part
+from ..model.state import Batch
 from ..parallel import processes
 from ..parallel.learner import Learner
 from ..step import hyperparams
@@ -56,14 +59,37 @@ def describe_experiment(learner: Learner, reader: Reader, callbacks: dict[str, s
 
 def describe_data(dataflow: Any, reader: Reader, learner: Learner) -> dict[str, Any]:
     """The sources' fingerprint, and a digest of what the stages make of them in this process."""
-    arrays = named(numeric_part(reader.first_batch(training=True)))
-    digest = hashlib.sha256()
-    for array in arrays.values():
-        if isinstance(array, np.ndarray):
-            digest.update(array.tobytes())
     share = "/".join(map(str, learner.layout.share[:2]))
     sources = identity.fingerprint(dataflow, processes.is_alone())  # a host loads only its share
-    return {**sources, "first_batch": {share: digest.hexdigest()[:16]}}
+    return {**sources, "first_batch": {share: _digest([reader.first_batch(training=True)])}}
+
+
+def _digest(batches: Sequence[Batch], size: int | None = None) -> str:
+    """Of the first `size` examples, however they are batched."""
+    digest = hashlib.sha256()
+    for arrays in zip(*(named(numeric_part(batch)).values() for batch in batches), strict=False):
+        left = size
+        for array in arrays:
+            if isinstance(array, np.ndarray):
+                array = np.atleast_1d(array)
+                digest.update(array[:left].tobytes())
+                left = left and max(0, left - len(array))
+    return digest.hexdigest()[:16]
+
+
+def begins_alike(before: Mapping[str, Any], now: Mapping[str, Any], reader: Reader) -> bool | None:
+    """Whether the data begins with the same examples in two experiments, or None if unknown."""
+    was = before["data"]["first_batch"] if before["data"] else {}
+    it_is, size = now["data"]["first_batch"], before["batch_size"]
+    if was.keys() != it_is.keys():
+        return None
+    if size == now["batch_size"]:
+        return bool(was == it_is)
+    if not processes.is_alone():
+        return None
+    with contextlib.closing(reader), contextlib.closing(reader.training_batches()) as batches:
+        first = [batch for batch, _ in itertools.islice(batches, -(-size // now["batch_size"]))]
+    return _digest(first, size) in was.values()
 
 
 def _refusal(checkpoint: Checkpoint, why: str) -> ValueError:
@@ -90,7 +116,11 @@ def check_settings(
 
 
 def check_changes(
-    checkpoint: Checkpoint, learner: Learner, before: Mapping[str, Any], now: Mapping[str, Any]
+    checkpoint: Checkpoint,
+    learner: Learner,
+    reader: Reader,
+    before: Mapping[str, Any],
+    now: Mapping[str, Any],
 ) -> None:
     """Refuses a state that no longer fits, and reports the changes that the run survives."""
     constants = _script_constants(checkpoint, learner)
@@ -120,13 +150,11 @@ def check_changes(
             "this pass may repeat or miss examples. For a new experiment, change log_dir.",
             changes,
         )
-    elif before["data"] is not None:
-        was, it_is = before["data"]["first_batch"], now["data"]["first_batch"]
-        if was.keys() == it_is.keys() and was != it_is:
-            logger.warning(
-                "The dataflow's first batch is not what it was: its data or its stages have "
-                "changed, or it draws random numbers that do not come from flowtrain's rng."
-            )
+    elif begins_alike(before, now, reader) is False:
+        logger.warning(
+            "The dataflow's first batch is not what it was: its data or its stages have "
+            "changed, or it draws random numbers that do not come from flowtrain's rng."
+        )
 
 
 def _lacks_tuples(checkpoint: Checkpoint, name: str) -> bool:

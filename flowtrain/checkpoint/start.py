@@ -1,5 +1,6 @@
 """Where a run starts from: afresh, from its own newest checkpoint, or from `session_init`."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,9 +9,9 @@ from ..cluster import slurm
 from ..model.wanted import Wanted
 from ..parallel import processes
 from ..rundir.folder import RunFolder
-from . import format4
+from . import format4, inherit
 from .checkpoint import Checkpoint
-from .restore import ParamRestore, SaverRestore, spellings
+from .restore import Branch, ParamRestore, SaverRestore, spellings
 from .store import CHECKPOINTS, RunCheckpoints, open_checkpoint
 
 
@@ -19,6 +20,7 @@ class Start:
 
     Attributes:
         checkpoint: The checkpoint to restore the whole run from, if any.
+        parent: The checkpoint that a new `Branch` begins from.
         uses_init: True if `session_init` is new to this run. One that it has used is ignored.
         origin: What checkpoints record, so that a later launch can tell that.
         rollback: One that was killed before its checkpoint was saved, and must be completed.
@@ -28,7 +30,7 @@ class Start:
         self,
         folder: RunFolder,
         stores: RunCheckpoints,
-        init: SaverRestore | ParamRestore | None,
+        init: SaverRestore | Branch | ParamRestore | None,
         resume: bool,
     ) -> None:
         self._folder, self._stores, self._init, self._resume = folder, stores, init, resume
@@ -51,13 +53,35 @@ class Start:
         self.checkpoint = None if self.uses_init else self._own
         if self.uses_init and isinstance(init, SaverRestore):
             self.checkpoint = open_checkpoint(init.path)
+        self.parent = self._parent(init) if self.uses_init and isinstance(init, Branch) else None
+        if self.parent is not None:
+            path, step = os.path.normpath(self.parent.path), self.parent.contents["step"]
+            self.origin["parent"] = format4.Parent(path=path, step=step)
         if self.uses_init:
             self.rollback = None
         elif init is not None:
             logger.info("The run has used %s already, so its own checkpoint wins.", init)
 
+    def _parent(self, branch: Branch) -> Checkpoint:
+        parent = open_checkpoint(branch.path)
+        if self._is_here(parent):
+            raise ValueError(
+                f"{branch} begins a new run, but log_dir is its parent's. Give it a log_dir of its "
+                "own. To go back to that checkpoint within this run, use SaverRestore."
+            )
+        return parent
+
+    def report_branch(self, report: Any) -> None:
+        if isinstance(self._init, Branch):
+            self._init.report = report
+
+    def _is_here(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.path.resolve().parent.parent == self._folder.path.resolve()
+
     def pretrained(self, weights: Wanted) -> Mapping[str, Any]:
-        """The arrays of a `ParamRestore` that replace some of the model's initial `weights`."""
+        """The arrays of `session_init` that replace some of the model's initial `weights`."""
+        if self.parent is not None:
+            return inherit.weights(self.parent, weights)
         if self.uses_init and isinstance(self._init, ParamRestore):
             return self._init._select(weights)[0]
         # The checkpoint is loaded later, but it decides which integer arrays are parameters.
@@ -67,8 +91,7 @@ class Start:
     def continues_own_run(self) -> bool:
         """True if the checkpoint belongs to the run in this folder, and not to another."""
         return self.checkpoint is not None and (
-            self.checkpoint is self._own
-            or self.checkpoint.path.resolve().parent.parent == self._folder.path.resolve()
+            self.checkpoint is self._own or self._is_here(self.checkpoint)
         )
 
     def _own_checkpoint(self) -> Checkpoint | None:

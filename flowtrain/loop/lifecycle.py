@@ -16,12 +16,19 @@ from ..cluster.signals import exception_for
 from ..parallel import processes
 from ..rundir.lock import FolderLost
 from . import rollback, snapshot
+from .branching import Branching
 from .callback import Callback
 from .loop import Loop
 from .run import Run
 
 
 def set_epoch_length(run: Run, given: int | None, has_max_steps: bool) -> None:
+    _set_epoch_length(run, given, has_max_steps)
+    if run.start.parent is not None:
+        vars(run)["branching"] = Branching(run, run.start.parent)
+
+
+def _set_epoch_length(run: Run, given: int | None, has_max_steps: bool) -> None:
     progress, before = run.progress, run.progress.steps_per_epoch
     if given is None and progress.epoch_is_a_pass and run.reader.must_count:
         return  # it was counted when the run began
@@ -137,9 +144,16 @@ def _train(run: Run, restored: snapshot.Restored | None) -> None:
     logger.info("Batches of %d on %s.", run.learner.batch_size, run.learner.layout)
     if restored is not None:
         restored.announce(run, "resume" if run.start.continues_own_run else "branch")
+    if (branching := vars(run).pop("branching", None)) is not None:
+        branching.announce(run)
     if run.saving.enabled:
         _ = run.experiment  # as a resume sees the data, before a callback has changed it
-    _fire_before_train(run, restored)
+    if branching is None:
+        _fire_before_train(run, restored)
+    else:
+        run.hooks.fire("before_train")
+        if not progress.epoch_over:  # these callbacks have not seen it begin
+            run.hooks.fire("before_epoch")
     if restored is not None and run.start.rollback is not None:
         rollback.complete(run, restored, run.start.rollback["text"])
     if run.saving.enabled:
@@ -149,7 +163,7 @@ def _train(run: Run, restored: snapshot.Restored | None) -> None:
         # What cannot be saved fails now, and not in an hour.
         run.learner.evaluation_params(run.learner.state)
         snapshot.take(run)
-        if restored is not None and run.start.uses_init:
+        if (restored or branching) and run.start.uses_init:
             run.saving.request()  # it records that session_init was used, so no restart uses it
     loop.run_until_ended()
     if not progress.end_reason:

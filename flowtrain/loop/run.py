@@ -6,7 +6,7 @@ from typing import Protocol
 
 from .._util.log import logger
 from ..checkpoint.format4 import Experiment
-from ..checkpoint.restore import ParamRestore, SaverRestore
+from ..checkpoint.restore import Branch, ParamRestore, SaverRestore
 from ..checkpoint.resume import describe_data, describe_experiment
 from ..checkpoint.start import Start
 from ..checkpoint.store import RunCheckpoints
@@ -39,7 +39,7 @@ class RunSettings(Settings, Protocol):
     default_callbacks: list[Callback]
     max_epoch: int | None
     max_steps: int | None
-    session_init: SaverRestore | ParamRestore | None
+    session_init: SaverRestore | Branch | ParamRestore | None
     resume: bool
 
 

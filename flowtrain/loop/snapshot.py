@@ -72,7 +72,7 @@ class Restored:
         check_settings(checkpoint, learner, saved.experiment, run.experiment)
         learner.set_frozen(learner.frozen_at_first.difference(unfreezing["unfrozen"]))
         learner.late_starts = unfreezing["late_starts"]
-        check_changes(checkpoint, learner, saved.experiment, run.experiment)
+        check_changes(checkpoint, learner, run.reader, saved.experiment, run.experiment)
         run.progress.load(saved.progress)
         run.stats.load(saved.stats, checkpoint.path)
         if saved.experiment["dense"] != run.experiment["dense"]:

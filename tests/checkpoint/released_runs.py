@@ -20,7 +20,7 @@ import jax
 import numpy as np
 import optax
 
-from flowtrain import FunctionalModel
+from flowtrain import Branch, FunctionalModel
 from flowtrain.callbacks import (
     Callback,
     DivergenceGuard,
@@ -34,6 +34,7 @@ from flowtrain.callbacks import (
     ScheduledHyperParamSetter,
     StatMonitorParamSetter,
 )
+from flowtrain.callbacks.unfreezing import Unfreeze
 from flowtrain.dataflow import BatchData, DataFlow, LocallyShuffleData
 from tests.helpers import Mlp, classify, flow, injected, linear, stats_rows, trainer, validation
 from tests.model.carrying import Carrying
@@ -206,6 +207,28 @@ def long_history(cut):
     return run(cut, Chatter())
 
 
+def unfreezing(cut, at=10):
+    """It is cut after one part was unfrozen, while another is still frozen and held."""
+    options = {"freeze": "hidden|norm", "freeze_batch_norm": True, "ema_decay": 0.8, "devices": 2}
+    best = validation(), MinSaver("validation_loss")
+    return run(cut, Unfreeze("hidden", 1), *best, at=at, keep=2, model=Mlp(), **options)
+
+
+def before_unfreezing(cut):
+    return unfreezing(cut, at=3)
+
+
+def branch(cut):
+    """Its parent is gone by the time that it resumes."""
+    if not Path("ending.json").exists():
+        parent = {"model": Mlp(), "freeze": "hidden", "dataflow": flow(shuffle=True)}
+        trainer(ModelSaver(), max_steps=3, log_dir="parent", **parent).train()
+    clipped = optax.chain(
+        optax.clip_by_global_norm(1), optax.adam(optax.linear_schedule(0.01, 0, 12))
+    )
+    return run(cut, model=Mlp(optimizer=clipped), session_init=Branch("parent"))
+
+
 FORMAT_1 = [
     freezing,
     frozen_bfloat16,
@@ -221,6 +244,7 @@ RUNS = {
     1: FORMAT_1,
     2: [*FORMAT_1, extra_state],
     3: [stream, pending_hooks, skips, extra_state, long_history],
+    4: [freezing, frozen_bfloat16, skips, unfreezing, before_unfreezing, branch],
 }
 
 
