@@ -119,6 +119,8 @@ class Learner(LiveModel):
         self._optimizers = Optimizers(self._settings.optimizer, self.state.params, self.frozen)
         self._add_training_state(inputs)
         self._build_step(self.state, {})
+        if self.freeze_batch_norm and not self.network.held:
+            logger.warning("freeze_batch_norm holds no layer: none has all its parameters frozen.")
         split = self._check_split(inputs)
         if split.recomputed:
             self._recomputed = split.recomputed

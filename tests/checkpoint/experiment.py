@@ -88,7 +88,9 @@ def jitter(point, rng):
     return {**point, "x": noisy} if rng.random() < 0.9 else None
 
 
-def build(folder, kind, pause=0.0, epochs=12, more=(), keep=2, model=None, change=jitter):
+def build(
+    folder, kind, pause=0.0, epochs=12, more=(), keep=2, model=None, change=jitter, **options
+):
     data = RandomMapData(DataFromArrays(arrays(90), shuffle=True), change)
     return trainer(
         PeriodicTrigger(ModelSaver(keep), every_k_steps=5),
@@ -108,6 +110,7 @@ def build(folder, kind, pause=0.0, epochs=12, more=(), keep=2, model=None, chang
         seed=3,
         log_dir=folder,
         devices=2,
+        **options,
     )
 
 

@@ -16,6 +16,7 @@ import optax
 
 from flowtrain import PerExample, init_distributed
 from flowtrain.callbacks import Callback, DivergenceGuard
+from flowtrain.callbacks.unfreezing import Unfreeze
 from flowtrain.loop import history
 from tests.checkpoint import experiment
 
@@ -64,7 +65,11 @@ def launch(folder, kind, pause, rank, count, port):
         init_distributed(f"127.0.0.1:{port}", count, rank)
         model = Model(kind, optimizer=optax.inject_hyperparams(adam)(0.05, 0.0))
         more = [DivergenceGuard(max_tries=99, spike=None), CheckDial()]
-        run = experiment.build(folder, kind, pause, more=more, keep=4, model=model, change=spoil)
+        options = {"keep": 4, "model": model, "change": spoil}
+        if kind == "nnx":  # this one fine-tunes
+            more.append(Unfreeze("norm", 3))
+            options |= {"freeze": "hidden|norm", "freeze_batch_norm": True}
+        run = experiment.build(folder, kind, pause, more=more, **options)
         run.train()
         if run.progress.finished and run.is_chief:
             ending = {name: run.monitors.get_history(name) for name in run.monitors.peek()}

@@ -15,7 +15,7 @@ import pytest
 from flowtrain import ParamRestore, Predictor, init_distributed
 from tests.helpers import Mlp, arrays, assert_close, environment, flow, numpy_loss, stats_rows
 from tests.model.carrying import train_by_hand
-from tests.parallel import job, open_job
+from tests.parallel import job, open_job, tuning_job
 
 
 def launch(module=job, **options):
@@ -132,6 +132,16 @@ def test_extra_state_and_step_callbacks_through_a_pause_and_a_rollback(sharded):
     )
     whole.train()
     assert_close(stats_rows(), stats_rows("whole"), 2e-4)
+
+
+def test_frozen_weights_unfreezing_and_a_branch():
+    statuses, outputs = launch(tuning_job)
+    assert statuses == [0, 0], outputs
+    assert seen(0) == seen(1)
+    assert_close(seen(0), jax.tree.map(np.ndarray.tolist, tuning_job.train("whole").params))
+    assert_close(stats_rows("run-branch"), stats_rows("whole-branch"), 2e-4)
+    files = list(Path("run").glob("*/step-*/frozen/host.safetensors"))
+    assert (len(files), len({file.stat().st_ino for file in files})) == (4, 1)
 
 
 def test_stop_training_in_one_stops_both_at_that_step():
