@@ -3,27 +3,27 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any, Literal, NamedTuple
 
 from .._util.log import logger
 from .._util.text import some
-from .._util.trees import compile_patterns, describe, matching
+from .._util.trees import compile_patterns
 from ..model.wanted import Wanted
+from .conversion import Conversion, Transforms
 from .format4 import RUN
-from .store import open_checkpoint
-from .weights import StrPath, is_checkpoint_path, read_weights
+from .lazy import LazyDict
+from .matching import Match, Matcher, layout_hint
+from .sources import Source, StrPath, local_path
 
 
 class _FromCheckpoint:
+    _kind: str  # not the class's own name, since checkpoints record the repr of a subclass too
+
     def __init__(self, path: StrPath) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = local_path(path, "Pass a run's folder, or use ParamRestore for weights alone.")
 
     def __repr__(self) -> str:
         return f"{self._kind}({os.path.normpath(self.path)!r})"
-
-    _kind: str  # not the class's own name, since checkpoints record the repr of a subclass too
 
 
 class SaverRestore(_FromCheckpoint):
@@ -70,14 +70,24 @@ class ParamRestore:
     """Takes the weights and BatchNorm statistics alone; `report` then says which.
 
     Args:
-        source: A path as for `SaverRestore`, a .safetensors or .npz file, or a dict of arrays.
+        source: A path as for `SaverRestore`; a .safetensors or .npz file; a folder of shards, or
+            their index; `hf://owner/model`; a list of such, for their average; or a dict.
         rename: Maps regular expressions to replacements, applied in turn to the source's names.
         ignore: Regular expressions. A name in which one is found, after renaming, is left out.
         averaged: From a checkpoint, take the evaluation weights: the moving average if the run
             kept one, or what the model's `evaluation_params` chose. If False, the trained ones.
+        layout: "torch" for weights from PyTorch. Kernels get Flax's order of axes, and `weight`,
+            `running_mean` and the like get Flax's names.
+        transform: Maps regular expressions to functions, applied in turn, after `rename` and before
+            `layout`. Each array in whose name a pattern is found is replaced by the function of
+            it. To split an array, return a dict, whose keys replace what the pattern found.
+        strict: Whether to refuse a source that lacks any weight that is not ignored.
+        base: Another `ParamRestore`, for the weights that this source lacks, as an adapter does.
 
     Examples:
-        >>> ParamRestore({"bert.pooler.bias": np.zeros(4)}, rename={"^bert": "encoder"})
+        >>> ParamRestore("hf://timm/resnet18.a1_in1k", layout="torch", ignore="^fc/")
+        ParamRestore('hf://timm/resnet18.a1_in1k')
+        >>> ParamRestore({"bert.pooler.bias": 0.0}, rename={"^bert": "encoder"})
         ParamRestore(<arrays>)
     """
 
@@ -88,80 +98,79 @@ class ParamRestore:
         rename: Mapping[str, str] | None = None,
         ignore: str | Iterable[str] = (),
         averaged: bool = True,
+        layout: Literal["torch"] | None = None,
+        transform: Transforms | None = None,
+        strict: bool = False,
+        base: "ParamRestore | None" = None,
     ) -> None:
-        is_path = isinstance(source, str | os.PathLike)
-        self._source = Path(source).expanduser().absolute() if is_path else source
-        self._origin = repr(os.path.normpath(self._source)) if is_path else "<arrays>"
-        patterns = compile_patterns("rename", rename or {})
-        self._rename = list(zip(patterns, (rename or {}).values(), strict=True))
+        if layout not in ("torch", None):
+            raise ValueError(f'layout must be "torch" or None, but it is {layout!r}.')
+        if not isinstance(base, ParamRestore | None):
+            raise TypeError(f"base must be a ParamRestore(source), but it is {base!r:.80}.")
+        self._source, self._conversion = Source(source), Conversion(rename, transform)
         self._ignore = [pattern.pattern for pattern in compile_patterns("ignore", ignore)]
-        self._averaged = averaged
+        self._averaged, self._strict, self._base = averaged, strict, base
+        self._from_torch = layout == "torch"
         self.report: LoadReport | None = None
 
     def __repr__(self) -> str:
-        return f"ParamRestore({self._origin})"
-
-    def _offered(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
-        """The source's arrays under the model's names, where they have one."""
-        plain = {name.replace(".", "/"): name for name in wanted}
-        offered: dict[str, Any] = {}
-        for name, array in read_weights(self._source, self._averaged).items():
-            for pattern, replacement in self._rename:
-                name = pattern.sub(replacement, name)
-            slashed = name.replace(".", "/")
-            name = plain.get(slashed) or plain.get(slashed.removeprefix("params/"), name)
-            if name in offered:
-                raise ValueError(
-                    f"{self} has two arrays for {name!r}. Correct its rename patterns."
-                )
-            offered[name] = array
-        return offered
+        return f"ParamRestore({self._source.spelling()})"
 
     def _extra(self) -> dict[str, Any]:
         """The model's extra state, which only a checkpoint has."""
-        is_checkpoint = isinstance(self._source, Path) and is_checkpoint_path(self._source)
-        return open_checkpoint(self._source).read("extra") if is_checkpoint else {}
+        return dict(LazyDict(self._source.extra())) or (self._base._extra() if self._base else {})
 
-    def _select_all(self, wanted: Wanted) -> dict[str, Any]:
-        """As `_select`, for inference, where a missing weight is an error."""
-        arrays, report = self._select(wanted)
-        if report.missing:
-            raise ValueError(
-                f"{self} lacks {report.missing[:10]}, so predictions would come from "
-                "other or random weights. Map names with rename=, or accept that with ignore=."
-            )
-        return arrays
+    def _select_all(self, model: Wanted) -> Mapping[str, Any]:
+        """The arrays for inference, where a missing weight is an error."""
+        return self._chosen(model, "so predictions would come from other or random weights")[0]
 
-    def _select(self, model: Wanted) -> tuple[dict[str, Any], LoadReport]:
-        offered = self._offered(model.arrays)
-        wanted = {n: x for n, x in model.arrays.items() if n in offered or n not in model.optional}
-        ignored = matching("ignore", self._ignore, [*{**wanted, **offered}])
-        chosen = {name: offered[name] for name in wanted if name in offered and name not in ignored}
-        if not chosen:
-            raise ValueError(
-                f"{self} has none of the model's weights. It has {some(list(offered))}; the model "
-                f"has {some(list(wanted))}. Map one to the other with rename={{pattern: new}}."
+    def _select(self, model: Wanted) -> tuple[Mapping[str, Any], LoadReport]:
+        """The arrays to start training from. Each is read when it is looked up."""
+        arrays, report = self._chosen(model, "which strict=True refuses" if self._strict else None)
+        if frozen := [name for name in report.missing + report.ignored if name in model.frozen]:
+            logger.warning(
+                "Frozen but not loaded, so they keep their initial, perhaps random, values for as "
+                "long as they are frozen: %s. Load them, or leave them out of freeze.",
+                some(frozen),
             )
-        for name, array in chosen.items():
-            if np.shape(array) != wanted[name].shape:
-                raise ValueError(
-                    f"{name!r} has shape {list(np.shape(array))} in {self}, but the model needs "
-                    f"{describe(wanted[name])}. To train it afresh, pass ignore=[{name!r}]."
-                )
+        return arrays, report
+
+    def _chosen(self, model: Wanted, refusal: str | None) -> tuple[LazyDict, LoadReport]:
+        """With a `refusal`, which says why, a missing weight is an error."""
+        arrays, ignored, unused = self._match(model)
+        left = [name for name in model.arrays if name not in arrays]
         self.report = report = LoadReport(
-            loaded=list(chosen),
-            missing=[name for name in wanted if name not in offered and name not in ignored],
-            ignored=[name for name in wanted if name in ignored],
-            unused=[name for name in offered if name not in wanted and name not in ignored],
+            loaded=list(arrays),
+            missing=[name for name in left if name not in ignored and name not in model.optional],
+            ignored=[name for name in left if name in ignored],
+            unused=unused,
         )
-        logger.info("Loaded %d of the model's %d arrays from %s.", len(chosen), len(wanted), self)
+        hint = layout_hint(unused, self._from_torch)
+        if refusal and report.missing:
+            others = f" Its unused arrays are {some(unused)}.{hint}" if unused else ""
+            raise ValueError(
+                f"{self} lacks {some(report.missing)}, {refusal}. Map names with rename=, or "
+                f"accept that with ignore=.{others}"
+            )
+        count = len(arrays) + len(report.missing) + len(report.ignored)
+        logger.info("Loaded %d of the model's %d arrays from %s.", len(arrays), count, self)
         if report.ignored:
             logger.info("Ignored, so left as initialised: %s.", some(report.ignored))
         if report.missing:
             logger.warning("Not in the source, so left as initialised: %s.", some(report.missing))
-        if report.unused:
-            logger.warning("In the source but not in the model: %s.", some(report.unused))
-        return chosen, report
+        if unused:
+            logger.warning("In the source but not in the model: %s.%s", some(unused), hint)
+        return LazyDict(arrays), report
+
+    def _match(self, model: Wanted) -> Match:
+        entries = self._conversion.apply(self._source.weights(self._averaged), self)
+        own = Matcher(self, model, self._from_torch).match(entries, self._ignore)
+        if self._base is None:
+            return own
+        base = self._base._match(model)
+        arrays = base.arrays | own.arrays
+        in_order = {name: arrays[name] for name in model.arrays if name in arrays}
+        return Match(in_order, own.ignored | base.ignored, own.unused + base.unused)
 
 
 def SmartInit(source: Any, **options: Any) -> SaverRestore | ParamRestore | None:
@@ -181,17 +190,19 @@ def SmartInit(source: Any, **options: Any) -> SaverRestore | ParamRestore | None
     if source is None or (isinstance(source, str) and not source):
         return None
     if isinstance(source, str | os.PathLike) and not options:
-        path = Path(source).expanduser()
-        if is_checkpoint_path(path) and RUN in open_checkpoint(path).contents:
-            return SaverRestore(path)
+        checkpoint = Source(source).checkpoint()
+        if checkpoint is not None and RUN in checkpoint.contents:
+            return SaverRestore(source)
     return ParamRestore(source, **options)
 
 
 def spellings(init: SaverRestore | Branch | ParamRestore, folder: Path) -> list[str]:
     """Two names for `init`: by its absolute path, and by its path relative to a run's `folder`."""
-    source = init.path if isinstance(init, _FromCheckpoint) else init._source
-    relative = os.path.relpath(source, folder) if isinstance(source, Path) else "<arrays>"
-    return [repr(init), f"{type(init).__name__}({relative!r})"]
+    if isinstance(init, ParamRestore):
+        relative = init._source.spelling(folder)
+    else:
+        relative = repr(os.path.relpath(init.path, folder))
+    return [repr(init), f"{type(init).__name__}({relative})"]
 
 
 def check_session_init(value: Any) -> None:

@@ -1,0 +1,115 @@
+"""A user's `rename` and `transform`, applied to arrays that have not been read yet."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._util import checks
+from .._util.log import logger
+from .._util.text import some
+from .._util.trees import compile_patterns, matching
+from .lazy import Lazy, joined
+
+Transforms = Mapping[str, Callable[..., Any]]
+
+
+class Entry(NamedTuple):
+    """An array under its new `name`. The source calls it `original`."""
+
+    name: str
+    array: Lazy
+    original: str
+    is_transformed: bool = False
+
+
+class Conversion:
+    """Renames arrays, and then transforms them."""
+
+    def __init__(self, rename: Mapping[str, str] | None, transform: Transforms | None) -> None:
+        if not isinstance(transform, Mapping | None):
+            raise TypeError(
+                "transform must map regular expressions to functions of an array, such as "
+                f"{{'kernel$': np.transpose}}, but it is {transform!r:.80}."
+            )
+        self._rename = _compiled("rename", rename or {})
+        self._transform = _compiled("transform", transform or {})
+        for pattern, fn in self._transform:
+            checks.function(f"transform[{pattern.pattern!r}]", fn)
+
+    def apply(self, arrays: Mapping[str, Lazy], owner: object) -> list[Entry]:
+        """`owner` is what errors name."""
+        entries = [Entry(self._renamed(name), array, name) for name, array in arrays.items()]
+        for pattern, fn in self._transform:
+            groups = _by_name(entries)
+            hits = matching("transform", pattern.pattern, list(groups))
+            entries = [
+                entry
+                for name, group in groups.items()
+                for entry in (_transformed(group, pattern, fn) if name in hits else group)
+            ]
+        for name, group in _by_name(entries).items():
+            if len(group) > 1:
+                raise two_arrays(owner, name, *group[:2])
+        return entries
+
+    def _renamed(self, name: str) -> str:
+        for pattern, replacement in self._rename:
+            name = pattern.sub(replacement, name)
+        return name
+
+
+def two_arrays(owner: object, name: str, first: Entry, second: Entry) -> ValueError:
+    return ValueError(
+        f"{owner} has two arrays for {name!r}: {first.original!r} and {second.original!r}. "
+        "Correct its rename patterns."
+    )
+
+
+def _compiled(what: str, rules: Mapping[str, Any]) -> list[tuple[re.Pattern[str], Any]]:
+    return list(zip(compile_patterns(what, rules), rules.values(), strict=True))
+
+
+def _by_name(entries: list[Entry]) -> dict[str, list[Entry]]:
+    groups: dict[str, list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault(entry.name, []).append(entry)
+    return groups
+
+
+def _natural_order(entry: Entry) -> list[Any]:
+    return [int(x) if i % 2 else x for i, x in enumerate(re.split(r"(\d+)", entry.original))]
+
+
+def _transformed(group: list[Entry], pattern: re.Pattern[str], fn: Any) -> Iterator[Entry]:
+    """Calls `fn` now for the names and shapes, and again whenever one of its results is read."""
+    group = sorted(group, key=_natural_order)
+    name, parts, originals = group[0].name, [e.array for e in group], [e.original for e in group]
+
+    def results() -> dict[str, Any]:
+        inputs = [_read_only(part.read()) for part in parts]
+        try:
+            result = fn(*inputs)
+        except Exception as error:
+            error.add_note(f"It came from the transform {pattern.pattern!r} of {some(originals)}.")
+            raise
+        if result is None:
+            raise TypeError(f"The transform {pattern.pattern!r} must return an array or a dict.")
+        if not isinstance(result, Mapping):
+            return {name: result}
+        return {pattern.sub(key, name, count=1): array for key, array in result.items()}
+
+    if len(group) > 1:
+        logger.info("%s is made of %s, in that order.", name, some(originals, 4))
+    for new, shape in {new: np.shape(array) for new, array in results().items()}.items():
+        read = partial(lambda new: results()[new], new)
+        yield Entry(new, joined(parts, read, shape), originals[0], True)
+
+
+def _read_only(value: Any) -> Any:
+    """Or a function that works in place would change the user's array, and do so twice."""
+    view = np.asarray(value).view()
+    view.flags.writeable = False
+    return view

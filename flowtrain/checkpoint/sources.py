@@ -1,0 +1,137 @@
+"""Where weights come from: arrays, files, the hub, a checkpoint, or the average of several."""
+
+import math
+import os
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .._util.trees import named
+from .averaging import average
+from .checkpoint import Checkpoint
+from .format4 import BEST, EVALUATION
+from .hub import HubAddress
+from .lazy import Lazy
+from .store import CHECKPOINTS, Store, open_checkpoint
+from .weight_files import INDEX, MODEL, holds_weights, is_weights_name, open_weights
+
+StrPath = str | os.PathLike[str]
+_NUMBERS_READ_TOGETHER = 2**23
+
+
+def _as_url(path: StrPath) -> str | None:
+    """`Path` makes one slash of a URL's two, so such a path counts too, unless it is a real one."""
+    match = re.match(r"([A-Za-z][\w+.-]+):(//?)(.*)", os.fspath(path))
+    if match is None or (match[2] == "/" and Path(f"{match[1]}:").is_dir()):
+        return None
+    return f"{match[1]}://{match[3]}"
+
+
+def local_path(path: StrPath, fix: str) -> Path:
+    """The absolute path. A URL is refused, by its scheme alone, since the rest may be a secret."""
+    if url := _as_url(path):
+        raise ValueError(f"{url.partition(':')[0]}:// is not supported here. {fix}")
+    return Path(path).expanduser().absolute()
+
+
+def is_checkpoint_path(path: Path) -> bool:
+    """True if it is meant as a run or a checkpoint, whether or not it is there."""
+    if not path.is_dir():
+        return not path.is_file() and not is_weights_name(path.name)
+    if Store(path / CHECKPOINTS).checkpoints() or Store(path).checkpoints():
+        return True
+    if Checkpoint.is_at(path):  # which goes by the name, and other tools write step-<number> too
+        return (path / "arrays").is_dir() or not any((path / n).exists() for n in (MODEL, INDEX))
+    return not holds_weights(path)
+
+
+class Source:
+    """What a user passed for weights. Nothing is read, or downloaded, until it is asked for."""
+
+    def __init__(self, source: Any) -> None:
+        listed = source if isinstance(source, list | tuple) else [source]
+        are_paths = all(isinstance(path, str | os.PathLike) for path in listed)
+        if not listed:
+            raise ValueError("The list of weights is empty. Did a glob find nothing?")
+        self._places = [_place(path) for path in listed] if are_paths else []
+        self._tree = None if are_paths else source
+
+    def spelling(self, folder: Path | None = None) -> str:
+        """For messages and checkpoints: with absolute paths, or with paths relative to `folder`."""
+        names = [_spelling(place, folder) for place in self._places]
+        if not names:
+            return repr("<arrays>") if folder else "<arrays>"
+        return repr(names if len(names) > 1 else names[0])
+
+    def checkpoint(self) -> Checkpoint | None:
+        """The source, if it is one checkpoint."""
+        return _checkpoint(self._places[0]) if len(self._places) == 1 else None
+
+    def weights(self, averaged: bool) -> dict[str, Lazy]:
+        """The parameters and the model's state."""
+        if not self._places:
+            return {name: Lazy.of(array) for name, array in named(self._tree).items()}
+        return self._averaged([_weights(place, averaged) for place in self._places])
+
+    def extra(self) -> dict[str, Lazy]:
+        """The model's extra state, which only checkpoints have."""
+        found = [c for c in map(_checkpoint, self._places) if c is not None]
+        if not found or len(found) < len(self._places):
+            return {}
+        return self._averaged([_Part(checkpoint, "extra").arrays() for checkpoint in found])
+
+    def _averaged(self, found: list[dict[str, Lazy]]) -> dict[str, Lazy]:
+        names = map(_spelling, self._places)
+        return average(list(zip(names, found, strict=True))) if len(found) > 1 else found[0]
+
+
+def _place(path: StrPath) -> Path | HubAddress:
+    if (url := _as_url(path)) and url.startswith("hf://"):
+        return HubAddress.parse(url)
+    return local_path(path, "Download the weights and pass their path, or use hf://owner/model.")
+
+
+def _spelling(place: Path | HubAddress, folder: Path | None = None) -> str:
+    if isinstance(place, HubAddress):
+        return place.url
+    return os.path.relpath(place, folder) if folder else os.path.normpath(place)
+
+
+def _checkpoint(place: Path | HubAddress) -> Checkpoint | None:
+    return open_checkpoint(place) if isinstance(place, Path) and is_checkpoint_path(place) else None
+
+
+def _weights(place: Path | HubAddress, averaged: bool) -> dict[str, Lazy]:
+    if (checkpoint := _checkpoint(place)) is None:
+        return open_weights(place.download() if isinstance(place, HubAddress) else place)
+    averaged &= checkpoint.contents.get(BEST, {}).get("averaged", True)
+    params = _Part(checkpoint, EVALUATION if averaged else "params")
+    return params.arrays() | _Part(checkpoint, "model_state").arrays()
+
+
+class _Part:
+    """Some of a checkpoint. Each call to Orbax is slow, so small arrays are read several a call."""
+
+    def __init__(self, checkpoint: Checkpoint, part: str) -> None:
+        self._read = partial(checkpoint.read, part)
+        self._shapes = {name: tuple(e["shape"]) for name, e in checkpoint.specs(part).items()}
+        self._announced: dict[str, None] = {}
+        self._ahead: dict[str, Any] = {}
+
+    def arrays(self) -> dict[str, Lazy]:
+        return {
+            name: Lazy(shape, partial(self._take, name), partial(self._announced.setdefault, name))
+            for name, shape in self._shapes.items()
+        }
+
+    def _take(self, name: str) -> Any:
+        self._announced.pop(name, None)
+        if name not in self._ahead:
+            names, room = [name], _NUMBERS_READ_TOGETHER - math.prod(self._shapes[name])
+            for other in self._announced:
+                if (room := room - math.prod(self._shapes[other])) < 0:
+                    break
+                names.append(other)
+            self._ahead = self._read(only=names)
+        return self._ahead.pop(name)
