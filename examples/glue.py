@@ -22,12 +22,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from safetensors.numpy import load_file, save
+from safetensors.numpy import save
 from scipy import stats
 from sklearn import metrics
 from tokenizers import Tokenizer
 
-from flowtrain import FunctionalModel, SyncMultiDeviceTrainer, TrainConfig
+from flowtrain import FunctionalModel, ParamRestore, SyncMultiDeviceTrainer, TrainConfig
 from flowtrain.callbacks import Inferencer, InferenceRunner, ModelSaver, SendStat
 from flowtrain.dataflow import BucketByLength, DataFromList
 
@@ -59,6 +59,11 @@ METRICS = {
     "spearman": lambda truth, guess: stats.spearmanr(truth, guess).statistic,
 }
 MODEL, LENGTHS = "google-bert/bert-base-cased", [12, 16, 24, 48, 80, 128]
+TABLES = {
+    "word": "vocab_size",
+    "token_type": "type_vocab_size",
+    "position": "max_position_embeddings",
+}
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.txt"]
 MODEL_FILES = ["config.json", "model.safetensors", *TOKENIZER_FILES]
 
@@ -136,17 +141,32 @@ def dataflow(paths: list[Path], folder: Path, args: Any, shuffle: bool) -> Bucke
     return BucketByLength(ds, args.batch, args.lengths, pad={"ids": 0, "types": 0}, mask="mask")
 
 
-def pretrained(folder: Path, outputs: int, seed: int) -> dict[str, np.ndarray]:
-    """The encoder's weights, under the names that transformers uses, and a new classifier."""
-    params = {
-        name.replace(".gamma", ".weight").replace(".beta", ".bias"): array.astype(np.float32)
-        for name, array in load_file(folder / "model.safetensors").items()
-        if name.startswith("bert.") and not name.endswith("position_ids")
+def initial_params(config: dict[str, Any], outputs: int, seed: int) -> dict[str, np.ndarray]:
+    """Room for the encoder, under the names that transformers uses, and a new classifier."""
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    layers = {"bert.embeddings.LayerNorm": (width,), "bert.pooler.dense": (width, width)}
+    for layer in (f"bert.encoder.layer.{i}" for i in range(config["num_hidden_layers"])):
+        for name in ("self.query", "self.key", "self.value", "output.dense"):
+            layers[f"{layer}.attention.{name}"] = width, width
+        layers[f"{layer}.intermediate.dense"] = inner, width
+        layers[f"{layer}.output.dense"] = width, inner
+        layers[f"{layer}.attention.output.LayerNorm"] = layers[f"{layer}.output.LayerNorm"] = (
+            width,
+        )
+    shapes = {f"{name}.weight": shape for name, shape in layers.items()}
+    shapes |= {f"{name}.bias": shape[:1] for name, shape in layers.items()}
+    for kind, size in TABLES.items():
+        shapes[f"bert.embeddings.{kind}_embeddings.weight"] = config[size], width
+    params = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+    classifier = np.float32(np.random.default_rng(seed).normal(0, 0.02, (outputs, width)))
+    return params | {
+        "classifier.weight": classifier,
+        "classifier.bias": np.zeros(outputs, np.float32),
     }
-    shape = outputs, len(params["bert.pooler.dense.bias"])
-    params["classifier.weight"] = np.float32(np.random.default_rng(seed).normal(0, 0.02, shape))
-    params["classifier.bias"] = np.zeros(outputs, np.float32)
-    return params
+
+
+def pretrained(folder: Path) -> ParamRestore:
+    return ParamRestore(folder, layout="torch", ignore=r"^(classifier|cls)\.", strict=True)
 
 
 def bert(config: dict[str, Any], params: dict[str, Any], batch: Any, ctx: Any) -> jax.Array:
@@ -192,7 +212,7 @@ def loss(logits: jax.Array, batch: Any, ctx: Any) -> dict[str, jax.Array]:
 
 def build_model(folder: Path, task: Task, rate: Any, seed: int = 0) -> FunctionalModel:
     config = json.loads((folder / "config.json").read_text())
-    params = pretrained(folder, len(task.classes) or 1, seed)
+    params = initial_params(config, len(task.classes) or 1, seed)
     decayed = {name: array.ndim > 1 for name, array in params.items()}  # no bias, no LayerNorm
     adamw = optax.inject_hyperparams(optax.adamw)(rate, eps=1e-6, weight_decay=0.01, mask=decayed)
     return FunctionalModel(params, lambda *inputs: bert(config, *inputs), loss, adamw)
@@ -283,6 +303,7 @@ def main() -> None:
         model=build_model(source, task, schedule, args.seed),
         dataflow=train,
         callbacks=[ModelSaver(max_to_keep=2), *runners],
+        session_init=pretrained(source),
         max_epoch=args.epochs,
         log_dir=args.log_dir or f"train_log/glue-{args.task}",
         seed=args.seed,

@@ -29,16 +29,7 @@ from flowtrain.callbacks import Inferencer, InferenceRunner, ModelSaver
 from flowtrain.dataflow import BatchData, DataFromArrays
 
 PADDING = -1
-# From the names in transformers to those of the module below.
-RENAME = {
-    r"^transformer\.": "",
-    r"(wte|wpe)\.weight": r"\1.embedding",
-    r"(ln_\w)\.weight": r"\1.scale",
-    r"\.weight": ".kernel",
-    r"(attn|mlp)\.c_(attn|fc)": r"\1_in",
-    r"(attn|mlp)\.c_proj": r"\1_out",
-}
-RULES = [("_in/kernel", P("fsdp", "tensor")), ("_out/kernel", P("tensor", "fsdp"))]
+RULES = [("c_(attn|fc)/kernel", P("fsdp", "tensor")), ("c_proj/kernel", P("tensor", "fsdp"))]
 
 
 class Block(nnx.Module):
@@ -48,19 +39,18 @@ class Block(nnx.Module):
             config["layer_norm_epsilon"],
             config["n_head"],
         )
+        linear = functools.partial(nnx.Linear, rngs=rngs)
         self.ln_1 = nnx.LayerNorm(width, epsilon=epsilon, rngs=rngs)
-        self.attn_in = nnx.Linear(width, 3 * width, rngs=rngs)
-        self.attn_out = nnx.Linear(width, width, rngs=rngs)
+        self.attn = nnx.Dict(c_attn=linear(width, 3 * width), c_proj=linear(width, width))
         self.ln_2 = nnx.LayerNorm(width, epsilon=epsilon, rngs=rngs)
-        self.mlp_in = nnx.Linear(width, 4 * width, rngs=rngs)
-        self.mlp_out = nnx.Linear(4 * width, width, rngs=rngs)
+        self.mlp = nnx.Dict(c_fc=linear(width, 4 * width), c_proj=linear(4 * width, width))
         self.dropout = nnx.Dropout(config["resid_pdrop"], rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        heads = self.attn_in(self.ln_1(x)).reshape(*x.shape[:2], 3 * self.heads, -1)
+        heads = self.attn.c_attn(self.ln_1(x)).reshape(*x.shape[:2], 3 * self.heads, -1)
         mixed = jax.nn.dot_product_attention(*jnp.split(heads, 3, axis=2), is_causal=True)
-        x += self.dropout(self.attn_out(mixed.reshape(x.shape)))
-        return x + self.dropout(self.mlp_out(nnx.gelu(self.mlp_in(self.ln_2(x)))))
+        x += self.dropout(self.attn.c_proj(mixed.reshape(x.shape)))
+        return x + self.dropout(self.mlp.c_proj(nnx.gelu(self.mlp.c_fc(self.ln_2(x)))))
 
 
 class GPT2(nnx.Module):
@@ -133,7 +123,9 @@ def windows(ids: list[int], length: int) -> dict[str, np.ndarray]:
 
 
 def pretrained(folder: Path) -> ParamRestore:
-    return ParamRestore(folder / "model.safetensors", rename=RENAME)
+    """GPT-2's dense layers are Conv1D, whose weight is the transpose of a Linear's."""
+    rename, conv1d = {r"^transformer\.": ""}, {r"\.c_\w+\.weight": np.transpose}
+    return ParamRestore(folder, layout="torch", rename=rename, transform=conv1d, strict=True)
 
 
 def main() -> None:

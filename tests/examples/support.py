@@ -101,6 +101,7 @@ def write_bert(folder):
         "hidden_size": 8,
         "intermediate_size": 8,
         "max_position_embeddings": 16,
+        "type_vocab_size": 2,
         "num_hidden_layers": 1,
         "num_attention_heads": 2,
         "layer_norm_eps": 1e-12,

@@ -109,7 +109,8 @@ def test_each_glue_task_has_its_own_metrics():
 def test_glue_decays_no_bias_and_no_layer_norm():
     example = load("glue")
     model = example.build_model(Path(support.write_bert("bert")), example.TASKS["cola"], 1.0)
-    params, optimizer = model.build(None), model.optimizer()
+    params = {name: array + 1 for name, array in model.build(None).items()}
+    optimizer = model.optimizer()
     zeros = {name: 0 * array for name, array in params.items()}
     updates, _ = optimizer.update(zeros, optimizer.init(params), params)
     moved = {name for name, update in updates.items() if update.any()}

@@ -48,7 +48,9 @@ def test_bert_before_training_and_after_export(transformers, task):
     theirs.classifier.weight.copy_(torch.from_numpy(params["classifier.weight"]))
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokens = tokenizer(FIRSTS, SECONDS, padding=True, return_tensors="pt")
-    assert largest_gap(theirs, Predictor(model, ParamRestore(params), devices=1), tokens) < 1e-4
+    assert (
+        largest_gap(theirs, Predictor(model, example.pretrained(folder), devices=1), tokens) < 1e-4
+    )
 
     options = "--epochs", 1, "--lengths", 16, "--export", "out", "--log-dir", "run"
     run(example, task, support.write_task("data", task), *options)
