@@ -12,6 +12,7 @@ from .base import (
     StopTraining,
 )
 from .checks import DivergenceGuard, NaNCheck
+from .confusion import ConfusionMatrix
 from .diagnosis import Profiler, Verdict
 from .events import TFEventWriter
 from .inferencers import ClassificationError, SavePredictions, ScalarStats
@@ -19,6 +20,7 @@ from .layers import LayerStats
 from .notify.sender import SendStat
 from .progress import ProgressBar
 from .savers import MaxSaver, MinSaver, ModelSaver
+from .score import Score
 from .setters import (
     HumanHyperParamSetter,
     HyperParamSetterWithFunc,
@@ -30,11 +32,13 @@ from .table import ParamTable
 from .trackers import MLflowMonitor, WandbMonitor
 from .triggers import PeriodicTrigger
 from .validation import InferenceRunner
+from .worst import WorstExamples
 from .writers import JSONWriter
 
 __all__ = [
     "Callback",
     "ClassificationError",
+    "ConfusionMatrix",
     "DivergenceGuard",
     "EarlyStopping",
     "Event",
@@ -59,6 +63,7 @@ __all__ = [
     "SavePredictions",
     "ScalarStats",
     "ScheduledHyperParamSetter",
+    "Score",
     "SendStat",
     "StatMonitorParamSetter",
     "Step",
@@ -68,4 +73,5 @@ __all__ = [
     "TimeLimit",
     "Verdict",
     "WandbMonitor",
+    "WorstExamples",
 ]

@@ -169,6 +169,11 @@ class StatMonitorParamSetter(_Setter, StatWatcher):
     def before_train(self) -> None:
         if self._sign > 0:
             self._warn_unless_lower_is_better(self.requires[0], "Pass reverse=True if higher is.")
+        elif self.trainer.monitors.direction(self.requires[0]) > 0:
+            logger.warning(
+                "StatMonitorParamSetter has reverse=True, though a lower %s seems to be better.",
+                self.requires[0],
+            )
 
     def trigger(self) -> None:
         for value in self._new_values(lambda _: self._sign).values():

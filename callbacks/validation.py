@@ -47,8 +47,7 @@ class InferenceRunner(Callback):
 
     def on_setup(self) -> None:
         if self._tried_by is not self.trainer:
-            given = self._inferencers
-            listed = given if isinstance(given, Sequence) else [given]
+            listed = self._listed()
             tried = self._evaluate(trial=True)
             declared = [name for one in listed if one.provides for name in stat_names(one.provides)]
             self._names, self._tried_by = list(dict.fromkeys([*tried, *declared])), self.trainer
@@ -70,8 +69,14 @@ class InferenceRunner(Callback):
         return f"{prefix}_{name}" if prefix and name in self._shared else name
 
     def trigger(self) -> None:
-        for name, value in self._evaluate(trial=False).items():
-            self.trainer.monitors.put_scalar(self._logged_as(name), value)
+        stats = self._evaluate(trial=False)
+        quiet = {name for one in self._listed() for name in one.quiet_stats}
+        for name, value in stats.items():
+            self.trainer.monitors.put_scalar(self._logged_as(name), value, quiet=name in quiet)
+
+    def _listed(self) -> Sequence[Inferencer]:
+        given = self._inferencers
+        return given if isinstance(given, Sequence) else [given]
 
     def _evaluate(self, trial: bool) -> dict[str, float]:
         return self.trainer.evaluate(self._ds, self._inferencers, trial=trial, **self._options)

@@ -188,6 +188,13 @@ def check_inferencers(given: Any) -> list[Inferencer]:
     return listed
 
 
+def declared_directions(inferencers: Sequence[Inferencer]) -> dict[str, bool]:
+    """For each stat that an inferencer has declared it for, whether higher is better."""
+    # A class may have an attribute of this name for a purpose of its own.
+    declared = [one.higher_is_better for one in inferencers]
+    return {n: bool(x) for each in declared if isinstance(each, Mapping) for n, x in each.items()}
+
+
 def _merged_results(inferencers: Sequence[Inferencer]) -> dict[str, float]:
     stats: dict[str, float] = {}
     for inferencer in inferencers:

@@ -1,6 +1,7 @@
 """The protocol for turning a validation pass into stats."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from ..model.state import Batch, Tree
@@ -19,10 +20,15 @@ class Inferencer:
             Name them here if a callback reads them.
         reads_outputs: Set it to False, in the class that defines `update`, if that reads only
             `values`. The outputs then stay on the devices.
+        higher_is_better: By a stat's name, True if it should rise and False if it should fall.
+            It is read after `result`.
+        quiet_stats: The stats to keep off the console and out of `flowtrain status`.
 
     Examples:
         >>> import numpy as np
         >>> class Accuracy(Inferencer):
+        ...     higher_is_better = {"accuracy": True}
+        ...
         ...     def reset(self):
         ...         self.right = []
         ...
@@ -43,6 +49,8 @@ class Inferencer:
     in_trial: bool = False
     provides: Sequence[str] = ()
     reads_outputs: bool = True
+    higher_is_better: Mapping[str, bool] = MappingProxyType({})
+    quiet_stats: Collection[str] = ()
 
     def reset(self) -> None:
         """Runs before each pass."""

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._util.log import logger
 from .stats import Stats
 
 _BINS = 32
@@ -23,6 +24,7 @@ class Monitors:
 
     def __init__(self, stats: Stats, step_metrics: Collection[str]) -> None:
         self._stats, self._history, self.step_metrics = stats, stats.history, tuple(step_metrics)
+        self._final: set[str] = set()  # the stats whose metrics have declared their direction
 
     def put_scalar(self, name: str, value: Any, *, quiet: bool = False) -> None:
         """Logs a number.
@@ -183,14 +185,31 @@ class Monitors:
         """
         return self._history.direction(name)
 
-    def set_direction(self, name: str, *, maximize: bool) -> None:
+    def set_direction(self, name: str, *, maximize: bool, final: bool = False) -> None:
         """Declares which way a stat is better, for "best" in the status and in messages.
 
         Args:
             name: The stat's name.
             maximize: True if higher is better.
+            final: True if the metric itself says so. It then holds against any other declaration,
+                which gets a warning.
         """
-        self._history.directions[name] = -1 if maximize else 1
+        directions, sign = self._history.directions, -1 if maximize else 1
+        is_final = name in self._final
+        if directions.get(name, sign) != sign and final != is_final:
+            higher = maximize == final
+            logger.warning(
+                "%s is better when it is %s, as its metric declares, but a callback aims for the "
+                "opposite. Use %sSaver and EarlyStopping(maximize=%s), or correct the metric.",
+                name,
+                "higher" if higher else "lower",
+                "Max" if higher else "Min",
+                higher,
+            )
+        if final or not is_final:
+            directions[name] = sign
+        if final:
+            self._final.add(name)
 
     def when_delivered(self, fn: Callable[[], None]) -> None:
         """Has a function called once every `Monitor` has received all that was logged so far.

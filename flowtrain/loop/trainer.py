@@ -19,7 +19,7 @@ from ..rundir.folder import LOG, RunFolder
 from . import lifecycle, snapshot
 from .actions import KINDS, Actions
 from .callback import Callback
-from .evaluator import check_inferencers
+from .evaluator import check_inferencers, declared_directions
 from .events import Event
 from .handle import TrainerHandle
 from .inferencer import Inferencer
@@ -158,6 +158,9 @@ class Trainer(TrainerHandle):
                 stats = run.evaluator.run(ds, listed, state, fn, trial)
             names = [*stats, *(f"{prefix}_{name}" for name in stats)]  # as a runner may log them
             run.stats.averaged.update(dict.fromkeys(names, averaged))
+            for name, higher in declared_directions(listed).items():
+                for logged in (name, f"{prefix}_{name}"):
+                    run.monitors.set_direction(logged, maximize=higher, final=True)
             return stats
 
     def _using(self, weights: ParamRestore) -> contextlib.AbstractContextManager[None]:

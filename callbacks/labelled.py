@@ -1,0 +1,185 @@
+"""Pairing a model's outputs with a batch's labels, for the metrics that compare the two."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from flowtrain.dataflow.core import datapoints
+from flowtrain.dataflow.core.warn import warn_once
+
+Field = str | int | Callable[[Any], Any]
+"""A key or an index, or a function that takes the whole and returns the array."""
+
+
+class Labelled:
+    """Reads labels and outputs, batch by batch. `owner` names the metric in messages.
+
+    Attributes:
+        has_nan: True if an output that counts was NaN, of which `argmax` would make a class.
+    """
+
+    def __init__(
+        self,
+        owner: str,
+        output: Field | None,
+        label: Field,
+        ignore: int | Sequence[int] | None,
+        from_logits: bool,
+    ) -> None:
+        self._owner, self._output, self._label = owner, output, label
+        self._ignore = None if ignore is None else np.atleast_1d(ignore)
+        if self._ignore is not None and self._ignore.dtype.kind not in "iuf":
+            raise TypeError(f"ignore must be a label's number, such as 255, but it is {ignore!r}.")
+        self._from_logits = from_logits
+        self.reset()
+
+    def reset(self) -> None:
+        self.has_nan = False
+        self._seem_probabilities: set[bool] = set()  # an answer for each batch
+
+    def arrays(self, outputs: Any, batch: Any) -> tuple[Any, Any]:
+        """The labels and the outputs, in the shapes that they came in."""
+        key = main_output(outputs) if self._output is None else self._output
+        if key is None:
+            raise ValueError(
+                f"{self._owner} cannot tell which of the outputs to score. Name it, as in "
+                'output="scores", or have forward return it as "logits".'
+            )
+        return self._array("label", batch, self._label), self._array("output", outputs, key)
+
+    def _array(self, argument: str, whole: Any, key: Field) -> Any:
+        try:
+            array = np.asarray(key(whole) if callable(key) else datapoints.get_field(whole, key))
+        except (KeyError, TypeError) as error:
+            error.add_note(
+                f"{self._owner} was looking for its {argument}. Set it with {argument}=."
+            )
+            raise
+        if array.dtype.kind not in "biufV":
+            raise TypeError(
+                f"{self._owner} needs numbers, but its {argument} has the type {array.dtype}. "
+                f"Number the classes in the dataflow, or with a function as {argument}=."
+            )
+        return array.astype(np.float32) if array.dtype.kind == "V" else array  # such as bfloat16
+
+    def rows(self, labels: Any, outputs: Any, keep_columns: bool = False) -> tuple[Any, Any]:
+        """A row for each label that is not ignored, with one output or with one for each class.
+
+        With `keep_columns`, a table of labels and one of outputs stay tables, if none is ignored.
+        """
+        shapes = labels.shape, outputs.shape
+        labels, outputs = _squeezed(labels), _squeezed(outputs)
+        if shapes[0] == shapes[1][:-1] and shapes[1][-1] > 1:
+            labels = labels.reshape(shapes[0])
+        if labels.shape not in (outputs.shape, outputs.shape[:-1]):
+            raise ValueError(
+                f"{self._owner} got labels of shape {shapes[0]} and outputs of shape {shapes[1]}. "
+                "The outputs need the labels' shape, or that and a last axis for the classes. "
+                "A function as output= or label= can move an axis or shift a sequence."
+            )
+        if self._ignore is not None:
+            kept = ~np.isin(labels, self._ignore)
+            labels, outputs = labels[kept], outputs[kept]
+        elif not (keep_columns and labels.ndim == outputs.ndim == 2 and is_float(outputs)):
+            labels, outputs = labels.ravel(), outputs.reshape(-1, *outputs.shape[labels.ndim :])
+        self.has_nan |= bool(np.isnan(outputs).any())
+        return labels, outputs
+
+    def numbers(self, values: Any, classes: int, what: str = "label") -> Any:
+        """`values` as class numbers, which they must be."""
+        if (wrong := (values < 0) | (values >= classes) | (values != np.floor(values))).any():
+            example = values[wrong][0].item()
+            fix = f" If it marks padding, pass ignore={example}." if what == "label" else ""
+            raise ValueError(
+                f"{self._owner} got the {what} {example}, but the {classes} classes are numbered "
+                f"from 0 to {classes - 1}.{fix}"
+            )
+        return values.astype(np.int64)
+
+    def predictions(self, outputs: Any, per_class: bool) -> Any:
+        """The predicted classes. Without `per_class`, each output is a decision of two."""
+        if per_class:
+            return outputs.argmax(-1)
+        if not is_float(outputs):
+            return outputs.astype(np.int64)
+        self._check_kind(outputs, per_class)
+        return (outputs > (0 if self._from_logits else 0.5)).astype(np.int64)
+
+    def probabilities(self, outputs: Any, per_class: bool) -> Any:
+        """In float64, so that confident outputs stay apart. Of two classes, the second's."""
+        if not (per_class or is_float(outputs)):
+            raise TypeError(
+                f"{self._owner} needs probabilities, but the output is {outputs.dtype}. "
+                "Name the logits with output=."
+            )
+        self._check_kind(outputs, per_class)
+        found = outputs.astype(np.float64)
+        with np.errstate(invalid="ignore"):  # `has_nan` tells of it
+            if self._from_logits and per_class:
+                found = np.exp(found - found.max(-1, keepdims=True))
+            elif self._from_logits:
+                found = np.exp(-np.logaddexp(0, -found))
+            if per_class:
+                found /= found.sum(-1, keepdims=True)
+        self.has_nan |= bool(np.isnan(found).any())
+        return found[:, 1] if per_class and found.shape[1] == 2 else found
+
+    def _check_kind(self, outputs: Any, per_class: bool) -> None:
+        in_range = not ((outputs < 0) | (outputs > 1)).any()
+        if not (in_range or self._from_logits):
+            raise ValueError(
+                f"{self._owner} has from_logits=False, but the outputs go from {outputs.min():g} "
+                f"to {outputs.max():g}, so they are not probabilities. Leave from_logits out."
+            )
+        if outputs.any():  # a head that starts at zero says nothing
+            add_up = not per_class or (in_range and np.allclose(outputs.sum(-1), 1, atol=0.02))
+            self._seem_probabilities.add(in_range and add_up)
+
+    def warn_of_probabilities(self) -> None:
+        """For the end of a whole pass."""
+        if self._from_logits and self._seem_probabilities == {True}:
+            warn_once(
+                f"{self._owner} takes the outputs for logits, but all lie between 0 and 1. If "
+                "they are probabilities, its stats are wrong: pass from_logits=False."
+            )
+
+    def refuse_one_hot(self, labels: Any) -> None:
+        """Each entry of one-hot labels would be scored as a decision of its own."""
+        if labels.ndim > 1 and labels.shape[-1] > 1 and np.allclose(labels.sum(-1), 1):
+            raise ValueError(
+                f"{self._owner} needs each label as a class's number, but they are one-hot. "
+                'Pass label=lambda batch: batch["label"].argmax(-1).'
+            )
+
+
+def main_output(outputs: Any) -> Field | None:
+    """The field of the outputs that holds the logits, or None if that is not plain."""
+    if isinstance(outputs, Mapping):
+        return (
+            "logits" if "logits" in outputs else next(iter(outputs)) if len(outputs) == 1 else None
+        )
+    return (lambda whole: whole) if isinstance(outputs, np.ndarray) else None
+
+
+def is_float(array: Any) -> bool:
+    return bool(array.dtype.kind == "f")
+
+
+def class_names(classes: int | Sequence[str]) -> list[str]:
+    if isinstance(classes, int | np.integer):
+        classes = list(map(str, range(classes)))
+    if (
+        isinstance(classes, str | Mapping | set)
+        or not hasattr(classes, "__len__")
+        or len(classes) < 2
+    ):
+        raise ValueError(
+            "classes must be a list of two or more names, in the order of their numbers, or "
+            f"their count, but it is {classes!r:.80}."
+        )
+    return [str(name) for name in classes]
+
+
+def _squeezed(array: Any) -> Any:
+    return array[..., 0] if array.ndim > 1 and array.shape[-1] == 1 else array
