@@ -79,6 +79,34 @@ def checkpoint(args, scratch):
     table("Resuming", ["Step reached", "Seconds to the next step"], rows)
 
 
+def restore(args, scratch):
+    measure("restore_case.py", "write", scratch)
+    contestants = {
+        (fsdp, embedding): partial(
+            measure,
+            "restore_case.py",
+            "restore",
+            scratch,
+            fsdp,
+            embedding,
+            JAX_NUM_CPU_DEVICES=str(fsdp),
+            JAX_PLATFORMS="cpu",
+        )
+        for fsdp in (1, 4)
+        for embedding in ("embed", "wte")
+    }
+    rows = [
+        [
+            *case,
+            summary([run["peak"] / run["model"] for run in runs], 2),
+            summary([(run["peak"] - run["before"]) / run["model"] for run in runs], 2),
+        ]
+        for case, runs in interleave(contestants, args.rounds).items()
+    ]
+    header = ["Devices", "Embedding's name", "Peak over the model", "Less the idle process"]
+    table("Restoring 2 GB of shards", header, rows)
+
+
 def ratios(times):
     """flowtrain's time over the bare loop's, block by block."""
     return [ours / bare for ours, bare in zip(times["flowtrain"], times["bare"], strict=True)]
@@ -206,6 +234,7 @@ SUITES = {
         memory,
         buckets,
         checkpoint,
+        restore,
         remote,
     )
 }
