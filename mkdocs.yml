@@ -5,12 +5,14 @@ nav:
   - models.md
   - dataflow.md
   - callbacks.md
+  - evaluation.md
   - writing-callbacks.md
   - step-callbacks.md
   - stats.md
   - notifications.md
   - checkpoints.md
   - weights.md
+  - serving.md
   - scaling.md
   - performance.md
   - examples.md

@@ -1,13 +1,16 @@
 """Using a trained model."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
 
-from ._util import log
+from . import serving
+from ._util import durable, log
 from ._util.classes import overrides
 from .checkpoint.restore import ParamRestore, SaverRestore, check_session_init
 from .dataflow.reader import Reader
@@ -81,6 +84,40 @@ class Predictor:
             start = partial(live.inference(self._fn).start, live.state)
             for fetch, _ in pipelined(self._layout, reader.evaluation_batches(), start):
                 yield fetch()[0]
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        batch: Batch,
+        *,
+        platforms: str | Sequence[str] = ("cpu", "cuda", "tpu"),
+        any_batch_size: bool = True,
+    ) -> None:
+        """Writes the model and its weights to one file, which runs with JAX alone.
+
+        `jax.export.deserialize(bytearray(path.read_bytes())).call(batch)` gives what this predictor
+        gives. It needs the extra `export`.
+
+        Args:
+            path: The file to write.
+            batch: An example of what the file will be given. It will need all these fields but
+                those with text, so leave the labels out.
+            platforms: What it can run on, of "cpu", "cuda", "rocm" and "tpu". None of them has to
+                be at hand.
+            any_batch_size: If False, it takes batches of this one's size only.
+        """
+        target = Path(path).expanduser()
+        if target.suffix.lower() == ".onnx":
+            raise ValueError(
+                "flowtrain does not write ONNX, since the converter cannot be installed beside it. "
+                f"Export to {target.with_suffix('.jax').name}, or use export_weights."
+            )
+        chosen = [platforms] if isinstance(platforms, str) else list(platforms)
+        forward = self._fn or self._model.forward
+        data = serving.serialized(self._live(batch), forward, batch, chosen, any_batch_size)
+        if processes.is_chief():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            durable.write(target, data)
 
     def _live(self, batch: Batch) -> LiveModel:
         """The model, built at first use, since a Linen module takes its shapes from a batch."""

@@ -6,6 +6,7 @@ STATS, ABANDONED_STATS = "stats.jsonl", "stats.abandoned.jsonl"
 EVENTS = "events.out.tfevents.{}.flowtrain"
 HISTORY = "history.bin"
 PREDICTIONS = "predictions"
+EVAL, SCORED = "eval", "scored.json"  # the folder of `flowtrain eval`, and its list of checkpoints
 
 
 def file_name(text: str) -> str:

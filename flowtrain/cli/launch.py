@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,20 +16,29 @@ from .._util.log import logger
 from .._util.text import read_text
 from ..cluster.distributed import init_distributed
 from ..loop.trainer import Trainer
+from ..rundir import launch
 from ..trainers import SyncMultiDeviceTrainer
 
 
 def run(script: Path, arguments: Sequence[str]) -> int:
     init_distributed()
-    get_config = _load(script)
-    settings = _settings(get_config, script, arguments)
-    made = get_config(**settings)
-    trainer = made if isinstance(made, Trainer) else SyncMultiDeviceTrainer(made)
+    cwd = os.getcwd()
+    trainer, settings = trainer_of(script, arguments)
     # Only numbers and flags: a string might be a secret.
     shown = {name: value for name, value in settings.items() if isinstance(value, int | float)}
     logger.info("Settings: %s", shown)
-    trainer.train()
+    texts = [value for value in settings.values() if isinstance(value, str)]
+    with launch.declared(script, arguments, cwd, texts):
+        trainer.train()
     return 0
+
+
+def trainer_of(script: Path, arguments: Sequence[str]) -> tuple[Trainer, dict[str, Any]]:
+    """The script's trainer, and the settings that it was made with."""
+    get_config = _load(script)
+    settings = _settings(get_config, script, arguments)
+    made = get_config(**settings)
+    return made if isinstance(made, Trainer) else SyncMultiDeviceTrainer(made), settings
 
 
 def _fail(message: str) -> NoReturn:

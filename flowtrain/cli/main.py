@@ -31,6 +31,15 @@ def _parser() -> argparse.ArgumentParser:
     plot.add_argument("-o", "--output", type=Path, default="curves.png", help=".png, .svg or .html")
     plot.add_argument("--stats", nargs="+", metavar="NAME", help="names or patterns; 18 by default")
 
+    score = command("eval", "score each checkpoint of a run with the run's own validation")
+    score.usage = "flowtrain eval RUN [--watch] [-o FOLDER] [-- COMMAND]"
+    score.epilog = (
+        "COMMAND replaces the one that the run recorded, as in: -- python train.py --lr 1"
+    )
+    score.add_argument("run", type=Path, metavar="RUN")
+    score.add_argument("--watch", action="store_true", help="go on until the run has ended")
+    score.add_argument("-o", "--output", type=Path, metavar="FOLDER", help="by default RUN/eval")
+
     export = command("export", "write a checkpoint's weights as .safetensors or .npz")
     export.add_argument("source", type=Path, help="a run, one checkpoint or RUN/min-STAT")
     export.add_argument("output", type=Path)
@@ -50,7 +59,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    end = words.index("--") if words[:1] == ["eval"] and "--" in words else len(words)
+    args = _parser().parse_args(words[:end])
+    if args.command == "eval":
+        return _evaluate(args, words[end + 1 :])
     if args.command == "run":  # an error in the user's script keeps its traceback
         from .launch import run
 
@@ -60,6 +73,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (OSError, ValueError, ImportError) as error:
         print(f"flowtrain {args.command}: {printable(str(error))}", file=sys.stderr)
         return 1
+
+
+def _evaluate(args: argparse.Namespace, command: Sequence[str]) -> int:
+    from .evaluate import evaluate
+    from .replay import Refusal
+
+    try:
+        evaluate(args.run, args.output, args.watch, command)
+    except Refusal as error:  # any other may be the script's, and keeps its traceback
+        print(f"flowtrain eval: {printable(str(error))}", file=sys.stderr)
+    return 1
 
 
 def _tool(args: argparse.Namespace) -> int:

@@ -15,6 +15,7 @@ from ..cluster.signals import Signals
 from ..model.context import Forward
 from ..parallel import compile_cache, processes
 from ..parallel.layout import Layout
+from ..rundir import launch
 from ..rundir.folder import LOG, RunFolder
 from . import lifecycle, snapshot
 from .actions import KINDS, Actions
@@ -72,8 +73,11 @@ class Trainer(TrainerHandle):
     def _launch(self, run: Run) -> None:
         self._log.open(self.log_dir / LOG if self.is_chief else Path(os.devnull))
         run.progress.set_limits(self.config.max_epoch, self.config.max_steps)
+        launch.note_folder(self.log_dir)
         if lifecycle.is_finished(run, self._restored):
             return
+        if self.is_chief:
+            launch.record(self.log_dir)
         restored, self._restored = self._restored, None
         self._training = True
         try:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from .._util import durable
-from .._util.filenames import ABANDONED_STATS, EVENTS, HISTORY, PREDICTIONS, STATS
+from .._util.filenames import ABANDONED_STATS, EVAL, EVENTS, HISTORY, PREDICTIONS, SCORED, STATS
+from .launch import LAUNCH
 from .lock import Lock
 from .mailbox import CONTROL
 from .status import STATUS
@@ -33,9 +34,13 @@ class RunFolder:
 
     def own_files(self, with_commands: bool) -> list[Path]:
         """The files that flowtrain may have written here, as opposed to the user's."""
-        names = _FINISHED, _ROLLBACK, HISTORY, LOG, STATS, ABANDONED_STATS, STATUS
+        names = _FINISHED, _ROLLBACK, HISTORY, LOG, STATS, ABANDONED_STATS, STATUS, LAUNCH
         files = [self.path / name for name in names]
         patterns = [EVENTS.format("*"), f"{PREDICTIONS}/*-step-*.npz", f"{CONTROL}/*.answer"]
+        if (self.path / EVAL / SCORED).exists():
+            patterns += [
+                f"{EVAL}/{name}" for name in (SCORED, STATS, f"{PREDICTIONS}/*-step-*.npz")
+            ]
         patterns += [f"{CONTROL}/*.command"] if with_commands else []
         return files + [path for pattern in patterns for path in self.path.glob(pattern)]
 

@@ -1,0 +1,204 @@
+"""`flowtrain eval`, against the scores that the run logged itself."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from flowtrain.callbacks import ModelSaver
+from flowtrain.checkpoint.checkpoint import Checkpoint
+from flowtrain.cli.main import main
+from tests.helpers import environment, python, stats_rows, trained, write_script
+
+SCRIPT = """
+    from flowtrain.callbacks import *
+
+    def forward(params, batch, ctx):
+        return {"logits": batch["x"] @ params["w"] * (1 + ctx.step)}
+
+    def get_config(count: int = 21, url: str = "", topic: str = "", keep: int = 9):
+        callbacks = [
+            ModelSaver(keep),
+            MaxSaver("validation_loss", weights_only=True),
+            PeriodicTrigger(validation(count), every_k_epochs=1),
+            InferenceRunner(flow(8, 8), [ScalarStats(), SavePredictions()], "raw", averaged=False),
+            *([SendStat(url, "loss")] if url else []),
+        ]
+        return trainer(*callbacks, model=linear(forward=forward), max_epoch=3, ema_decay=0.9)
+"""
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs a command in this process, which must outlive it."""
+    monkeypatch.setattr(os, "_exit", sys.exit)
+    monkeypatch.setattr(sys, "argv", [*sys.argv])
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+    def run(*arguments):
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as ending:
+            status = ending.code
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def scores(folder):
+    """What validation gave, by step."""
+    names = "epoch_num", "validation_loss", "validation_error", "raw_loss"
+    rows = [row for row in stats_rows(folder) if "validation_loss" in row]
+    return {row["global_step"]: [row.get(name) for name in names] for row in rows}
+
+
+def files(folder="run"):
+    paths = [path for path in Path(folder).rglob("*") if path.is_file()]
+    return {p: (p.stat().st_mtime_ns, p.read_bytes()) for p in paths if "eval" not in p.parts}
+
+
+def test_each_checkpoint_gets_the_runs_own_scores_once(cli):
+    Path("settings.yaml").write_text("count: 13")
+    assert cli("run", write_script(SCRIPT), "--config", "settings.yaml", "--keep=7")[0] == 0
+    before = files()
+    os.mkdir("elsewhere")
+    os.chdir("elsewhere")
+    status, out = cli("eval", "../run")
+    os.chdir("..")
+    assert status == 0, out
+    assert "WARNING" not in out
+    assert scores("run/eval") == scores("run")
+    assert list(scores("run/eval")) == [4, 8, 12]
+    assert f"validation_loss {scores('run')[8][1]:.6g}" in out
+    for step in (4, 12):
+        name = f"predictions/raw-step-{step}.npz"
+        with np.load(f"run/{name}") as ours, np.load(f"run/eval/{name}") as again:
+            np.testing.assert_array_equal(ours["logits"], again["logits"])
+    status, out = cli("eval", "run", "--watch")
+    assert (status, out.count("scored before"), out.count("validation_loss")) == (0, 3, 3)
+    assert files() == before
+    trained(resume=False, max_epoch=1)
+    assert not Path("run/eval/stats.jsonl").exists()  # it has moved aside with its run
+
+
+def test_no_secret_is_recorded_and_nothing_is_sent(cli, server):
+    command = ["run", write_script(SCRIPT), f"--url={server.url}/hunter2", "--topic", "9182736"]
+    assert cli(*command, "--keep", 1)[0] == 0
+    sent = len(server.requests)
+    status, out = cli("eval", "run")
+    assert status == 1
+    assert "-- flowtrain run script.py '--url=<withheld>' --topic '<withheld>' --keep 1" in out
+    shutil.move("run", "moved")
+    status, out = cli("eval", "moved", "-o", "scores", "--", "flowtrain", *command)
+    assert status == 0, out
+    assert len(server.requests) == sent
+    best = max(scores("moved"), key=lambda step: scores("moved")[step][1])
+    found = scores("scores")
+    assert best < 12
+    assert {step: row[1:] for step, row in found.items()} == {
+        step: scores("moved")[step][1:] for step in (best, 12)
+    }
+    assert not Path("run").exists()
+    assert not any(b"hunter2" in data for _, data in files(".").values())
+
+
+def test_a_best_checkpoint_of_weights_alone_is_scored_on_its_evaluation_weights(cli):
+    script = write_script("""
+        from flowtrain.callbacks import MinSaver
+
+        def get_config():
+            model = linear(optimizer=optax.contrib.schedule_free_sgd(0.5))
+            saver = MinSaver("validation_loss", weights_only=True)
+            return trainer(saver, validation(), model=model)
+    """)
+    cli("run", script)
+    assert cli("eval", "run")[0] == 0
+    assert scores("run/eval") == {8: scores("run")[8]}
+
+
+def test_checkpoints_that_vanish_or_are_damaged_are_skipped(cli, monkeypatch):
+    cli("run", write_script(SCRIPT.replace("max_epoch=3", "max_epoch=5")))
+    shutil.rmtree("run/max-validation_loss")
+    Path("run/checkpoints/step-16/checkpoint.json").write_text("{")
+    read = Checkpoint.read
+
+    def removed_in_mid_read(self, part, *args, **options):
+        if part == "average" and self.path.name in ("step-4", "step-12"):
+            shutil.rmtree(self.path)
+        return read(self, part, *args, **options)
+
+    monkeypatch.setattr(Checkpoint, "read", removed_in_mid_read)
+    status, out = cli("eval", "run")
+    assert (status, out.count("was removed"), out.count("is damaged")) == (1, 2, 1), out
+    assert scores("run/eval") == {step: scores("run")[step] for step in (8, 20)}
+
+
+def test_watching_a_plain_script_follows_it_and_runs_nothing_after_train():
+    script = write_script("""
+        import atexit
+        from flowtrain.callbacks import ModelSaver
+
+        def wait(self):
+            if done := self.epoch_num - 1:
+                wait_until(Path("run/eval/stats.jsonl").exists)
+                wait_until(lambda: len(stats_rows("run/eval")) == done)
+
+        def note():
+            print(os.getpid(), file=open("after", "a"), flush=True)
+
+        if __name__ == "__main__":
+            atexit.register(note)
+            callbacks = ModelSaver(1), validation(int(sys.argv[2])), hooks(before_epoch=wait)
+            try:
+                trained(*callbacks, max_epoch=3)
+            except BaseException:
+                note()
+            finally:
+                note()
+    """)
+    with subprocess.Popen([sys.executable, script, "--count", "5"], env=environment()) as process:
+        try:
+            python("-m", "flowtrain", "eval", "run", "--watch")
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+    assert scores("run/eval") == scores("run")
+    assert len(scores("run")) == 3
+    assert set(Path("after").read_text().split()) == {str(process.pid)}
+
+
+def test_a_plain_scripts_record_keeps_only_numbers_flags_and_paths(monkeypatch):
+    kept = ["--lr", "-1e-3", "-v", "--max-tokens", "64", "depth=3", "--data", "."]
+    secrets = ["--api-key", "123456", "-pSECRET", "c2VjcmV0==", "123456789012", "to=ntfy://SECRET"]
+    monkeypatch.setattr(sys, "argv", ["train.py", *kept, *secrets])
+    trained(max_epoch=1)
+    command = json.loads(Path("run/launch.json").read_text())["command"]
+    assert command[-14:] == [*kept, "--api-key", *["<withheld>"] * 4, "to=<withheld>"]
+
+
+def test_what_cannot_be_scored_says_why(cli):
+    assert "holds no checkpoint" in cli("eval", "run")[1]
+    trained(ModelSaver(), max_epoch=1)
+    record = Path("run/launch.json")
+    record.unlink()
+    assert "run -- python train.py" in cli("eval", "run")[1]
+    assert "folder of its own" in cli("eval", "run", "-o", "run")[1]
+    assert "There is no script" in cli("eval", "run", "--", "python", "gone.py")[1]
+    assert "python -m MODULE" in cli("eval", "run", "--", "bash", "job.sh")[1]
+    for text, message in [
+        ("pass", "without calling train()"),
+        ("trained()", "Add an InferenceRunner"),
+        ("import shutil; shutil.rmtree('run', ignore_errors=True)", "was about to delete"),
+        ("trained(validation(), model=Mlp())", "the model has changed"),
+    ]:
+        status, out = cli("eval", "run", "--", "python3", write_script(text))
+        assert (status, message in out) == (1, True), out
+    write_script("trained(validation(), log_dir='fold-1'); trained(validation())", "folds.py")
+    command = ["python", "-m", "folds"]
+    record.write_text(json.dumps({"command": command, "cwd": os.getcwd(), "is_first": False}))
+    assert "fold-1 first" in cli("eval", "run")[1]
