@@ -78,6 +78,8 @@ class ClassificationError(ScalarStats):
 class SavePredictions(Inferencer):
     """Writes each validation's outputs to `<log_dir>/predictions/<prefix>-step-<step>.npz`.
 
+    Under `trainer.evaluate(weights=...)`, the name is `<prefix>-restored-step-<step>.npz`.
+
     Args:
         outputs: The names of the outputs of `forward` to write. By default, all of them.
         fields: Fields of the batch to write too, such as an id. They are named "batch/<field>".
@@ -109,7 +111,8 @@ class SavePredictions(Inferencer):
             np.savez(file, **arrays)
             folder = self.trainer.log_dir / PREDICTIONS
             folder.mkdir(parents=True, exist_ok=True)
-            name = f"{file_name(self.runner_prefix)}-step-{self.trainer.global_step}.npz"
+            prefix = self.runner_prefix + ("" if self.on_live_weights else "-restored")
+            name = f"{file_name(prefix)}-step-{self.trainer.global_step}.npz"
             durable.write(folder / name, file.getvalue())
         self.reset()
         return {}

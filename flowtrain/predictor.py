@@ -109,7 +109,7 @@ class Predictor:
         target = Path(path).expanduser()
         if target.suffix.lower() == ".onnx":
             raise ValueError(
-                "flowtrain does not write ONNX, since the converter cannot be installed beside it. "
+                "flowtrain does not write ONNX, since its converter fails on ordinary models. "
                 f"Export to {target.with_suffix('.jax').name}, or use export_weights."
             )
         chosen = [platforms] if isinstance(platforms, str) else list(platforms)

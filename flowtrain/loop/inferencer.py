@@ -16,6 +16,7 @@ class Inferencer:
         runner_prefix: The `prefix` of the runner that is using it.
         in_trial: True during the trial before step 1. Nothing is logged then, and
             no file should be written.
+        on_live_weights: False while `trainer.evaluate` scores the `weights` that it was given.
         provides: Stats that `result` may leave out on the first batch, such as a rare class's.
             Name them here if a callback reads them.
         reads_outputs: Set it to False, in the class that defines `update`, if that reads only
@@ -47,6 +48,7 @@ class Inferencer:
     trainer: TrainerHandle
     runner_prefix: str = "validation"
     in_trial: bool = False
+    on_live_weights: bool = True
     provides: Sequence[str] = ()
     reads_outputs: bool = True
     higher_is_better: Mapping[str, bool] = MappingProxyType({})

@@ -40,6 +40,7 @@ class Trainer(TrainerHandle):
         self._run_folder: RunFolder | None = None
         self._restored: snapshot.Restored | None = None  # until the first `train` has used it
         self._has_begun = self._is_set_up = self._training = self._broken = False
+        self._on_live_weights = True
         self._parked: dict[int, Any] = {}  # its callbacks' states while another trainer has them
         log.to_console(processes.is_chief())
 
@@ -130,7 +131,8 @@ class Trainer(TrainerHandle):
         Args:
             ds: Batches, of which pass 0 is used.
             inferencers: They compute the stats.
-            weights: Weights to score in place of the live ones. They are not kept.
+            weights: Weights to score in place of the live ones. They are not kept. Their own
+                `averaged` applies, and `ctx.step` stays the live step.
             fn: `fn(net, batch, ctx)` replaces the model's `forward`.
             averaged: Uses the evaluation weights, such as the moving average. If False, uses the
                 trained weights themselves.
@@ -151,11 +153,14 @@ class Trainer(TrainerHandle):
             run = self._run
             if weights is not None:
                 ending.enter_context(self._using(weights))
+                ending.callback(setattr, self, "_on_live_weights", self._on_live_weights)
+                self._on_live_weights = False
             if ds is None:
                 return run.run_evaluators(lambda callback: True)
             listed = check_inferencers(inferencers)
             for inferencer in listed:
                 vars(inferencer).update(trainer=self, runner_prefix=prefix, in_trial=trial)
+                vars(inferencer).update(on_live_weights=self._on_live_weights)
             run.stats.flush()  # a NaN ends the run before a long validation, not after it
             with run.stats.capturing() if trial else contextlib.nullcontext():
                 state = run.learner.inference_state(averaged)

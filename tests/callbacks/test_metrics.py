@@ -11,7 +11,7 @@ import pytest
 from scipy import special, stats
 from sklearn import metrics
 
-from flowtrain import Weighted
+from flowtrain import ParamRestore, Weighted
 from flowtrain.callbacks import (
     ConfusionMatrix,
     EarlyStopping,
@@ -21,11 +21,12 @@ from flowtrain.callbacks import (
     MinSaver,
     Monitor,
     PeriodicTrigger,
+    SavePredictions,
     Score,
     StatMonitorParamSetter,
     WorstExamples,
 )
-from tests.helpers import arrays, flow, injected, linear, numpy_loss, trained
+from tests.helpers import arrays, first_weights, flow, injected, linear, numpy_loss, trained
 
 RNG = np.random.default_rng(0)
 LOGITS, LABELS = RNG.normal(size=(50, 4)).astype(np.float32), RNG.integers(0, 4, 50)
@@ -182,6 +183,17 @@ def test_a_run_logs_the_metrics_and_their_pictures():
     assert best["validation_accuracy"] == np.mean(logits.argmax(-1) == data["label"])
     assert len(best) == 4  # the figures of each class are quiet
     assert not warnings()
+
+
+def test_scoring_other_weights_keeps_the_runs_own_predictions():
+    matrix, data, weights = ConfusionMatrix(3), arrays(21, 9), first_weights()
+    run = trained(InferenceRunner(flow(21, 8, seed=9), [SavePredictions(), matrix]), max_epoch=1)
+    run.evaluate(weights=ParamRestore(weights))
+    expected = metrics.confusion_matrix(data["label"], (data["x"] @ weights["w"]).argmax(-1))
+    np.testing.assert_array_equal(matrix.counts, expected)
+    for name, params in [("validation", run.params), ("validation-restored", weights)]:
+        with np.load(f"run/predictions/{name}-step-4.npz") as saved:
+            np.testing.assert_allclose(saved["logits"], data["x"] @ params["w"], atol=1e-5)
 
 
 def test_the_worst_sequences_are_ranked_by_their_real_tokens():
