@@ -63,7 +63,7 @@ def confusion(counts: Any, names: Sequence[str]) -> Any:
 def gallery(images: Sequence[Any], captions: Sequence[str]) -> Any:
     columns = min(len(images), max(4, math.isqrt(len(images))))
     rows = -(-len(images) // columns)
-    figure = _figure(2.6 * columns, 3.1 * rows)
+    figure = _figure(2.6 * columns, 3.3 * rows)
     for number, (image, caption) in enumerate(zip(images, captions, strict=True), 1):
         axes = figure.add_subplot(rows, columns, number)
         axes.imshow(_visible(image), cmap="gray", vmin=0, vmax=1)
