@@ -11,7 +11,9 @@ nav:
   - stats.md
   - notifications.md
   - checkpoints.md
+  - fine-tuning.md
   - weights.md
+  - freezing.md
   - serving.md
   - scaling.md
   - performance.md

@@ -31,6 +31,7 @@ from .stopping import EarlyStopping, TimeLimit
 from .table import ParamTable
 from .trackers import MLflowMonitor, WandbMonitor
 from .triggers import PeriodicTrigger
+from .unfreezing import Unfreeze
 from .validation import InferenceRunner
 from .worst import WorstExamples
 from .writers import JSONWriter
@@ -71,6 +72,7 @@ __all__ = [
     "StopTraining",
     "TFEventWriter",
     "TimeLimit",
+    "Unfreeze",
     "Verdict",
     "WandbMonitor",
     "WorstExamples",

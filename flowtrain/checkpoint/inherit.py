@@ -12,6 +12,8 @@ from ..parallel.learner import Learner
 from ..step import hyperparams, late_starts
 from ..step.state_paths import roles
 from .checkpoint import Checkpoint
+from .lazy import LazyDict
+from .parts import lazy_arrays
 
 _FLOATS = "float", "bfloat"
 
@@ -38,9 +40,8 @@ def weights(checkpoint: Checkpoint, wanted: Wanted) -> Mapping[str, Any]:
             f"No parameter of {checkpoint.path} has the name and shape of one in this model. To "
             "map the names, start from its weights alone: ParamRestore(path, rename={...})."
         )
-    return {
-        n: x for part, names in found.items() for n, x in checkpoint.read(part, only=names).items()
-    }
+    saved = {part: lazy_arrays(checkpoint, part) for part in found}
+    return LazyDict({name: saved[part][name] for part, names in found.items() for name in names})
 
 
 def load(checkpoint: Checkpoint, learner: Learner, part: str, sources: Mapping[str, str]) -> None:

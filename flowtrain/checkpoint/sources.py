@@ -1,9 +1,7 @@
 """Where weights come from: arrays, files, the hub, a checkpoint, or the average of several."""
 
-import math
 import os
 import re
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +11,11 @@ from .checkpoint import Checkpoint
 from .format4 import BEST, EVALUATION
 from .hub import HubAddress
 from .lazy import Lazy
+from .parts import lazy_arrays
 from .store import CHECKPOINTS, Store, open_checkpoint
 from .weight_files import INDEX, MODEL, holds_weights, is_weights_name, open_weights
 
 StrPath = str | os.PathLike[str]
-_NUMBERS_READ_TOGETHER = 2**23
 
 
 def _as_url(path: StrPath) -> str | None:
@@ -79,7 +77,7 @@ class Source:
         found = [c for c in map(_checkpoint, self._places) if c is not None]
         if not found or len(found) < len(self._places):
             return {}
-        return self._averaged([_Part(checkpoint, "extra").arrays() for checkpoint in found])
+        return self._averaged([lazy_arrays(checkpoint, "extra") for checkpoint in found])
 
     def _averaged(self, found: list[dict[str, Lazy]]) -> dict[str, Lazy]:
         names = map(_spelling, self._places)
@@ -106,32 +104,5 @@ def _weights(place: Path | HubAddress, averaged: bool) -> dict[str, Lazy]:
     if (checkpoint := _checkpoint(place)) is None:
         return open_weights(place.download() if isinstance(place, HubAddress) else place)
     averaged &= checkpoint.contents.get(BEST, {}).get("averaged", True)
-    params = _Part(checkpoint, EVALUATION if averaged else "params")
-    return params.arrays() | _Part(checkpoint, "model_state").arrays()
-
-
-class _Part:
-    """Some of a checkpoint. Each call to Orbax is slow, so small arrays are read several a call."""
-
-    def __init__(self, checkpoint: Checkpoint, part: str) -> None:
-        self._read = partial(checkpoint.read, part)
-        self._shapes = {name: tuple(e["shape"]) for name, e in checkpoint.specs(part).items()}
-        self._announced: dict[str, None] = {}
-        self._ahead: dict[str, Any] = {}
-
-    def arrays(self) -> dict[str, Lazy]:
-        return {
-            name: Lazy(shape, partial(self._take, name), partial(self._announced.setdefault, name))
-            for name, shape in self._shapes.items()
-        }
-
-    def _take(self, name: str) -> Any:
-        self._announced.pop(name, None)
-        if name not in self._ahead:
-            names, room = [name], _NUMBERS_READ_TOGETHER - math.prod(self._shapes[name])
-            for other in self._announced:
-                if (room := room - math.prod(self._shapes[other])) < 0:
-                    break
-                names.append(other)
-            self._ahead = self._read(only=names)
-        return self._ahead.pop(name)
+    params = lazy_arrays(checkpoint, EVALUATION if averaged else "params")
+    return params | lazy_arrays(checkpoint, "model_state")

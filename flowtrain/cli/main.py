@@ -41,9 +41,13 @@ def _parser() -> argparse.ArgumentParser:
     score.add_argument("-o", "--output", type=Path, metavar="FOLDER", help="by default RUN/eval")
 
     export = command("export", "write a checkpoint's weights as .safetensors or .npz")
-    export.add_argument("source", type=Path, help="a run, one checkpoint or RUN/min-STAT")
+    sources = "a run, one checkpoint, RUN/min-STAT or hf://OWNER/MODEL; several are averaged"
+    export.add_argument("source", nargs="+", help=sources)
     export.add_argument("output", type=Path)
     export.add_argument("--dtype", choices=["float32", "float16", "bfloat16"])
+    export.add_argument(
+        "--only", action="append", metavar="PATTERN", help="a regular expression for the names"
+    )
     export.add_argument("--raw", action="store_true", help="the weights, not their moving average")
 
     test = command("notify-test", "send a test message, and say whether it was accepted")
@@ -98,7 +102,7 @@ def _tool(args: argparse.Namespace) -> int:
     elif args.command == "export":
         from ..checkpoint.weights import export_weights
 
-        export_weights(args.source, args.output, args.dtype, averaged=not args.raw)
+        export_weights(args.source, args.output, args.dtype, averaged=not args.raw, only=args.only)
     else:
         from ..callbacks.notify.sender import send_test
 

@@ -23,12 +23,6 @@ from .run import Run
 
 
 def set_epoch_length(run: Run, given: int | None, has_max_steps: bool) -> None:
-    _set_epoch_length(run, given, has_max_steps)
-    if run.start.parent is not None:
-        vars(run)["branching"] = Branching(run, run.start.parent)
-
-
-def _set_epoch_length(run: Run, given: int | None, has_max_steps: bool) -> None:
     progress, before = run.progress, run.progress.steps_per_epoch
     if given is None and progress.epoch_is_a_pass and run.reader.must_count:
         return  # it was counted when the run began
@@ -111,15 +105,15 @@ def is_finished(run: Run, restored: snapshot.Restored | None) -> bool:
     return True
 
 
-def train(run: Run, restored: snapshot.Restored | None) -> None:
-    """One launch. `restored` is the checkpoint that was loaded for it, if any."""
+def train(run: Run, restored: snapshot.Restored | None, branching: Branching | None) -> None:
+    """One launch. If a checkpoint was loaded for it, it was either `restored` or `branching`."""
     progress = run.progress
     if processes.is_chief():
         run.folder.unmark_finished()
     run.stats.monitors_listen = processes.is_chief()
     try:
         with run.steering.serving(), _finishing_saves(run):
-            _train(run, restored)
+            _train(run, restored, branching)
     except BaseException as error:
         if isinstance(error, Exception):
             logger.error("Failed at step %d:", progress.step, exc_info=error, extra=FILE_ONLY)
@@ -138,13 +132,13 @@ def exit_on_late_signal(run: Run) -> None:
         _exit(run, late)
 
 
-def _train(run: Run, restored: snapshot.Restored | None) -> None:
+def _train(run: Run, restored: snapshot.Restored | None, branching: Branching | None) -> None:
     began, progress, loop = time.monotonic(), run.progress, Loop(run)
     run.actions.exchange(progress.step)  # which starts the shared clock
     logger.info("Batches of %d on %s.", run.learner.batch_size, run.learner.layout)
     if restored is not None:
         restored.announce(run, "resume" if run.start.continues_own_run else "branch")
-    if (branching := vars(run).pop("branching", None)) is not None:
+    if branching is not None:
         branching.announce(run)
     if run.saving.enabled:
         _ = run.experiment  # as a resume sees the data, before a callback has changed it

@@ -19,6 +19,7 @@ from ..rundir import launch
 from ..rundir.folder import LOG, RunFolder
 from . import lifecycle, snapshot
 from .actions import KINDS, Actions
+from .branching import Branching
 from .callback import Callback
 from .evaluator import check_inferencers, declared_directions
 from .events import Event
@@ -39,6 +40,7 @@ class Trainer(TrainerHandle):
         self._assembled: Run | None = None
         self._run_folder: RunFolder | None = None
         self._restored: snapshot.Restored | None = None  # until the first `train` has used it
+        self._branching: Branching | None = None  # likewise
         self._has_begun = self._is_set_up = self._training = self._broken = False
         self._on_live_weights = True
         self._parked: dict[int, Any] = {}  # its callbacks' states while another trainer has them
@@ -80,9 +82,10 @@ class Trainer(TrainerHandle):
         if self.is_chief:
             launch.record(self.log_dir)
         restored, self._restored = self._restored, None
+        branching, self._branching = self._branching, None
         self._training = True
         try:
-            lifecycle.train(run, restored)
+            lifecycle.train(run, restored, branching)
         except Exception:
             self._broken = True
             raise
@@ -258,6 +261,8 @@ class Trainer(TrainerHandle):
             self._restored = snapshot.resume(run, run.start.checkpoint)
             run.saving.mark_saved()
         lifecycle.set_epoch_length(run, config.steps_per_epoch, config.max_steps is not None)
+        if run.start.parent is not None:
+            self._branching = Branching(run, run.start.parent)
         return run
 
 

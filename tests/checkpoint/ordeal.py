@@ -15,8 +15,7 @@ import numpy as np
 import optax
 
 from flowtrain import PerExample, init_distributed
-from flowtrain.callbacks import Callback, DivergenceGuard
-from flowtrain.callbacks.unfreezing import Unfreeze
+from flowtrain.callbacks import Callback, DivergenceGuard, Unfreeze
 from flowtrain.loop import history
 from tests.checkpoint import experiment
 

@@ -33,8 +33,8 @@ from flowtrain.callbacks import (
     PeriodicTrigger,
     ScheduledHyperParamSetter,
     StatMonitorParamSetter,
+    Unfreeze,
 )
-from flowtrain.callbacks.unfreezing import Unfreeze
 from flowtrain.dataflow import BatchData, DataFlow, LocallyShuffleData
 from tests.helpers import Mlp, classify, flow, injected, linear, stats_rows, trainer, validation
 from tests.model.carrying import Carrying

@@ -11,8 +11,7 @@ import optax
 import pytest
 
 from flowtrain import Branch, FunctionalModel, ShardedTrainer, StopTraining
-from flowtrain.callbacks import EarlyStopping, ModelSaver, PeriodicTrigger, StepCallback
-from flowtrain.callbacks.unfreezing import Unfreeze
+from flowtrain.callbacks import EarlyStopping, ModelSaver, PeriodicTrigger, StepCallback, Unfreeze
 from flowtrain.dataflow import BatchData, DataFromArrays, DataFromGenerator, MapData
 from tests.helpers import (
     Mlp,

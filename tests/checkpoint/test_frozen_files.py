@@ -12,9 +12,8 @@ import optax
 import pytest
 from flax import nnx
 
-from flowtrain import FunctionalModel, ParamRestore, Predictor, SaverRestore
-from flowtrain.callbacks import MinSaver, ModelSaver
-from flowtrain.callbacks.unfreezing import Unfreeze
+from flowtrain import FunctionalModel, ParamRestore, Predictor, SaverRestore, export_weights
+from flowtrain.callbacks import MinSaver, ModelSaver, Unfreeze
 from tests.helpers import (
     Mlp,
     arrays,
@@ -119,7 +118,9 @@ def test_damage_is_found_and_spares_the_trained_weights():
         adapted(ModelSaver(), max_epoch=3)
     with pytest.raises(ValueError, match="is damaged"):
         Predictor(run.config.model, ParamRestore("run"))(arrays())
-    # RESCUE
+    export_weights("run", "rescued.npz", averaged=False, only="^w$")
+    with np.load("rescued.npz") as rescued:
+        assert_identical(dict(rescued), {"w": run.params["w"]})
 
 
 def test_an_integer_parameter_is_frozen_without_being_listed():

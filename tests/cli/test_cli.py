@@ -203,6 +203,10 @@ def test_plots_export_and_the_notification_test(server):
     assert_identical(
         safetensors.numpy.load_file("w.safetensors"), {"w": np.float16(run.params["w"])}
     )
+    np.savez("a.npz", w=[1.0], b=[1.0])
+    np.savez("b.npz", w=[4.0], b=[1.0])
+    assert cli("export", "a.npz", "b.npz", "mean.safetensors", "--only", "^w")[0] == 0
+    assert_identical(safetensors.numpy.load_file("mean.safetensors"), {"w": np.array([2.5])})
     assert cli("notify-test", server.url) == (0, "The message was accepted.\n")
     assert len(server.posted("test")) == 1
     server.respond = lambda request: (403, {}, b"")

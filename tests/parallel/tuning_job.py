@@ -12,8 +12,7 @@ import numpy as np
 import optax
 
 from flowtrain import Branch, ParamRestore, ShardedTrainer, init_distributed
-from flowtrain.callbacks import MinSaver, ModelSaver
-from flowtrain.callbacks.unfreezing import Unfreeze
+from flowtrain.callbacks import MinSaver, ModelSaver, Unfreeze
 from tests.helpers import Mlp, config, flow, validation
 
 

@@ -11,8 +11,7 @@ import optax
 import pytest
 
 from flowtrain import FunctionalModel, SaverRestore, ShardedTrainer, SyncMultiDeviceTrainer
-from flowtrain.callbacks import LayerStats, MinSaver, ModelSaver
-from flowtrain.callbacks.unfreezing import Unfreeze
+from flowtrain.callbacks import LayerStats, MinSaver, ModelSaver, Unfreeze
 from tests.helpers import (
     Mlp,
     Terminate,
