@@ -36,9 +36,9 @@ test-mlflow: $(VENV)/has-test .venv-mlflow/ready
 	$(@D)/bin/python -m pip install --quiet 'mlflow>=3'
 	touch $@
 
-# Installs PyTorch and transformers, and downloads bert-base-cased and distilgpt2.
+# Installs PyTorch, transformers, PEFT and timm, and downloads the examples' four pretrained models.
 test-transformers: $(VENV)/has-test
-	$(BIN)/python -m pip install --quiet torch 'transformers>=5'
+	$(BIN)/python -m pip install --quiet torch 'transformers>=5' peft timm
 	$(BIN)/python -m pytest -m transformers $(ARGS)
 
 docs: $(VENV)/has-docs

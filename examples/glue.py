@@ -28,7 +28,7 @@ from sklearn import metrics
 from tokenizers import Tokenizer
 
 from flowtrain import FunctionalModel, ParamRestore, SyncMultiDeviceTrainer, TrainConfig
-from flowtrain.callbacks import Inferencer, InferenceRunner, ModelSaver, SendStat
+from flowtrain.callbacks import InferenceRunner, ModelSaver, Score, SendStat
 from flowtrain.dataflow import BucketByLength, DataFromList
 
 
@@ -55,8 +55,8 @@ METRICS = {
     "matthews": metrics.matthews_corrcoef,
     "accuracy": metrics.accuracy_score,
     "f1": metrics.f1_score,
-    "pearson": lambda truth, guess: stats.pearsonr(truth, guess).statistic,
-    "spearman": lambda truth, guess: stats.spearmanr(truth, guess).statistic,
+    "pearson": stats.pearsonr,
+    "spearman": stats.spearmanr,
 }
 MODEL, LENGTHS = "google-bert/bert-base-cased", [12, 16, 24, 48, 80, 128]
 TABLES = {
@@ -150,19 +150,17 @@ def initial_params(config: dict[str, Any], outputs: int, seed: int) -> dict[str,
             layers[f"{layer}.attention.{name}"] = width, width
         layers[f"{layer}.intermediate.dense"] = inner, width
         layers[f"{layer}.output.dense"] = width, inner
-        layers[f"{layer}.attention.output.LayerNorm"] = layers[f"{layer}.output.LayerNorm"] = (
-            width,
-        )
+        for name in ("attention.output", "output"):
+            layers[f"{layer}.{name}.LayerNorm"] = (width,)
     shapes = {f"{name}.weight": shape for name, shape in layers.items()}
     shapes |= {f"{name}.bias": shape[:1] for name, shape in layers.items()}
     for kind, size in TABLES.items():
         shapes[f"bert.embeddings.{kind}_embeddings.weight"] = config[size], width
     params = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
-    classifier = np.float32(np.random.default_rng(seed).normal(0, 0.02, (outputs, width)))
-    return params | {
-        "classifier.weight": classifier,
-        "classifier.bias": np.zeros(outputs, np.float32),
-    }
+    rng = np.random.default_rng(seed)
+    params["classifier.weight"] = np.float32(rng.normal(0, 0.02, (outputs, width)))
+    params["classifier.bias"] = np.zeros(outputs, np.float32)
+    return params
 
 
 def pretrained(folder: Path) -> ParamRestore:
@@ -218,24 +216,13 @@ def build_model(folder: Path, task: Task, rate: Any, seed: int = 0) -> Functiona
     return FunctionalModel(params, lambda *inputs: bert(config, *inputs), loss, adamw)
 
 
-class Score(Inferencer):
+def scores(split: str, task: Task) -> list[Score]:
     """A task's metrics, over the whole of one validation set."""
-
-    def __init__(self, split: str, task: Task) -> None:
-        self.metrics = {f"{split}-{name}": METRICS[name] for name in task.metrics}
-
-    def reset(self) -> None:
-        self.truth, self.guess = [], []
-
-    def update(self, logits: np.ndarray, values: Any, batch: Any) -> None:
-        self.truth.extend(batch["label"])
-        self.guess.extend(logits.argmax(-1) if logits.shape[1] > 1 else logits[:, 0])
-
-    def result(self) -> dict[str, float]:
-        return {name: metric(self.truth, self.guess) for name, metric in self.metrics.items()}
+    takes = "labels" if task.classes else "outputs"
+    return [Score(METRICS[name], f"{split}-{name}", takes=takes) for name in task.metrics]
 
 
-def export(params: Any, source: Path, scores: dict[str, float], args: Any) -> None:
+def export(params: Any, source: Path, results: dict[str, float], args: Any) -> None:
     args.export.mkdir(parents=True, exist_ok=True)
     (args.export / "model.safetensors").write_bytes(save(params, metadata={"format": "pt"}))
     labels = TASKS[args.task].classes or ["score"]
@@ -260,7 +247,7 @@ def export(params: Any, source: Path, scores: dict[str, float], args: Any) -> No
         f"---\n{facts.to_yaml()}\n---\n# {Path(args.model).name}, fine-tuned on {args.task}\n\n"
         f"Trained with flowtrain for {args.epochs} epochs at batch {args.batch}, with AdamW at "
         f"{args.lr} decaying linearly.\n\n| Metric | Value |\n| --- | --- |\n"
-        + "".join(f"| {name} | {value:.4f} |\n" for name, value in scores.items()),
+        + "".join(f"| {name} | {value:.4f} |\n" for name, value in results.items()),
         encoding="utf-8",
     )
 
@@ -298,7 +285,7 @@ def main() -> None:
     steps = sum(len(batch["label"]) == args.batch for batch in train)
 
     schedule = optax.linear_schedule(args.lr, 0, args.epochs * steps)
-    runners = [InferenceRunner(ds, Score(name, task), prefix=name) for name, ds in flows.items()]
+    runners = [InferenceRunner(ds, scores(name, task), prefix=name) for name, ds in flows.items()]
     config = TrainConfig(
         model=build_model(source, task, schedule, args.seed),
         dataflow=train,

@@ -1,6 +1,7 @@
 """Running the examples in this process, on tiny data and tiny pretrained models."""
 
 import importlib.util
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -8,14 +9,24 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from PIL import Image
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from flowtrain import SyncMultiDeviceTrainer
 from flowtrain.callbacks import ModelSaver
-from tests.helpers import ROOT, Crash, idx_bytes, stats_rows
+from tests.helpers import ROOT, Crash, idx_bytes, python, stats_rows
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "good", "bad", "a", "day", "very"]
+SPLITS = "train", "val", "test"
+SERVER = """
+import sys
+sys.modules |= dict.fromkeys(["flowtrain", "flax", "optax", "orbax"])  # so that no import works
+import jax, numpy as np
+with open(sys.argv[1], "rb") as file:
+    model = jax.export.deserialize(bytearray(file.read()))
+np.save("logits.npy", model.call({"image": np.load("images.npy")}))
+"""
 
 
 def load(name):
@@ -79,6 +90,43 @@ def write_ilsvrc(folder, real_data, classes=8):
     return folder
 
 
+def write_image_folders(folder, splits):
+    """`splits` has the images and the labels of each."""
+    for split, (images, labels) in splits.items():
+        for number, (image, label) in enumerate(zip(images, labels, strict=True)):
+            Path(folder, split, str(label)).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(Path(folder, split, str(label), f"{number}.png"))
+    return folder
+
+
+def served(file, images):
+    """The outputs of an exported model, in a process without flowtrain."""
+    np.save("images.npy", images)
+    python("-c", SERVER, file)
+    return np.load("logits.npy")
+
+
+def write_resnet(folder):
+    """timm's ResNet-18, 16 times narrower."""
+    rng, weights = np.random.default_rng(0), {"fc.weight": np.zeros((1000, 32))}
+
+    def add(conv, norm, before, after, size):
+        weights[f"{conv}.weight"] = rng.normal(0, before**-0.5 / size, (after, before, size, size))
+        values = {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1}
+        weights.update({f"{norm}.{name}": np.full(after, x) for name, x in values.items()})
+
+    add("conv1", "bn1", 3, 4, 7)
+    for stage, (before, after) in enumerate([(4, 4), (4, 8), (8, 16), (16, 32)], 1):
+        for block, i in itertools.product((f"layer{stage}.0", f"layer{stage}.1"), "12"):
+            is_first = (block[-1], i) == ("0", "1")
+            add(f"{block}.conv{i}", f"{block}.bn{i}", before if is_first else after, after, 3)
+        if stage > 1:
+            add(f"layer{stage}.0.downsample.0", f"layer{stage}.0.downsample.1", before, after, 1)
+    Path(folder).mkdir()
+    save_file({n: np.float32(x) for n, x in weights.items()}, Path(folder, "model.safetensors"))
+    return folder
+
+
 def _write_model(folder, config, shapes, template):
     Path(folder).mkdir()
     rng = np.random.default_rng(0)
@@ -136,6 +184,27 @@ def write_gpt2(folder):
     shapes = {"transformer.wte.weight": (48, 8), "transformer.wpe.weight": (16, 8)}
     for name, shape in layers.items():
         shapes |= {f"transformer.{name}.weight": shape, f"transformer.{name}.bias": shape[-1:]}
+    return _write_model(folder, config, shapes, template=False)
+
+
+def write_llama(folder):
+    config = {
+        "model_type": "llama",
+        "tie_word_embeddings": True,
+        "vocab_size": len(WORDS),
+        "hidden_size": 8,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 10_000,
+    }
+    layer = {"input_layernorm": (8,), "post_attention_layernorm": (8,)}
+    layer |= {f"self_attn.{x}_proj": (4 if x in "kv" else 8, 8) for x in "qkvo"}
+    layer |= {"mlp.gate_proj": (16, 8), "mlp.up_proj": (16, 8), "mlp.down_proj": (8, 16)}
+    shapes = {f"model.layers.0.{name}.weight": shape for name, shape in layer.items()}
+    shapes |= {"model.embed_tokens.weight": (len(WORDS), 8), "model.norm.weight": (8,)}
     return _write_model(folder, config, shapes, template=False)
 
 

@@ -89,11 +89,12 @@ def test_each_glue_task_has_its_own_metrics():
     example = load("glue")
 
     def score(task, logits, labels):
-        inferencer = example.Score("dev", example.TASKS[task])
-        inferencer.reset()
-        for rows in (slice(2), slice(2, None)):
-            inferencer.update(np.array(logits)[rows], {}, {"label": labels[rows]})
-        return {name.removeprefix("dev-"): value for name, value in inferencer.result().items()}
+        stats = {}
+        for inferencer in example.scores("dev", example.TASKS[task]):
+            for rows in (slice(2), slice(2, None)):
+                inferencer.update(np.float32(logits)[rows], {}, {"label": np.array(labels)[rows]})
+            stats |= inferencer.result()
+        return {name.removeprefix("dev-"): value for name, value in stats.items()}
 
     # Three true positives, a false positive, two false negatives and two true negatives.
     guesses = np.eye(2)[[1, 1, 1, 1, 0, 0, 0, 0]], [1, 1, 1, 0, 1, 1, 0, 0]

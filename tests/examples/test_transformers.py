@@ -1,13 +1,17 @@
-"""The examples' networks against transformers', on the real weights: `make test-transformers`."""
+"""The examples' networks against PyTorch's, on the real weights: `make test-transformers`."""
 
+import re
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pytest
+from PIL import Image
 
 from flowtrain import ParamRestore, Predictor
 from tests.examples import support
 from tests.examples.support import load, run
+from tests.helpers import stats_rows
 
 pytestmark = [pytest.mark.transformers, pytest.mark.filterwarnings("default")]
 FIRSTS = ["The dog slept.", "Which book did the girl by the window say she had read?"]
@@ -24,7 +28,7 @@ def transformers():
 
 
 def downloaded(name):
-    files = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.txt"]
+    files = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.txt", "merges.txt"]
     return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
 
 
@@ -68,3 +72,57 @@ def test_gpt2(transformers):
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(FIRSTS[1:], return_tensors="pt")
     predictor = Predictor(example.Model(folder, 0.0), example.pretrained(folder), devices=1)
     assert largest_gap(theirs, predictor, tokens) < 1e-3  # of logits near -100
+
+
+def test_lora_before_training_and_after_export(transformers, capsys):
+    import peft
+    import torch
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    example, folder = load("lora"), downloaded(name)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(FIRSTS[1:], return_tensors="pt")
+    model = example.Model(folder, 4, 0.0)
+    base = Predictor(model, example.pretrained(f"hf://{name}"), devices=1)
+    assert largest_gap(theirs, base, tokens) < 1e-3
+
+    Path("text.txt").write_text(" ".join(FIRSTS + SECONDS) * 10)
+    options = "--steps-per-epoch", 1, "--length", 16, "--held-out", 4, "--log-dir", "run"
+    run(example, "text.txt", *options, "--export", "adapter")
+    out = capsys.readouterr().out
+    assert stats_rows()[-1]["validation_loss"] < float(re.search(r"training: ([\d.]+)", out)[1])
+    assert len(list(Path("run/checkpoints").glob("step-*"))) == 5
+    sizes = {file.stat().st_ino: file.stat().st_size for file in Path("run/checkpoints").rglob("*")}
+    assert sum(sizes.values()) < 1.1 * (folder / "model.safetensors").stat().st_size
+
+    print(out)
+    tuned = Predictor(model, ParamRestore("run"), devices=1)
+    assert largest_gap(theirs, tuned, tokens) > 0.1
+    assert largest_gap(peft.PeftModel.from_pretrained(theirs, "adapter"), tuned, tokens) < 1e-3
+
+
+def test_resnet18_and_its_accuracy(real_data, capsys):
+    import timm
+    import torch
+
+    example, folder = load("transfer"), real_data / "images/imagenet"
+    synsets = timm.data.ImageNetInfo().label_names()
+    Path("synsets.txt").write_text("\n".join(synsets))
+    run(example, folder, "--imagenet", "synsets.txt")
+    ours = int(re.search(r"(\d+) of \d+\n$", capsys.readouterr().out)[1])
+
+    theirs, paths = timm.create_model("resnet18.a1_in1k", pretrained=True), sorted(folder.iterdir())
+    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs))
+    images = torch.stack([prepare(Image.open(path).convert("RGB")) for path in paths])
+    with torch.no_grad():
+        logits = theirs.eval()(images).numpy()
+    right = sum(logits.argmax(-1) == [synsets.index(path.name[:9]) for path in paths])
+
+    weights = ParamRestore("hf://timm/resnet18.a1_in1k", layout="torch")
+    pixels = 255 * (images.permute(0, 2, 3, 1).numpy() * example.STD + example.MEAN)
+    gap = np.abs(
+        Predictor(example.Model(1000), weights, devices=1)({"image": pixels}) - logits
+    ).max()
+    print(f"{ours} of {len(paths)} are right, and in timm {right}. The logits differ by {gap:.2g}.")
+    assert gap < 1e-3
+    assert ours >= right - 3  # the two resize differently
