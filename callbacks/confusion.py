@@ -8,7 +8,7 @@ import numpy as np
 
 from . import pictures
 from .base import Inferencer
-from .labelled import Field, Labelled, class_names, is_float
+from .labelled import Field, Labelled, are_one_hot, class_names, is_float
 
 
 class ConfusionMatrix(Inferencer):
@@ -65,8 +65,9 @@ class ConfusionMatrix(Inferencer):
     def update(self, outputs: Any, values: Mapping[str, Any], batch: Any) -> None:
         data, size = self._data, len(self._names)
         labels, scores = data.arrays(outputs, batch)
-        if labels.shape == scores.shape and labels.shape[-1] == size and is_float(scores):
-            data.refuse_one_hot(labels)
+        label_per_class = labels.shape == scores.shape and labels.shape[-1:] == (size,)
+        if label_per_class and is_float(scores) and are_one_hot(labels):
+            raise data.one_hot_error()
         labels, scores = data.rows(labels, scores)
         width = scores.shape[1] if scores.ndim == 2 else 2 if is_float(scores) else size
         if width != size:

@@ -1,5 +1,6 @@
 """Pairing a model's outputs with a batch's labels, for the metrics that compare the two."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -50,7 +51,7 @@ class Labelled:
 
     def _array(self, argument: str, whole: Any, key: Field) -> Any:
         try:
-            array = np.asarray(key(whole) if callable(key) else datapoints.get_field(whole, key))
+            array = np.asarray(field(whole, key))
         except (KeyError, TypeError) as error:
             error.add_note(
                 f"{self._owner} was looking for its {argument}. Set it with {argument}=."
@@ -68,6 +69,8 @@ class Labelled:
 
         With `keep_columns`, a table of labels and one of outputs stay tables, if none is ignored.
         """
+        if labels.shape[:1] == (1,) and outputs.shape[:1] != (1,):  # `squeeze` took the batch axis
+            outputs = outputs[None]
         shapes = labels.shape, outputs.shape
         labels, outputs = _squeezed(labels), _squeezed(outputs)
         if shapes[0] == shapes[1][:-1] and shapes[1][-1] > 1:
@@ -80,6 +83,8 @@ class Labelled:
             )
         if self._ignore is not None:
             kept = ~np.isin(labels, self._ignore)
+            if np.isnan(self._ignore).any():
+                kept &= ~np.isnan(labels)
             labels, outputs = labels[kept], outputs[kept]
         elif not (keep_columns and labels.ndim == outputs.ndim == 2 and is_float(outputs)):
             labels, outputs = labels.ravel(), outputs.reshape(-1, *outputs.shape[labels.ndim :])
@@ -144,17 +149,32 @@ class Labelled:
                 "they are probabilities, its stats are wrong: pass from_logits=False."
             )
 
-    def refuse_one_hot(self, labels: Any) -> None:
+    def one_hot_error(self) -> ValueError:
         """Each entry of one-hot labels would be scored as a decision of its own."""
-        if labels.ndim > 1 and labels.shape[-1] > 1 and np.allclose(labels.sum(-1), 1):
-            raise ValueError(
-                f"{self._owner} needs each label as a class's number, but they are one-hot. "
-                'Pass label=lambda batch: batch["label"].argmax(-1).'
-            )
+        return ValueError(
+            f"{self._owner} needs each label as a class's number, but they are one-hot. "
+            'Pass label=lambda batch: batch["label"].argmax(-1).'
+        )
+
+
+def are_one_hot(labels: Any) -> bool:
+    return bool(labels.ndim > 1 and labels.shape[-1] > 1 and np.allclose(labels.sum(-1), 1))
+
+
+def field(whole: Any, key: Field) -> Any:
+    return key(whole) if callable(key) else datapoints.get_field(_as_dict(whole, key), key)
+
+
+def _as_dict(whole: Any, key: str | int) -> Any:
+    """A named tuple or a dataclass by its fields' names, if the key is a name."""
+    if isinstance(key, str) and dataclasses.is_dataclass(whole):
+        return {each.name: getattr(whole, each.name) for each in dataclasses.fields(whole)}
+    return whole._asdict() if isinstance(key, str) and hasattr(whole, "_asdict") else whole
 
 
 def main_output(outputs: Any) -> Field | None:
-    """The field of the outputs that holds the logits, or None if that is not plain."""
+    """The field of the outputs that holds the logits, or None if that is not clear."""
+    outputs = _as_dict(outputs, "logits")
     if isinstance(outputs, Mapping):
         return (
             "logits" if "logits" in outputs else next(iter(outputs)) if len(outputs) == 1 else None

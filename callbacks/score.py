@@ -13,7 +13,7 @@ import numpy as np
 from flowtrain._util import checks
 
 from .base import Inferencer
-from .labelled import Field, Labelled, is_float
+from .labelled import Field, Labelled, are_one_hot, is_float
 
 # By scikit-learn's conventions, the names of a function and its second argument declare these.
 _TAKES = {
@@ -21,8 +21,10 @@ _TAKES = {
     "probabilities": ("y_score", "y_prob", "y_proba"),
     "outputs": ("pred_decision",),
 }
-_LOWER = re.compile(r"(loss|error|deviance|brier_score)$")
+_LOWER = re.compile(r"(loss|error|deviance|^brier_score)$")
 _HIGHER = re.compile(r"(score|corrcoef)$")
+# Its metrics for regression have an argument `multioutput`, except these.
+_REGRESSION = re.compile(r"^max_error$|deviance$|tweedie")
 
 
 class Score(Inferencer):
@@ -31,11 +33,10 @@ class Score(Inferencer):
     Args:
         fn: A metric such as `sklearn.metrics.f1_score`. It returns one number.
         name: The stat's name, by default `<prefix>_<fn's name>`.
-        takes: What `fn` gets after the true labels. "labels" are the predicted classes, or in a
-            regression the predicted values. "probabilities" are the softmax or sigmoid of the
-            logits, and of two classes the second's. "outputs" are as the model gave them. By
-            default, an argument called `y_pred` takes labels, and `y_score` or `y_proba`
-            probabilities.
+        takes: What `fn` gets after the true labels. "labels" are the predicted classes.
+            "probabilities" are the softmax or sigmoid of the logits, and of two classes the
+            second's. "outputs" are as the model gave them. By default, an argument called `y_pred`
+            takes labels, or in a regression outputs, and `y_score` or `y_proba` probabilities.
         maximize: True if higher is better. By default it is for a function called `..._score`, and
             lower is for `..._loss` and `..._error`.
         output: The output with the logits: a key, an index or a function of the outputs. By default
@@ -73,7 +74,12 @@ class Score(Inferencer):
         if name is None and not self._fn_name.isidentifier():
             raise ValueError('A lambda has no name to log it under. Give one: Score(fn, "val-f1").')
         self._owner = f"Score({name or self._fn_name})"
-        self._takes = takes or self._declared_input(fn)
+        parameters = [] if takes else list(inspect.signature(fn).parameters)
+        self._takes = takes or self._declared_input(parameters)
+        self._may_be_regression = takes is None and self._takes == "labels"
+        self._is_regression = self._may_be_regression and (
+            "multioutput" in parameters or bool(_REGRESSION.search(self._fn_name))
+        )
         if self._takes not in _TAKES:
             raise ValueError(f"takes cannot be {takes!r}. {checks.choices(takes, _TAKES)}")
         if maximize is None and (_LOWER.search(self._fn_name) or _HIGHER.search(self._fn_name)):
@@ -82,12 +88,11 @@ class Score(Inferencer):
         self._data = Labelled(self._owner, output, label, ignore, from_logits)
         self.reset()
 
-    def _declared_input(self, fn: Callable[..., Any]) -> str:
+    def _declared_input(self, parameters: Sequence[str]) -> str:
         if self._fn_name.endswith(("log_loss", "log_loss_score")):  # it long called them y_pred
             return "probabilities"
-        second = list(inspect.signature(fn).parameters)[1:2]
         for kind, names in _TAKES.items():
-            if second and second[0] in names:
+            if len(parameters) > 1 and parameters[1] in names:
                 return kind
         raise ValueError(
             f"{self._owner} cannot tell what the function expects, and the wrong thing may give a "
@@ -97,31 +102,44 @@ class Score(Inferencer):
 
     def reset(self) -> None:
         self._parts: list[tuple[Any, Any]] = []
-        self._per_class = False
+        self._per_class, self._all_one_hot = False, True
         self._data.reset()
 
     def update(self, outputs: Any, values: Mapping[str, Any], batch: Any) -> None:
-        labels, scores = self._data.rows(*self._data.arrays(outputs, batch), keep_columns=True)
+        labels, scores = self._data.arrays(outputs, batch)
+        self._all_one_hot &= are_one_hot(labels)
+        labels, scores = self._data.rows(labels, scores, keep_columns=True)
         self._per_class = scores.ndim > labels.ndim
         if self._per_class and self._takes != "outputs":  # at once, since logits may be large
             labels, scores = self._data.numbers(labels, scores.shape[1]), self._convert(scores)
         self._parts.append((labels.copy(), scores.copy()))
 
     def _convert(self, scores: Any) -> Any:
-        convert = self._data.predictions if self._takes == "labels" else self._data.probabilities
-        return convert(scores, self._per_class)
+        if self._takes == "labels":
+            return self._data.predictions(scores, self._per_class)
+        found = self._data.probabilities(scores, self._per_class)
+        return 1 - found if found.ndim == 1 and self._fn.keywords.get("pos_label") == 0 else found
 
     def _whole_set(self) -> tuple[Any, Any]:
         parts = self._parts
         if len({labels.shape[1:] for labels, _ in parts}) > 1:  # sequences, and not columns
             parts = [(labels.ravel(), scores.ravel()) for labels, scores in parts]
         labels, scores = (np.concatenate(part) for part in zip(*parts, strict=True))
-        if self._per_class or self._takes == "outputs":
+        if self._per_class or self._takes == "outputs" or self._is_regression:
             return labels, scores.astype(np.float64) if is_float(scores) else scores
-        self._data.refuse_one_hot(labels)
-        if self._takes == "labels" and not np.isin(labels, (0, 1)).all():  # a regression
-            return labels, scores.astype(np.float64) if is_float(scores) else scores
-        return self._data.numbers(labels, 2), self._convert(scores)
+        if self._all_one_hot:
+            raise self._data.one_hot_error()
+        if self._takes == "labels" and not is_float(scores):  # the model has chosen the classes
+            return labels, scores
+        if self._may_be_regression and (labels != np.floor(labels)).any():
+            return labels, scores.astype(np.float64)
+        if not (is_binary := np.isin(labels, (0, 1))).all():
+            raise ValueError(
+                f"{self._owner} got one output for each label, but the label "
+                f"{labels[~is_binary][0].item()} is neither 0 nor 1. For a regression, pass "
+                'takes="outputs". For two classes, number them 0 and 1, with ignore= for padding.'
+            )
+        return labels.astype(np.int64), self._convert(scores)
 
     def result(self) -> Mapping[str, float]:
         prefix = f"{self.runner_prefix}_" if self.runner_prefix else ""

@@ -11,7 +11,7 @@ from flowtrain.dataflow.core import datapoints
 
 from . import pictures
 from .base import Inferencer, Weighted
-from .labelled import Field, class_names, main_output
+from .labelled import Field, class_names, field, main_output
 
 _CHANNELS = 1, 3, 4
 _LONGEST_FIELD = 500
@@ -34,8 +34,9 @@ class WorstExamples(Inferencer):
         value: The value of `loss` to rank by. It needs an entry for each example, or several, as
             for tokens, of which the mean counts.
         image: The batch's field with the images: a key, an index or a function of the batch. By
-            default the first field that has the shape of images. False shows none.
+            default the first field with the shape of images. False shows none.
         classes: The names of the classes, for the label and the prediction.
+        label: The key or index of the batch's field that `classes` names.
         describe: `describe(example)` returns the text for one example of the batch, such as its
             decoded tokens. By default its fields are listed.
 
@@ -58,12 +59,13 @@ class WorstExamples(Inferencer):
         *,
         image: Field | None = None,
         classes: Sequence[str] | None = None,
+        label: str | int = "label",
         describe: Callable[[Any], str] | None = None,
     ) -> None:
         if describe is not None:
             checks.function("describe", describe)
         self._count, self._value = checks.whole_number("count", count), value
-        self._image, self._describe = image, describe
+        self._image, self._label, self._describe = image, label, describe
         self._classes = {} if classes is None else dict(enumerate(class_names(classes)))
         self.reset()
 
@@ -108,8 +110,9 @@ class WorstExamples(Inferencer):
             return None
         if (key := self._image) is None:
             fields = datapoints.fields(batch).items()
-            return next((x for path, x in fields if _are_images(x, "image" in str(path))), None)
-        images = np.asarray(key(batch) if callable(key) else datapoints.get_field(batch, key))
+            found = [x for path, x in fields if _are_images(x, "image" in str(path))]
+            return max(found, key=np.ndim, default=None)  # a mask has no channels
+        images = np.asarray(field(batch, key))
         if not _are_images(images, True):
             raise ValueError(
                 f"WorstExamples needs images of shape (B, H, W), or with 1, 3 or 4 channels, but "
@@ -120,7 +123,7 @@ class WorstExamples(Inferencer):
     def _prediction(self, outputs: Any, i: int, size: int) -> list[str]:
         if (key := main_output(outputs)) is None:
             return []
-        output = key(outputs) if callable(key) else outputs[key]
+        output = field(outputs, key)
         if not isinstance(output, np.ndarray) or output.shape[:1] != (size,) or output.ndim > 2:
             return []
         if output[i].size > 1 and (self._classes or key == "logits"):
@@ -133,8 +136,9 @@ class WorstExamples(Inferencer):
             return [str(self._describe(example))]
         fields = sorted(datapoints.fields(example).items(), key=lambda item: np.size(item[1]))
         return [
-            f"{'/'.join(map(str, path)) or 'input'}: "
-            + (self._class(x) if path == ("label",) and not np.ndim(x) else _shown(x))
+            f"label: {self._class(x)}"
+            if path == (self._label,) and not np.ndim(x)
+            else f"{_field_name(path)}: {_shown(x)}"
             for path, x in fields
             if np.ndim(x) < 2
         ]
@@ -158,6 +162,11 @@ class WorstExamples(Inferencer):
 
 def _rank(loss: float) -> tuple[bool, float]:
     return (False, 0.0) if math.isnan(loss) else (True, -loss)
+
+
+def _field_name(path: Sequence[str | int]) -> str:
+    name = "/".join(map(str, path)) or "input"
+    return f"field {name}" if name.isdigit() else name
 
 
 def _are_images(array: Any, is_named: bool) -> bool:

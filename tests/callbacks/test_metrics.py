@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import namedtuple
 from functools import partial
 from pathlib import Path
 
@@ -73,6 +74,10 @@ def warnings():
         (metrics.brier_score_loss, {}, LOGIT, YES, special.expit(WIDE[:, 0])),
         (metrics.mean_squared_error, {}, LOGITS[:, :1], LABELS, WIDE[:, 0]),
         (metrics.r2_score, {}, LOGITS, WIDE[::-1], WIDE),
+        (metrics.mean_squared_error, {}, LOGIT, YES, WIDE[:, 0]),
+        (metrics.max_error, {}, LOGIT, YES, WIDE[:, 0]),
+        (metrics.r2_score, {}, LOGITS, special.softmax(WIDE, -1), WIDE),
+        (metrics.average_precision_score, {"pos_label": 0}, LOGIT, YES, -WIDE[:, 0]),
     ],
 )
 def test_a_score_gets_what_its_function_expects(fn, options, outputs, labels, given):
@@ -93,6 +98,36 @@ def test_padding_partials_correlations_and_bfloat16():
     assert scored(score, logits.reshape(10, 5, 4), labels.reshape(10, 5)) == {"f1_score": expected}
     found = scored(Score(stats.spearmanr, "rho", takes="outputs"), LOGIT, WIDE[:, 1])
     assert found == {"rho": pytest.approx(stats.spearmanr(LOGIT, WIDE[:, 1]).statistic)}
+
+
+def test_a_users_function_is_not_given_logits_in_place_of_classes():
+    def agreement(y_true, y_pred):
+        return np.mean(y_true == y_pred)
+
+    assert scored(Score(agreement), LOGIT, YES) == {"agreement": np.mean((LOGIT > 0) == YES)}
+    assert scored(Score(agreement), LOGIT, LOGIT) == {"agreement": 1}  # a regression
+    for labels in (2 * YES - 1, np.where(LABELS == 3, -100, YES)):
+        with pytest.raises(ValueError, match="neither 0 nor 1"):
+            scored(Score(agreement), LOGIT, labels)
+    with pytest.raises(ValueError, match="one-hot"):
+        scored(Score(agreement), LOGITS.reshape(10, 5, 4), np.eye(4)[LABELS].reshape(10, 5, 4))
+
+
+def test_a_share_of_the_brier_score_explained_should_rise():
+    def d2_brier_score(y_true, y_proba):
+        return 0
+
+    scored(score := Score(d2_brier_score), LOGIT, YES)
+    assert score.higher_is_better == {"validation_d2_brier_score": True}
+
+
+def test_missing_targets_named_outputs_and_a_squeezed_last_example():
+    Outputs = namedtuple("Outputs", "features logits")
+    score, targets = Score(metrics.r2_score, ignore=np.nan), np.where(YES, WIDE[:, 1], np.nan)
+    score.update(Outputs(LOGITS[1:], LOGIT[1:]), {}, {"label": targets[1:]})
+    score.update(Outputs(LOGITS[0], LOGIT[0]), {}, {"label": targets[:1]})
+    expected = metrics.r2_score(WIDE[YES == 1, 1], WIDE[YES == 1, 0])
+    assert score.result() == {"validation_r2_score": pytest.approx(expected)}
 
 
 def test_probabilities_are_declared_or_warned_of(caplog, capsys):
@@ -219,6 +254,14 @@ def test_images_are_found_by_their_shape(shape):
     np.testing.assert_array_equal(worst.examples[0].image, images[1])
     shown = worst.figure().axes[0].images[0].get_array()
     assert (shown.shape[:2], shown.min(), shown.max()) == ((8, 8), 0, 1)
+
+
+def test_a_tuples_label_is_named_and_a_mask_is_not_the_image():
+    worst, images = WorstExamples(1, classes=["cat", "dog"], label=2), RNG.random((2, 8, 8, 3))
+    batch = np.zeros((2, 8, 8), np.uint8), images, np.arange(2), np.array([7, 8])
+    worst.update(None, {"loss": np.arange(2)}, batch)
+    assert worst.examples[0].text == "example 1, loss 1\nlabel: dog\nfield 3: 8"
+    np.testing.assert_array_equal(worst.examples[0].image, images[1])
 
 
 class Rising(Inferencer):
