@@ -78,7 +78,7 @@ class ClassificationError(ScalarStats):
 class SavePredictions(Inferencer):
     """Writes each validation's outputs to `<log_dir>/predictions/<prefix>-step-<step>.npz`.
 
-    Under `trainer.evaluate(weights=...)`, the name is `<prefix>-restored-step-<step>.npz`.
+    Under `trainer.evaluate`, `pass_name` takes the prefix's place, so the run's own files are kept.
 
     Args:
         outputs: The names of the outputs of `forward` to write. By default, all of them.
@@ -111,8 +111,7 @@ class SavePredictions(Inferencer):
             np.savez(file, **arrays)
             folder = self.trainer.log_dir / PREDICTIONS
             folder.mkdir(parents=True, exist_ok=True)
-            prefix = self.runner_prefix + ("" if self.on_live_weights else "-restored")
-            name = f"{file_name(prefix)}-step-{self.trainer.global_step}.npz"
+            name = f"{file_name(self.pass_name)}-step-{self.trainer.global_step}.npz"
             durable.write(folder / name, file.getvalue())
         self.reset()
         return {}

@@ -1,12 +1,11 @@
 """Running a validation set through the model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Self
 
 from flowtrain.dataflow.reader import check_ends
 
 from .base import Callback, Inferencer
-from .watching import stat_names
 
 
 class InferenceRunner(Callback):
@@ -39,47 +38,56 @@ class InferenceRunner(Callback):
     ) -> None:
         check_ends(ds)
         self.state_key = f"{self.state_key}({prefix})" if prefix else self.state_key
-        self._ds, self._inferencers = ds, inferencers
-        self._options: dict[str, Any] = {"prefix": prefix, "fn": fn, "averaged": averaged}
+        self._ds = ds
+        self._inferencers = [*inferencers] if isinstance(inferencers, Sequence) else [inferencers]
+        self._pass_options: dict[str, Any] = {"prefix": prefix, "fn": fn, "averaged": averaged}
         self._tried_by: object = None
-        self._names: list[str] = []  # as the inferencers give them
-        self._shared: set[str] = set()  # those that another runner has too
+        self._stat_names: list[str] = []  # as the inferencers give them
+        self._shared_stats: set[str] = set()  # those that another runner has too
 
     def on_setup(self) -> None:
         if self._tried_by is not self.trainer:
-            listed = self._listed()
-            tried = self._evaluate(trial=True)
-            declared = [name for one in listed if one.provides for name in stat_names(one.provides)]
-            self._names, self._tried_by = list(dict.fromkeys([*tried, *declared])), self.trainer
-        self.provides, self._shared = self._names, set()
+            tried = self._run_pass(trial=True)
+            declared = _declared(self._inferencers, "provides")
+            self._stat_names, self._tried_by = (
+                list(dict.fromkeys([*tried, *declared])),
+                self.trainer,
+            )
+        self.provides, self._shared_stats = self._stat_names, set()
         for other in _runners(self.trainer.config.callbacks):
             self._share_names(other)
 
     def _share_names(self, other: Self) -> None:
         """Of two runners, the one that is set up later finds the names that both must prefix."""
         if other is not self and other._tried_by is self.trainer:
-            both = set(self._names) & set(other._names)
-            self._shared |= both
-            other._shared |= both
-            self.provides = list(map(self._logged_as, self._names))
-            other.provides = list(map(other._logged_as, other._names))
+            both = set(self._stat_names) & set(other._stat_names)
+            self._shared_stats |= both
+            other._shared_stats |= both
+            self.provides = list(map(self._logged_as, self._stat_names))
+            other.provides = list(map(other._logged_as, other._stat_names))
 
     def _logged_as(self, name: str) -> str:
-        prefix = self._options["prefix"]
-        return f"{prefix}_{name}" if prefix and name in self._shared else name
+        prefix = self._pass_options["prefix"]
+        return f"{prefix}_{name}" if prefix and name in self._shared_stats else name
 
     def trigger(self) -> None:
-        stats = self._evaluate(trial=False)
-        quiet = {name for one in self._listed() for name in one.quiet_stats}
+        stats = self._run_pass(trial=False)
+        quiet = set(_declared(self._inferencers, "quiet_stats"))
         for name, value in stats.items():
             self.trainer.monitors.put_scalar(self._logged_as(name), value, quiet=name in quiet)
 
-    def _listed(self) -> Sequence[Inferencer]:
-        given = self._inferencers
-        return given if isinstance(given, Sequence) else [given]
+    def _run_pass(self, trial: bool) -> dict[str, float]:
+        return self.trainer.evaluate(self._ds, self._inferencers, trial=trial, **self._pass_options)
 
-    def _evaluate(self, trial: bool) -> dict[str, float]:
-        return self.trainer.evaluate(self._ds, self._inferencers, trial=trial, **self._options)
+
+def _declared(inferencers: Sequence[Inferencer], attribute: str) -> Iterator[str]:
+    """The stats that an attribute names. A class may use the attribute for something else."""
+    for inferencer in inferencers:
+        names = getattr(inferencer, attribute, None)
+        if isinstance(names, str):
+            yield names
+        elif isinstance(names, Collection):
+            yield from (name for name in names if isinstance(name, str))
 
 
 def _runners(callbacks: Sequence[Callback]) -> Iterator[InferenceRunner]:

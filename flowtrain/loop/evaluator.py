@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
+import numpy as np
+
 from .._util.checks import choices
 from .._util.classes import describes
 from ..dataflow.core.node import WHOLE
@@ -191,8 +193,9 @@ def check_inferencers(given: Any) -> list[Inferencer]:
 def declared_directions(inferencers: Sequence[Inferencer]) -> dict[str, bool]:
     """For each stat that an inferencer has declared it for, whether higher is better."""
     # A class may have an attribute of this name for a purpose of its own.
-    declared = [one.higher_is_better for one in inferencers]
-    return {n: bool(x) for each in declared if isinstance(each, Mapping) for n, x in each.items()}
+    declared = [getattr(one, "higher_is_better", None) for one in inferencers]
+    pairs = [pair for each in declared if isinstance(each, Mapping) for pair in each.items()]
+    return {name: bool(higher) for name, higher in pairs if isinstance(higher, bool | np.bool_)}
 
 
 def _merged_results(inferencers: Sequence[Inferencer]) -> dict[str, float]:

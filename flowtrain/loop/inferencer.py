@@ -1,29 +1,60 @@
 """The protocol for turning a validation pass into stats."""
 
-from collections.abc import Collection, Mapping, Sequence
-from types import MappingProxyType
-from typing import Any
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, Generic, TypeVar
 
 from ..model.state import Batch, Tree
 from .handle import TrainerHandle
+
+T = TypeVar("T")
+_OUTSIDE_A_PASS = {"runner_prefix": "validation", "in_trial": False, "pass_name": "validation"}
+_current_pass: ContextVar[Mapping[str, Any]] = ContextVar("current_pass")
+
+
+@contextlib.contextmanager
+def during_pass(**attributes: Any) -> Iterator[None]:
+    """Gives every inferencer these attributes, including one that another inferencer wraps."""
+    token = _current_pass.set(attributes)
+    try:
+        yield
+    finally:
+        _current_pass.reset(token)
+
+
+class _PassAttribute(Generic[T]):
+    """Read from the current pass. Unlike a property, it yields to a subclass's own attribute."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type) -> T:
+        attributes = _current_pass.get(_OUTSIDE_A_PASS)
+        if instance is None or self._name not in attributes:
+            raise AttributeError(f"An inferencer has its {self._name} only during a pass.")
+        value: T = attributes[self._name]
+        return value
 
 
 class Inferencer:
     """Computes stats from a validation pass. It sees each batch once, in NumPy and unpadded.
 
     Attributes:
-        trainer: The trainer. Log a picture or a text with `self.trainer.monitors`.
+        trainer: The trainer, during a pass. Log a picture or a text with `self.trainer.monitors`.
         runner_prefix: The `prefix` of the runner that is using it.
         in_trial: True during the trial before step 1. Nothing is logged then, and
             no file should be written.
-        on_live_weights: False while `trainer.evaluate` scores the `weights` that it was given.
-        provides: Stats that `result` may leave out on the first batch, such as a rare class's.
-            Name them here if a callback reads them.
+        pass_name: For the names of files, so that `trainer.evaluate` does not replace the run's.
+            It is the prefix, with "-restored" for other weights. A script's own data under the
+            default prefix gives "validation-other".
+        provides: Optional. Stats that `result` may leave out on the first batch, such as a rare
+            class's. Name them here if a callback reads them.
         reads_outputs: Set it to False, in the class that defines `update`, if that reads only
             `values`. The outputs then stay on the devices.
-        higher_is_better: By a stat's name, True if it should rise and False if it should fall.
-            It is read after `result`.
-        quiet_stats: The stats to keep off the console and out of `flowtrain status`.
+        higher_is_better: Optional. By a stat's name, True if it should rise and False if it should
+            fall. It is read after `result`.
+        quiet_stats: Optional. The stats to keep off the console and out of `flowtrain status`.
 
     Examples:
         >>> import numpy as np
@@ -45,14 +76,15 @@ class Inferencer:
         {'accuracy': 0.5}
     """
 
-    trainer: TrainerHandle
-    runner_prefix: str = "validation"
-    in_trial: bool = False
-    on_live_weights: bool = True
-    provides: Sequence[str] = ()
+    trainer = _PassAttribute[TrainerHandle]()
+    runner_prefix = _PassAttribute[str]()
+    in_trial = _PassAttribute[bool]()
+    pass_name = _PassAttribute[str]()
     reads_outputs: bool = True
-    higher_is_better: Mapping[str, bool] = MappingProxyType({})
-    quiet_stats: Collection[str] = ()
+    # These have no values here, which a dataclass would take for its own fields' defaults.
+    provides: Sequence[str]
+    higher_is_better: Mapping[str, bool]
+    quiet_stats: Collection[str]
 
     def reset(self) -> None:
         """Runs before each pass."""

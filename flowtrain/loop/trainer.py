@@ -24,7 +24,7 @@ from .callback import Callback
 from .evaluator import check_inferencers, declared_directions
 from .events import Event
 from .handle import TrainerHandle
-from .inferencer import Inferencer
+from .inferencer import Inferencer, during_pass
 from .run import Run
 
 _MAY_CHANGE = ("max_epoch", "max_steps")
@@ -135,7 +135,7 @@ class Trainer(TrainerHandle):
             ds: Batches, of which pass 0 is used.
             inferencers: They compute the stats.
             weights: Weights to score in place of the live ones. They are not kept. Their own
-                `averaged` applies, and `ctx.step` stays the live step.
+                `averaged` applies, and `ctx.step` and `ctx.frozen` stay as they are.
             fn: `fn(net, batch, ctx)` replaces the model's `forward`.
             averaged: Uses the evaluation weights, such as the moving average. If False, uses the
                 trained weights themselves.
@@ -143,10 +143,10 @@ class Trainer(TrainerHandle):
             trial: Runs only the first batch, to find mistakes and learn the stats' names. If a stat
                 is undefined on so little, it runs them all.
         """
-        if ds is None and (inferencers, fn, averaged) != (None, None, True):
+        if ds is None and (inferencers, fn, averaged, prefix) != (None, None, True, "validation"):
             raise TypeError("Give evaluate a dataflow too: evaluate(ds, inferencers, ...).")
         with contextlib.ExitStack() as ending:
-            if not self._is_set_up:  # it is when a callback is the caller
+            if from_script := not self._is_set_up:  # and not from a callback
                 self._check_config()
                 start = self._set_up(ending).start
                 if not (self._has_begun or weights or start.checkpoint or start.uses_init):
@@ -161,9 +161,11 @@ class Trainer(TrainerHandle):
             if ds is None:
                 return run.run_evaluators(lambda callback: True)
             listed = check_inferencers(inferencers)
-            for inferencer in listed:
-                vars(inferencer).update(trainer=self, runner_prefix=prefix, in_trial=trial)
-                vars(inferencer).update(on_live_weights=self._on_live_weights)
+            name = "validation-other" if from_script and prefix == "validation" else prefix
+            name = name if self._on_live_weights else f"{name}-restored"
+            ending.enter_context(
+                during_pass(trainer=self, runner_prefix=prefix, in_trial=trial, pass_name=name)
+            )
             run.stats.flush()  # a NaN ends the run before a long validation, not after it
             with run.stats.capturing() if trial else contextlib.nullcontext():
                 state = run.learner.inference_state(averaged)

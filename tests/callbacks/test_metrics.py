@@ -1,5 +1,6 @@
 """Score, ConfusionMatrix and WorstExamples, against scikit-learn and NumPy."""
 
+import dataclasses
 import json
 import math
 from collections import namedtuple
@@ -226,6 +227,10 @@ def test_scoring_other_weights_keeps_the_runs_own_predictions():
     run.evaluate(weights=ParamRestore(weights))
     expected = metrics.confusion_matrix(data["label"], (data["x"] @ weights["w"]).argmax(-1))
     np.testing.assert_array_equal(matrix.counts, expected)
+    run.evaluate(flow(8, 8), SavePredictions())
+    assert Path("run/predictions/validation-other-step-4.npz").exists()
+    with pytest.raises(TypeError, match="dataflow too"):
+        run.evaluate(prefix="test")
     for name, params in [("validation", run.params), ("validation-restored", weights)]:
         with np.load(f"run/predictions/{name}-step-4.npz") as saved:
             np.testing.assert_allclose(saved["logits"], data["x"] @ params["w"], atol=1e-5)
@@ -292,3 +297,32 @@ def test_a_declared_direction_holds_under_a_prefix_and_against_a_saver():
     assert "dev_loss_margin is better when it is higher" in saver
     assert "Use MaxSaver" in saver
     assert "Pass reverse=True" in setter
+
+
+@dataclasses.dataclass
+class Wrapper(Inferencer):
+    """Its fields have the names of an inferencer's own attributes, for other purposes."""
+
+    higher_is_better: bool
+    trainer: str
+    provides: int
+    quiet_stats: bool
+    inner: Inferencer
+
+    def reset(self):
+        self.inner.reset()
+
+    def update(self, *results):
+        self.inner.update(*results)
+
+    def result(self):
+        return self.inner.result()
+
+
+def test_an_inferencer_keeps_its_own_attributes_and_may_wrap_another():
+    wrapper = Wrapper(True, "probe", 3, True, Score(metrics.accuracy_score))
+    before, listed = dict(vars(wrapper)), [wrapper]
+    runner = InferenceRunner(flow(8, 8), listed, "dev")
+    listed.append(ConfusionMatrix(3))  # as for a second runner
+    assert list(trained(runner, max_epoch=1).evaluate()) == ["dev_accuracy_score"]
+    assert vars(wrapper) == before
