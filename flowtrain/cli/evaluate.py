@@ -39,7 +39,7 @@ def evaluate(run: Path, output: Path | None, watch: bool, command: Sequence[str]
             f"{run} holds no checkpoint. Expected the folder of a run that has a ModelSaver."
         )
     found = replay.command_for(folder, command)
-    replay.until_train(found, folder, partial(_score_all, folder, results, watch))
+    replay.until_train(found, folder, results, partial(_score_all, folder, results, watch))
 
 
 def _state(run: Path) -> str | None:
@@ -102,7 +102,7 @@ def _score_all(run: Path, folder: Path, watch: bool, trainer: Trainer) -> int:
         for row in results.rows():
             _show(f"{row['checkpoint']} (scored before)", row["stats"])
         while True:
-            is_last_look = not watch or _state(run) not in ("alive", None)
+            is_last_round = not watch or _state(run) not in ("alive", None)
             for checkpoint in _checkpoints(run):
                 if checkpoint.path in skipped:
                     continue
@@ -111,7 +111,7 @@ def _score_all(run: Path, folder: Path, watch: bool, trainer: Trainer) -> int:
                 except DamagedCheckpoint as error:
                     print(printable(f"{error} It is skipped."), flush=True)
                     skipped.add(checkpoint.path)
-            if is_last_look:
+            if is_last_round:
                 break
             time.sleep(_POLL_SECONDS)
     if results.rows():
@@ -131,7 +131,7 @@ def _score(checkpoint: Checkpoint, run: Path, scorer: Scorer, results: _Results)
         if checkpoint.path.exists():
             error.add_note("flowtrain eval needs the script and settings that the run had.")
             raise
-    if not checkpoint.path.exists():  # even a read that ended well may have missed a part
+    if not checkpoint.path.exists():  # a read that succeeded may still have missed a part
         print(printable(f"{name} was removed before it could be read."), flush=True)
         return
     stats = scorer.score()

@@ -6,14 +6,14 @@ import runpy
 import shlex
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
-from unittest import mock
 
 from .._util.text import printable
 from ..loop.trainer import Trainer
 from ..rundir import launch as record
+from ..rundir.status import STATUS
 from . import launch
 
 
@@ -23,10 +23,11 @@ class Refusal(Exception):
 
 def command_for(run: Path, given: Sequence[str]) -> record.Launch:
     """The command that was given by hand, or else the one that the run recorded."""
+    found = record.read(run)
     if given:
-        return record.Launch(list(given), os.getcwd(), is_first=True)
+        return record.Launch(list(given), os.getcwd(), found is None or found.is_first)
     by_hand = f"flowtrain eval {shlex.quote(str(run))} --"
-    if (found := record.read(run)) is None:
+    if found is None:
         raise Refusal(
             f"{run} has no record of a script that trained it. Name the script and its settings: "
             f"{by_hand} python train.py --width 64, or {by_hand} flowtrain run train.py --width 64"
@@ -42,21 +43,19 @@ def command_for(run: Path, given: Sequence[str]) -> record.Launch:
     return found
 
 
-def until_train(command: record.Launch, run: Path, then: Callable[[Trainer], int]) -> NoReturn:
+def until_train(
+    command: record.Launch, run: Path, output: Path, then: Callable[[Trainer], int]
+) -> NoReturn:
     """Runs the script with `then` in place of its `train()`, and exits with that one's status.
 
-    The process ends there and then. An exception would run the script's `finally` and `except`
+    The process ends at once. An exception would run the script's `finally` and `except`
     clauses and its exit handlers, which expect a trained model.
     """
 
     def instead(trainer: Trainer) -> NoReturn:
         status = 1
         try:
-            if not command.is_first and trainer.log_dir.resolve() != run:
-                raise Refusal(
-                    f"The script trains {trainer.log_dir} first, and nothing after a train() is "
-                    "run again. Have it go straight to the run in os.environ['FLOWTRAIN_EVAL']."
-                )
+            _check_same_run(trainer.log_dir.resolve(), run, command.is_first)
             status = then(trainer)
         except Refusal as error:
             print(f"flowtrain eval: {printable(str(error))}", file=sys.stderr)
@@ -69,25 +68,62 @@ def until_train(command: record.Launch, run: Path, then: Callable[[Trainer], int
                 stream.flush()
         os._exit(status)
 
-    def keep_the_run(event: str, arguments: tuple[Any, ...]) -> None:
-        """Many scripts clear their log_dir before they train."""
-        if event == "shutil.rmtree" and Trainer.train is instead:
-            path = Path(os.fsdecode(arguments[0])).resolve()
-            if path in (run, run / "checkpoints", *run.parents):
-                raise Refusal(
-                    f"The script was about to delete {path}. Have it skip that when "
-                    "FLOWTRAIN_EVAL is in os.environ, or use resume=False in its place."
-                )
-
     print(f"Building the model and its validation with: {printable(shlex.join(command.command))}")
-    sys.addaudithook(keep_the_run)
-    with (
-        contextlib.chdir(command.cwd),
-        mock.patch.dict(os.environ, FLOWTRAIN_EVAL=str(run)),
-        mock.patch.object(Trainer, "train", instead),
-    ):
+    with contextlib.chdir(command.cwd), record.replaying(run, instead), _protecting(run, output):
         _execute(command.command)
     raise Refusal("The script ended without calling train(), so there is no validation to run.")
+
+
+def _check_same_run(log_dir: Path, run: Path, is_first: bool) -> None:
+    """Another fold's validation data would give wrong scores, and no error."""
+    if log_dir != run and not is_first:
+        raise Refusal(
+            f"The script trains {log_dir} first, and nothing after a train() is run again. Have it "
+            f"go straight to the run in os.environ[{record.EVAL_VARIABLE!r}]."
+        )
+    if log_dir != run and (log_dir / STATUS).exists():
+        warning = (
+            f"WARNING: This command trains the run in {log_dir}. Unless {run} is a copy of that, "
+            "it is being scored with another run's settings and validation data."
+        )
+        print(printable(warning), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _protecting(run: Path, output: Path) -> Iterator[None]:
+    """Refuses to delete or overwrite the run's files, as scripts do with their log_dir and logs."""
+    is_active = True
+
+    def check(event: str, arguments: tuple[Any, ...]) -> None:
+        for name in _destroyed(event, arguments) if is_active else ():
+            path = Path(os.fsdecode(name)).resolve()
+            is_inside = path.is_relative_to(run) and "__pycache__" not in path.parts
+            is_output = path.is_relative_to(output) and not run.is_relative_to(output)
+            if path in run.parents or (is_inside and not is_output and path.exists()):
+                raise Refusal(
+                    f"The script was about to delete or overwrite {path}. Have it skip that when "
+                    f"{record.EVAL_VARIABLE} is in os.environ."
+                )
+
+    sys.addaudithook(check)  # which cannot be removed
+    try:
+        yield
+    finally:
+        is_active = False
+
+
+def _destroyed(event: str, arguments: tuple[Any, ...]) -> list[Any]:
+    """The paths whose contents an audited call would lose. -1 stands for no `dir_fd`."""
+    match event, arguments:
+        case "open", (path, _, flags) if flags & os.O_TRUNC and not isinstance(path, int):
+            return [path]
+        case ("shutil.rmtree", (path, _)) | ("os.remove", (path, -1)):
+            paths = [path]
+        case "os.rename", (source, target, -1, -1):
+            paths = [source, target]
+        case _:
+            return []
+    return [path for path in paths if not os.path.islink(path)]  # such as a link to the latest run
 
 
 def _execute(command: list[str]) -> None:

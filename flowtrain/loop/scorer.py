@@ -1,6 +1,5 @@
 """Running a config's validation on checkpoints, with no training."""
 
-import copy
 import dataclasses
 import gc
 from pathlib import Path
@@ -20,38 +19,32 @@ class Scorer:
     """Loads checkpoints as a resume does, so that validation sees the step and state that it saw.
 
     Args:
-        trainer: The script's trainer, whose config and devices are used.
+        trainer: The script's trainer. It gets each checkpoint, since an inferencer may refer to it.
         folder: It takes the place of `log_dir`, for what the inferencers write.
     """
 
     def __init__(self, trainer: Trainer, folder: Path) -> None:
-        self._script, self._folder = trainer, folder
-        self._trainer: Trainer | None = None
+        self._trainer, self._folder = trainer, folder
+        self._is_built = False
 
     def load(self, checkpoint: Checkpoint) -> None:
         """The model is built and compiled once, and again only after a load has failed."""
-        is_whole = format4.RUN in checkpoint.contents
-        trainer, self._trainer = self._trainer, None
-        if trainer is None:
-            trainer = self._build((SaverRestore if is_whole else ParamRestore)(checkpoint.path))
-        elif is_whole:
-            snapshot.Restored(trainer._run, checkpoint, is_rollback=False)
-        vars(trainer._run.learner).pop("evaluation_params", None)
+        trainer, is_whole = self._trainer, format4.RUN in checkpoint.contents
+        was_built, self._is_built = self._is_built, False
+        if not was_built:
+            init = (SaverRestore if is_whole else ParamRestore)(checkpoint.path)
+            changes = {"log_dir": self._folder, "session_init": init, "resume": False}
+            trainer._start_with_config(dataclasses.replace(trainer.config, **changes))
+            gc.collect()  # frees the earlier model's memory
+        vars(trainer._run.learner).pop("evaluation_params", None)  # which `_load_weights` replaces
         if not is_whole:
             _load_weights(trainer._run, checkpoint)
-        self._trainer = trainer
-
-    def _build(self, init: SaverRestore | ParamRestore) -> Trainer:
-        gc.collect()  # frees the devices of an earlier one
-        script, trainer = self._script, copy.copy(self._script)
-        changes = {"log_dir": self._folder, "session_init": init, "resume": False}
-        config = dataclasses.replace(script.config, **changes)
-        Trainer.__init__(trainer, config, script._layout, script._check)
-        return trainer
+        elif was_built:
+            snapshot.Restored(trainer._run, checkpoint, is_rollback=False)
+        self._is_built = True
 
     def score(self) -> dict[str, float]:
-        """Validates what was loaded. No callback but the validation is set up or hears anything."""
-        assert self._trainer is not None
+        """Validates what was loaded. No other callback is set up or gets any event."""
         hooks = self._trainer._run.hooks
         everyone = hooks.callbacks
         hooks.callbacks = {key: one for key, one in everyone.items() if one.answers_eval}
@@ -62,14 +55,14 @@ class Scorer:
 
     @property
     def has_validation(self) -> bool:
-        listed = [*self._script.config.callbacks, *self._script.config.default_callbacks]
+        listed = [*self._trainer.config.callbacks, *self._trainer.config.default_callbacks]
         for callback in listed:
             listed += [callback.wrapped_callback] if callback.wrapped_callback else []
         return any(callback.answers_eval for callback in listed)
 
     @property
     def epoch(self) -> int:
-        return self._trainer.epoch_num if self._trainer else 0
+        return self._trainer.epoch_num
 
 
 def _load_weights(run: Run, checkpoint: Checkpoint) -> None:
@@ -77,6 +70,11 @@ def _load_weights(run: Run, checkpoint: Checkpoint) -> None:
     learner, progress = run.learner, run.progress
     if missing := sorted(named(learner.state.params).keys() - checkpoint.specs("params").keys()):
         raise ValueError(f"The model has changed: {checkpoint.path} lacks {some(missing)}.")
+    if checkpoint.contents["format"] >= 4:  # before it, nothing could be unfrozen
+        # Those in the frozen folder were frozen then, as were any that a `train_step` writes to.
+        specs, written = checkpoint.specs("params"), learner.frozen - learner.constant
+        apart = {name for name, spec in specs.items() if spec.get("under") == format4.FROZEN}
+        learner.set_frozen(learner.frozen_at_first & (apart | written))
     load_state(checkpoint, learner)
     progress.step = checkpoint.contents["step"]
     progress.epoch = -(-progress.step // progress.steps_per_epoch)

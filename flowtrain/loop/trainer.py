@@ -34,7 +34,11 @@ class Trainer(TrainerHandle):
     """Runs a config on a layout of devices. The config is read when the trainer is first used."""
 
     def __init__(self, config: Any, layout: Layout, check: Callable[[Any], None]) -> None:
-        self.config, self._layout, self._check = config, layout, check
+        self._layout, self._check = layout, check
+        self._start_with_config(config)
+
+    def _start_with_config(self, config: Any) -> None:
+        self.config = config
         self._actions, self._log = Actions(), log.FileLog()
         self._signals = Signals(lambda number: self._actions.put("signal", number=number))
         self._assembled: Run | None = None
@@ -52,6 +56,7 @@ class Trainer(TrainerHandle):
         To go on after it has returned, raise the config's `max_epoch` or `max_steps` and call it
         again.
         """
+        launch.divert_if_replaying(self)
         if self._training or self._broken or self._signals.aborted:
             raise RuntimeError(
                 "This trainer is training, or failed or was aborted while it did. Make a new "

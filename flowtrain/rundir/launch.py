@@ -1,18 +1,19 @@
-"""launch.json: the command that started a run, without anything that might be a secret."""
+"""How a run was launched: launch.json, which has no secret, and a replay by `flowtrain eval`."""
 
 import contextlib
 import json
 import os
 import re
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._util import durable
 
 LAUNCH = "launch.json"
 WITHHELD = "<withheld>"
+EVAL_VARIABLE = "FLOWTRAIN_EVAL"
 _FLAG = re.compile(r"-[A-Za-z]|--([A-Za-z][\w.+-]*)?")
 _SETTING = re.compile(r"(-{0,2}[A-Za-z][\w.+-]*=)(?!=|$)(.*)", re.DOTALL)
 _PLAIN = re.compile(r"[-+]?(\d{1,9}(\.\d*)?|\.\d+)(e[-+]?\d{1,3})?|true|false|none|null", re.I)
@@ -33,11 +34,21 @@ class Launch(NamedTuple):
     is_first: bool
 
 
+def _working_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return ""
+
+
 class _Process:
     """What is known of this process's launch."""
 
     declared: tuple[list[str], Sequence[str], str, Collection[str]] | None = None
     first_folder: Path | None = None
+    cwd = _working_directory()  # at import, since the script may change it before it trains
+    replaying_pid: int | None = None
+    instead_of_train: Callable[[Any], None] | None = None
 
 
 @contextlib.contextmanager
@@ -53,6 +64,30 @@ def declared(
         _Process.declared = None
 
 
+@contextlib.contextmanager
+def replaying(run: Path, instead_of_train: Callable[[Any], None]) -> Iterator[None]:
+    """For `flowtrain eval`: the first `train` calls this function with its trainer."""
+    _Process.replaying_pid, _Process.instead_of_train = os.getpid(), instead_of_train
+    os.environ[EVAL_VARIABLE] = str(run)
+    try:
+        yield
+    finally:
+        _Process.replaying_pid = _Process.instead_of_train = None
+        os.environ.pop(EVAL_VARIABLE, None)
+
+
+def divert_if_replaying(trainer: Any) -> None:
+    """Call it first in `train`. Under `flowtrain eval`, the script's call does not return."""
+    if EVAL_VARIABLE in os.environ and _Process.replaying_pid != os.getpid():
+        raise RuntimeError(
+            "Under flowtrain eval, a process that the script has started must not train. When "
+            f"{EVAL_VARIABLE} is in os.environ, call train() in the script's own process."
+        )
+    instead, _Process.instead_of_train = _Process.instead_of_train, None
+    if instead is not None:
+        instead(trainer)
+
+
 def note_folder(folder: Path) -> None:
     """Call it at each `train`, even of a run that is finished."""
     _Process.first_folder = _Process.first_folder or folder
@@ -60,7 +95,7 @@ def note_folder(folder: Path) -> None:
 
 def record(folder: Path) -> None:
     program, arguments, cwd, texts = _Process.declared or (*_of_python(), ())
-    command = [*program, *_without_secrets(arguments, texts)]
+    command = [*program, *_without_secrets(arguments, texts, cwd)]
     launch = Launch(command, cwd, _Process.first_folder == folder)
     durable.write(folder / LAUNCH, json.dumps(launch._asdict(), indent=1).encode(), sync=False)
 
@@ -77,21 +112,22 @@ def read(folder: Path) -> Launch | None:
 def _of_python() -> tuple[list[str], Sequence[str], str]:
     main = sys.modules.get("__main__")
     spec, file = getattr(main, "__spec__", None), getattr(main, "__file__", None) or ""
-    if not os.path.isfile(file):
+    if not (os.path.isfile(file) and _Process.cwd):
         return [], [], ""
     target = ["-m", spec.name] if spec and spec.name != "__main__" else [file]
-    try:
-        return ["python", *target], sys.argv[1:], os.getcwd()
-    except FileNotFoundError:  # the working directory is gone
-        return [], [], ""
+    # The script may have taken its arguments out of sys.argv as it parsed them.
+    for place, word in enumerate(sys.orig_argv[1:], 2):
+        if target[-1] in (word, f"{word}.__main__") or Path(_Process.cwd, word) == Path(file):
+            return ["python", *target], sys.orig_argv[place:], _Process.cwd
+    return ["python", *target], sys.argv[1:], _Process.cwd
 
 
-def _without_secrets(arguments: Sequence[str], texts: Collection[str]) -> list[str]:
+def _without_secrets(arguments: Sequence[str], texts: Collection[str], cwd: str) -> list[str]:
     """Keeps the names of flags, short numbers, booleans and the paths of files that exist."""
 
     def value(text: str, flag: str) -> str:
         is_plain = _PLAIN.fullmatch(text) and text not in texts and not _SECRET.search(flag)
-        return text if is_plain or not text or os.path.exists(text) else WITHHELD
+        return text if is_plain or os.path.exists(os.path.join(cwd, text)) else WITHHELD
 
     kept: list[str] = []
     for before, word in zip(["", *arguments], arguments, strict=False):
@@ -100,7 +136,11 @@ def _without_secrets(arguments: Sequence[str], texts: Collection[str]) -> list[s
         elif _FLAG.fullmatch(word):
             kept.append(word)
         elif setting := _SETTING.fullmatch(word):
-            kept.append(setting[1] + value(setting[2], setting[1]))
+            shown = setting[1] + value(setting[2], setting[1])
+            # After a flag, name=value may be one text with an equals sign in it.
+            may_be_text = _FLAG.fullmatch(before) and not word.startswith("-")
+            is_secret = may_be_text and (shown != word or _SECRET.search(before))
+            kept.append(WITHHELD if is_secret else shown)
         else:
             kept.append(value(word, before))
     return kept

@@ -107,14 +107,18 @@ def test_no_secret_is_recorded_and_nothing_is_sent(cli, server):
     assert not any(b"hunter2" in data for _, data in files(".").values())
 
 
-def test_a_best_checkpoint_of_weights_alone_is_scored_on_its_evaluation_weights(cli):
+def test_a_best_checkpoint_of_weights_alone_is_scored_as_the_run_scored_it(cli):
     script = write_script("""
-        from flowtrain.callbacks import MinSaver
+        from flowtrain.callbacks import MinSaver, Unfreeze
+
+        def forward(params, batch, ctx):
+            return {"logits": batch["x"] @ params["w"] + params["b"] * (not ctx.frozen)}
 
         def get_config():
-            model = linear(optimizer=optax.contrib.schedule_free_sgd(0.5))
+            params = {**first_weights(), "b": np.arange(3, dtype=np.float32) / 9}
+            model = FunctionalModel(params, forward, classify, optax.contrib.schedule_free_sgd(0.5))
             saver = MinSaver("validation_loss", weights_only=True)
-            return trainer(saver, validation(), model=model)
+            return trainer(saver, validation(), Unfreeze("b", 1), model=model, freeze="b")
     """)
     cli("run", script)
     assert cli("eval", "run")[0] == 0
@@ -129,7 +133,7 @@ def test_checkpoints_that_vanish_or_are_damaged_are_skipped(cli, monkeypatch):
 
     def removed_in_mid_read(self, part, *args, **options):
         if part == "average" and self.path.name in ("step-4", "step-12"):
-            shutil.rmtree(self.path)
+            subprocess.run(["rm", "-r", self.path], check=True)  # as the run's process would
         return read(self, part, *args, **options)
 
     monkeypatch.setattr(Checkpoint, "read", removed_in_mid_read)
@@ -148,21 +152,30 @@ def test_watching_a_plain_script_follows_it_and_runs_nothing_after_train():
                 wait_until(Path("run/eval/stats.jsonl").exists)
                 wait_until(lambda: len(stats_rows("run/eval")) == done)
 
+        def log_a_weight(self):
+            self.trainer.monitors.put_scalar("raw_loss", run.params["w"][0, 0])
+
         def note():
             print(os.getpid(), file=open("after", "a"), flush=True)
 
         if __name__ == "__main__":
             atexit.register(note)
-            callbacks = ModelSaver(1), validation(int(sys.argv[2])), hooks(before_epoch=wait)
+            os.chdir("work")
+            count, weight = int(sys.argv.pop()), hooks("evaluate", trigger=log_a_weight)
+            weight.answers_eval = True
+            callbacks = ModelSaver(1), validation(count), hooks(before_epoch=wait), weight
             try:
-                trained(*callbacks, max_epoch=3)
+                (run := trainer(*callbacks, max_epoch=3)).train()
             except BaseException:
                 note()
             finally:
                 note()
     """)
-    with subprocess.Popen([sys.executable, script, "--count", "5"], env=environment()) as process:
+    os.mkdir("work")
+    command = [sys.executable, "-u", script, "--count", "5"]
+    with subprocess.Popen(command, env=environment()) as process:
         try:
+            os.chdir("work")
             python("-m", "flowtrain", "eval", "run", "--watch")
             assert process.wait(60) == 0
         finally:
@@ -175,9 +188,11 @@ def test_watching_a_plain_script_follows_it_and_runs_nothing_after_train():
 def test_a_plain_scripts_record_keeps_only_numbers_flags_and_paths(monkeypatch):
     kept = ["--lr", "-1e-3", "-v", "--max-tokens", "64", "depth=3", "--data", "."]
     secrets = ["--api-key", "123456", "-pSECRET", "c2VjcmV0==", "123456789012", "to=ntfy://SECRET"]
-    monkeypatch.setattr(sys, "argv", ["train.py", *kept, *secrets])
+    monkeypatch.setattr(sys, "argv", ["train.py", "--login", "SECRET=x", *kept, *secrets])
+    monkeypatch.setattr(sys, "orig_argv", [])
     trained(max_epoch=1)
     command = json.loads(Path("run/launch.json").read_text())["command"]
+    assert "SECRET" not in str(command)
     assert command[-14:] == [*kept, "--api-key", *["<withheld>"] * 4, "to=<withheld>"]
 
 
@@ -192,8 +207,12 @@ def test_what_cannot_be_scored_says_why(cli):
     assert "python -m MODULE" in cli("eval", "run", "--", "bash", "job.sh")[1]
     for text, message in [
         ("pass", "without calling train()"),
+        ("os.symlink('run', 'latest'); os.remove('latest')", "without calling train()"),
         ("trained()", "Add an InferenceRunner"),
         ("import shutil; shutil.rmtree('run', ignore_errors=True)", "was about to delete"),
+        ("open('run/log.log', 'w')", "delete or overwrite"),
+        ("Path('run/stats.jsonl').unlink()", "delete or overwrite"),
+        ("os.rename('run', 'old')", "delete or overwrite"),
         ("trained(validation(), model=Mlp())", "the model has changed"),
     ]:
         status, out = cli("eval", "run", "--", "python3", write_script(text))
@@ -202,3 +221,14 @@ def test_what_cannot_be_scored_says_why(cli):
     command = ["python", "-m", "folds"]
     record.write_text(json.dumps({"command": command, "cwd": os.getcwd(), "is_first": False}))
     assert "fold-1 first" in cli("eval", "run")[1]
+    assert "fold-1 first" in cli("eval", "run", "--", *command)[1]
+    record.unlink()
+    shutil.copytree("run", "fold-1")
+    assert "another run's settings" in cli("eval", "run", "--", *command)[1]
+
+
+def test_a_process_that_the_replayed_script_starts_does_not_train(monkeypatch):
+    monkeypatch.setenv("FLOWTRAIN_EVAL", "run")  # as it inherits
+    with pytest.raises(RuntimeError, match="must not train"):
+        trained()
+    assert not Path("run").exists()
