@@ -31,13 +31,23 @@ class _PassAttribute(Generic[T]):
 
     def __get__(self, instance: object, owner: type) -> T:
         attributes = _current_pass.get(_OUTSIDE_A_PASS)
+        # On the class it is absent, or a dataclass would take it for a field's default.
         if instance is None or self._name not in attributes:
             raise AttributeError(f"An inferencer has its {self._name} only during a pass.")
         value: T = attributes[self._name]
         return value
 
 
-class Inferencer:
+class _InPass:
+    """What an inferencer can read of the current pass."""
+
+    trainer = _PassAttribute[TrainerHandle]()
+    runner_prefix = _PassAttribute[str]()
+    in_trial = _PassAttribute[bool]()
+    pass_name = _PassAttribute[str]()
+
+
+class Inferencer(_InPass):
     """Computes stats from a validation pass. It sees each batch once, in NumPy and unpadded.
 
     Attributes:
@@ -76,10 +86,6 @@ class Inferencer:
         {'accuracy': 0.5}
     """
 
-    trainer = _PassAttribute[TrainerHandle]()
-    runner_prefix = _PassAttribute[str]()
-    in_trial = _PassAttribute[bool]()
-    pass_name = _PassAttribute[str]()
     reads_outputs: bool = True
     # These have no values here, which a dataclass would take for its own fields' defaults.
     provides: Sequence[str]
