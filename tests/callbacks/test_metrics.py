@@ -1,7 +1,9 @@
 """Score, ConfusionMatrix and WorstExamples, against scikit-learn and NumPy."""
 
+import dataclasses
 import json
 import math
+from collections import namedtuple
 from functools import partial
 from pathlib import Path
 
@@ -73,6 +75,10 @@ def warnings():
         (metrics.brier_score_loss, {}, LOGIT, YES, special.expit(WIDE[:, 0])),
         (metrics.mean_squared_error, {}, LOGITS[:, :1], LABELS, WIDE[:, 0]),
         (metrics.r2_score, {}, LOGITS, WIDE[::-1], WIDE),
+        (metrics.mean_squared_error, {}, LOGIT, YES, WIDE[:, 0]),
+        (metrics.max_error, {}, LOGIT, YES, WIDE[:, 0]),
+        (metrics.r2_score, {}, LOGITS, special.softmax(WIDE, -1), WIDE),
+        (metrics.average_precision_score, {"pos_label": 0}, LOGIT, YES, -WIDE[:, 0]),
     ],
 )
 def test_a_score_gets_what_its_function_expects(fn, options, outputs, labels, given):
@@ -93,6 +99,36 @@ def test_padding_partials_correlations_and_bfloat16():
     assert scored(score, logits.reshape(10, 5, 4), labels.reshape(10, 5)) == {"f1_score": expected}
     found = scored(Score(stats.spearmanr, "rho", takes="outputs"), LOGIT, WIDE[:, 1])
     assert found == {"rho": pytest.approx(stats.spearmanr(LOGIT, WIDE[:, 1]).statistic)}
+
+
+def test_a_users_function_is_not_given_logits_in_place_of_classes():
+    def agreement(y_true, y_pred):
+        return np.mean(y_true == y_pred)
+
+    assert scored(Score(agreement), LOGIT, YES) == {"agreement": np.mean((LOGIT > 0) == YES)}
+    assert scored(Score(agreement), LOGIT, LOGIT) == {"agreement": 1}  # a regression
+    for labels in (2 * YES - 1, np.where(LABELS == 3, -100, YES)):
+        with pytest.raises(ValueError, match="neither 0 nor 1"):
+            scored(Score(agreement), LOGIT, labels)
+    with pytest.raises(ValueError, match="one-hot"):
+        scored(Score(agreement), LOGITS.reshape(10, 5, 4), np.eye(4)[LABELS].reshape(10, 5, 4))
+
+
+def test_a_share_of_the_brier_score_explained_should_rise():
+    def d2_brier_score(y_true, y_proba):
+        return 0
+
+    scored(score := Score(d2_brier_score), LOGIT, YES)
+    assert score.higher_is_better == {"validation_d2_brier_score": True}
+
+
+def test_missing_targets_named_outputs_and_a_squeezed_last_example():
+    Outputs = namedtuple("Outputs", "features logits")
+    score, targets = Score(metrics.r2_score, ignore=np.nan), np.where(YES, WIDE[:, 1], np.nan)
+    score.update(Outputs(LOGITS[1:], LOGIT[1:]), {}, {"label": targets[1:]})
+    score.update(Outputs(LOGITS[0], LOGIT[0]), {}, {"label": targets[:1]})
+    expected = metrics.r2_score(WIDE[YES == 1, 1], WIDE[YES == 1, 0])
+    assert score.result() == {"validation_r2_score": pytest.approx(expected)}
 
 
 def test_probabilities_are_declared_or_warned_of(caplog, capsys):
@@ -191,6 +227,10 @@ def test_scoring_other_weights_keeps_the_runs_own_predictions():
     run.evaluate(weights=ParamRestore(weights))
     expected = metrics.confusion_matrix(data["label"], (data["x"] @ weights["w"]).argmax(-1))
     np.testing.assert_array_equal(matrix.counts, expected)
+    run.evaluate(flow(8, 8), SavePredictions())
+    assert Path("run/predictions/validation-other-step-4.npz").exists()
+    with pytest.raises(TypeError, match="dataflow too"):
+        run.evaluate(prefix="test")
     for name, params in [("validation", run.params), ("validation-restored", weights)]:
         with np.load(f"run/predictions/{name}-step-4.npz") as saved:
             np.testing.assert_allclose(saved["logits"], data["x"] @ params["w"], atol=1e-5)
@@ -221,6 +261,14 @@ def test_images_are_found_by_their_shape(shape):
     assert (shown.shape[:2], shown.min(), shown.max()) == ((8, 8), 0, 1)
 
 
+def test_a_tuples_label_is_named_and_a_mask_is_not_the_image():
+    worst, images = WorstExamples(1, classes=["cat", "dog"], label=2), RNG.random((2, 8, 8, 3))
+    batch = np.zeros((2, 8, 8), np.uint8), images, np.arange(2), np.array([7, 8])
+    worst.update(None, {"loss": np.arange(2)}, batch)
+    assert worst.examples[0].text == "example 1, loss 1\nlabel: dog\nfield 3: 8"
+    np.testing.assert_array_equal(worst.examples[0].image, images[1])
+
+
 class Rising(Inferencer):
     def __init__(self):
         self.higher_is_better = {"loss_margin": True}  # against what the name suggests
@@ -249,3 +297,32 @@ def test_a_declared_direction_holds_under_a_prefix_and_against_a_saver():
     assert "dev_loss_margin is better when it is higher" in saver
     assert "Use MaxSaver" in saver
     assert "Pass reverse=True" in setter
+
+
+@dataclasses.dataclass
+class Wrapper(Inferencer):
+    """Its fields have the names of an inferencer's own attributes, for other purposes."""
+
+    higher_is_better: bool
+    trainer: str
+    provides: int
+    quiet_stats: bool
+    inner: Inferencer
+
+    def reset(self):
+        self.inner.reset()
+
+    def update(self, *results):
+        self.inner.update(*results)
+
+    def result(self):
+        return self.inner.result()
+
+
+def test_an_inferencer_keeps_its_own_attributes_and_may_wrap_another():
+    wrapper = Wrapper(True, "probe", 3, True, Score(metrics.accuracy_score))
+    before, listed = dict(vars(wrapper)), [wrapper]
+    runner = InferenceRunner(flow(8, 8), listed, "dev")
+    listed.append(ConfusionMatrix(3))  # as for a second runner
+    assert list(trained(runner, max_epoch=1).evaluate()) == ["dev_accuracy_score"]
+    assert vars(wrapper) == before
