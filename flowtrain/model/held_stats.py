@@ -1,5 +1,6 @@
 """Holding BatchNorm layers still in training: they use their running statistics, and keep them."""
 
+import functools
 import inspect
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -7,8 +8,7 @@ from typing import Any
 import flax.linen as nn
 from flax import nnx
 
-from .._util.trees import matching, named
-from .state import Tree
+from .._util.trees import matching
 
 _FLAG = "use_running_average"
 
@@ -50,12 +50,18 @@ def hold_linen_call(call: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     return bound.args, bound.kwargs
 
 
-def check_held(held: Collection[str], before: Tree, after: Tree) -> None:
-    """In NNX, a mode that is passed to a layer overrides the one that was set on it."""
-    old = named(before)
-    for name, array in named(after).items():
-        if (layer := name.rpartition("/")[0]) in held and array is not old[name]:
-            raise ValueError(
-                f"freeze_batch_norm cannot hold {layer!r}, since the model calls it with "
-                f"{_FLAG}=False. Leave that argument out: flowtrain sets an NNX module's mode."
-            )
+class _HeldBatchNorm(nnx.BatchNorm):
+    def __call__(self, x: Any, use_running_average: bool | None = None, **kwargs: Any) -> Any:
+        return super().__call__(x, True, **kwargs)
+
+
+@functools.cache
+def _held_class(cls: type) -> type:
+    """A subclass's own `__call__` still runs, and its `super()` is the held one."""
+    return _HeldBatchNorm if cls is nnx.BatchNorm else type(cls.__name__, (cls, _HeldBatchNorm), {})
+
+
+def hold_nnx_layer(layer: Any) -> None:
+    """Changes the layer's class too, since a mode that a call passes overrides the attribute."""
+    setattr(layer, _FLAG, True)
+    object.__setattr__(layer, "__class__", _held_class(layer.__class__))

@@ -12,7 +12,8 @@ class Wanted(NamedTuple):
         optional: Those that a source need not have: a `FunctionalModel`'s integer arrays.
         frozen: The parameters that will not be trained.
         aliases: For each further name of a tied weight, its name in `arrays`.
-        layers: Each Flax module by its path, which its parameters' names begin with.
+        layers: Each Flax module by its path, which its parameters' names begin with. It has its
+            class and its plain settings, and no arrays or submodules.
     """
 
     arrays: Mapping[str, Any]

@@ -13,7 +13,7 @@ from .._util.trees import matching, named, partition, with_named
 from ..model.context import Forward
 from ..model.desc import ModelDesc
 from ..model.inputs import numeric_part
-from ..model.networks import network_of
+from ..model.libraries import network_of
 from ..model.precision import at_least_float32
 from ..model.state import Batch, Params, TrainState, Tree, unwrap_extra
 from ..model.wanted import Pretrained, Wanted

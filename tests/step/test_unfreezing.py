@@ -1,6 +1,7 @@
 """Unfreezing within one run, and holding BatchNorm still."""
 
 import contextlib
+import gc
 from pathlib import Path
 
 import flax.linen as nn
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 from flowtrain import FunctionalModel, SaverRestore, ShardedTrainer, SyncMultiDeviceTrainer
 from flowtrain.callbacks import LayerStats, MinSaver, ModelSaver, Unfreeze
@@ -211,34 +213,54 @@ def test_patterns_hold_a_layer_that_is_trained(kind):
     assert (run.params["norm"]["scale"] != 1).all()
 
 
-def test_a_layer_without_parameters_goes_by_its_module():
+@pytest.mark.parametrize("lift", [nn.remat, nn.jit])
+def test_a_lifted_layer_without_parameters_goes_by_its_module(lift):
     class Block(nn.Module):
         @nn.compact
-        def __call__(self, x, training):
-            return nn.BatchNorm(use_scale=False, use_bias=False)(nn.Dense(3)(x), not training)
+        def __call__(self, x):
+            return nn.BatchNorm(False, use_scale=False, use_bias=False)(nn.Dense(4)(x))
+
+    lifted = lift(Block)  # for `nn.jit`, all three are the same function
 
     class Net(nn.Module):
         @nn.compact
         def __call__(self, x, training):
-            x = nn.remat(Block, static_argnums=2)(name="body")(x, training)
-            return Block(name="head")(x, training)
+            return lifted(name="c")(lifted(name="b")(lifted(name="a")(x)))[:, :3]
 
-    model = Mlp()
+    def trigger(self):
+        stats = stats_of(self.trainer)["batch_stats"]
+        moved.append({name for name in stats if stats[name]["BatchNorm_0"]["mean"].any()})
+
+    model, moved = Mlp(optimizer=optax.sgd(0.1)), []
     model.build = lambda rngs: Net()
-    stats = stats_of(trained(model=model, freeze="^body/", freeze_batch_norm=True))["batch_stats"]
-    assert not stats["body"]["BatchNorm_0"]["mean"].any()
-    assert stats["head"]["BatchNorm_0"]["mean"].all()
+    options = {"model": model, "freeze": "^[bc]/", "freeze_batch_norm": True}
+    trained(hooks(trigger=trigger), Unfreeze("^b/", 1), **options)
+    assert moved == [{"a"}, {"a", "b"}]
 
 
 def test_what_cannot_be_held_is_refused():
     with pytest.raises(ValueError, match=r"no BatchNorm layer.*ctx\.frozen"):
         trained(freeze_batch_norm=True)
-    model = Mlp("nnx")
-    model.forward = lambda net, batch, ctx: {
-        "logits": net.head(net.norm(net.hidden(batch["x"]), use_running_average=not ctx.training))
-    }
-    with pytest.raises(ValueError, match="cannot hold 'norm'"):
-        trained(model=model, freeze="norm", freeze_batch_norm=True)
+
+
+def test_an_nnx_layer_is_held_inside_a_transform_whatever_its_call_says():
+    class Norm(nnx.BatchNorm):
+        def __call__(self, x, training):
+            return super().__call__(x, use_running_average=not training)
+
+    class Net(nnx.Module):
+        def __init__(self, rngs):
+            self.held, self.free = Norm(4, rngs=rngs), Norm(4, rngs=rngs)
+
+        @nnx.remat
+        def __call__(self, x):
+            return self.free(self.held(x, True), True)[:, :3]
+
+    model = Mlp("nnx", optimizer=optax.sgd(0.1))
+    model.build = Net
+    stats = stats_of(trained(model=model, freeze="held", freeze_batch_norm=True))
+    assert not stats["held"]["mean"].any()
+    assert stats["free"]["mean"].all()
 
 
 def test_forward_can_follow_what_is_frozen():
@@ -248,3 +270,32 @@ def test_forward_can_follow_what_is_frozen():
 
     model = FunctionalModel(LAYERS, counting, classify, optax.sgd(0.1), state={"calls": 0.0})
     assert trained(Unfreeze("a", 1), model=model, freeze="a").state.model_state["calls"] == 4
+
+
+@pytest.mark.parametrize("kind", ["linen", "nnx"])
+def test_no_tracer_outlives_the_models_creation(kind):
+    with jax.checking_leaks():
+        assert trainer(model=Mlp(kind), freeze="norm", freeze_batch_norm=True).frozen
+
+
+def test_the_devices_hold_a_weight_once_before_and_after_it_is_unfrozen():
+    class Loading(nnx.Module):
+        def __init__(self, rngs):
+            with jax.ensure_compile_time_eval():
+                self.base = nnx.Param(jnp.ones((4, 777), jnp.bfloat16))
+            self.gain = nnx.Param(jnp.ones(3))
+
+        def __call__(self, x):
+            return x @ self.base[:, :3] * self.gain[...]
+
+    def trigger(self):
+        gc.collect()
+        alive = [x for x in jax.live_arrays() if x.shape == (4, 777)]
+        copies.append(len({x.unsafe_buffer_pointer() for x in alive}))
+
+    model, copies = Mlp("nnx", optimizer=optax.sgd(0.1)), []
+    model.build = Loading
+    trained(
+        hooks(trigger=trigger), Unfreeze("base", 1), model=model, freeze="base", precision="bf16"
+    )
+    assert copies == [1, 1]
