@@ -37,15 +37,12 @@ def describe_experiment(learner: Learner, reader: Reader, callbacks: dict[str, s
     Its `data` is left for `describe_data`, which only a run with checkpoints needs.
     """
     found, held = hyperparams.find(learner.state.opt_state), learner.freeze_batch_norm
+    held = [held] if isinstance(held, str) else held
     return Experiment(
         seed=learner.seed,
         batch_size=learner.batch_size,
         frozen=sorted(learner.frozen_at_first),
-        freeze_batch_norm=held
-        if isinstance(held, bool)
-        else [held]
-        if isinstance(held, str)
-        else [*held],
+        freeze_batch_norm=held if isinstance(held, bool) else [*held],
         devices=str(learner.layout),
         precision=learner.precision,
         accumulate=learner.accumulate,

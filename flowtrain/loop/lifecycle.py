@@ -136,27 +136,12 @@ def _train(run: Run, restored: snapshot.Restored | None, branching: Branching | 
     began, progress, loop = time.monotonic(), run.progress, Loop(run)
     run.actions.exchange(progress.step)  # which starts the shared clock
     logger.info("Batches of %d on %s.", run.learner.batch_size, run.learner.layout)
-    if restored is not None:
-        restored.announce(run, "resume" if run.start.continues_own_run else "branch")
     if branching is not None:
-        branching.announce(run)
-    if run.saving.enabled:
-        _ = run.experiment  # as a resume sees the data, before a callback has changed it
-    if branching is None:
-        _fire_before_train(run, restored)
+        _begin_branch(run, branching)
     else:
-        run.hooks.fire("before_train")
-        if not progress.epoch_over:  # these callbacks have not seen it begin
-            run.hooks.fire("before_epoch")
-    if restored is not None and run.start.rollback is not None:
-        rollback.complete(run, restored, run.start.rollback["text"])
+        _begin(run, restored)
     if run.saving.enabled:
-        run.saving.reserve_memory()
-        run.stats.flush()
-        run.learner.is_finite()  # compiles now what each save will need
-        # What cannot be saved fails now, and not in an hour.
-        run.learner.evaluation_params(run.learner.state)
-        snapshot.take(run)
+        _prepare_saving(run)
         if (restored or branching) and run.start.uses_init:
             run.saving.request()  # it records that session_init was used, so no restart uses it
     loop.run_until_ended()
@@ -172,6 +157,33 @@ def _train(run: Run, restored: snapshot.Restored | None, branching: Branching | 
         logger.info("Finished %s: %s.", ending, progress.finish_reason)
     else:
         logger.info("Paused %s: %s. %s", ending, progress.pause_reason, _advice(run))
+
+
+def _begin(run: Run, restored: snapshot.Restored | None) -> None:
+    if restored is not None:
+        restored.announce(run, "resume" if run.start.continues_own_run else "branch")
+    if run.saving.enabled:
+        _ = run.experiment  # as a resume sees the data, before a callback has changed it
+    _fire_before_train(run, restored)
+    if restored is not None and run.start.rollback is not None:
+        rollback.complete(run, restored, run.start.rollback["text"])
+
+
+def _begin_branch(run: Run, branching: Branching) -> None:
+    """The callbacks are new, so they have no state to keep and have not seen the epoch begin."""
+    branching.announce(run)
+    run.hooks.fire("before_train")
+    if not run.progress.epoch_over:
+        run.hooks.fire("before_epoch")
+
+
+def _prepare_saving(run: Run) -> None:
+    run.saving.reserve_memory()
+    run.stats.flush()
+    run.learner.is_finite()  # compiles now what each save will need
+    # What cannot be saved fails now, and not in an hour.
+    run.learner.evaluation_params(run.learner.state)
+    snapshot.take(run)
 
 
 def _fire_before_train(run: Run, restored: snapshot.Restored | None) -> None:

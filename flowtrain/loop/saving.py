@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from .._util.checks import whole_number
+from .._util.trees import named, with_named
 from ..checkpoint import format4
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.frozen import FrozenFiles
@@ -113,6 +114,7 @@ class Saving:
 
         def add(store: Store, state: TrainState, retention: Any, **parts: Any) -> None:
             evaluation = self._learner.evaluation_params(state)
+            evaluation = with_named(evaluation, self._learner.equal_constants(named(evaluation)))
             if parts["run"] is None:
                 state = state._replace(opt_state=None, loss_scale=None)
             contents, arrays = format4.encode(self._progress.step, state, evaluation, **parts)

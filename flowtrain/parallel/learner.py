@@ -1,21 +1,18 @@
-"""The training state on the devices, and the compiled step that updates it."""
+"""Building the training step for what is frozen at present, and running it."""
 
-import contextlib
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from .._util.classes import overrides
 from .._util.log import logger
 from .._util.trees import (
     combine,
     compile_patterns,
-    describe,
     matching,
     named,
     partition,
@@ -26,20 +23,16 @@ from ..dataflow.core import datapoints
 from ..model.desc import ModelDesc
 from ..model.held_stats import held_layers
 from ..model.inputs import check_inputs
-from ..model.networks import check_like_params
 from ..model.precision import PRECISIONS, at_least_float32
-from ..model.state import Batch, Params, TrainState, Tree, split_rows, unwrap_extra
+from ..model.state import Batch, TrainState, split_rows
 from ..model.wanted import Pretrained
-from ..step import ema, fusing, hyperparams, late_starts, loss_scale, splitting
-from ..step.frozen import merge_frozen, split_frozen
+from ..step import ema, fusing, late_starts, splitting
 from ..step.gradients import Gradients
 from ..step.optimizers import Optimizers, unrestricted_path
 from ..step.update import Observer, StepResults, TrainStep
 from .compiled import CompiledStep
-from .creation import Plan
 from .layout import Layout, Replicas
-from .live_model import LiveModel
-from .processes import to_host
+from .live_state import LiveState
 
 IN_FLIGHT = 4
 """The most calls that the host runs ahead. With 64, JAX 0.10 deadlocks in CPU collectives."""
@@ -68,8 +61,8 @@ class _StepSettings(NamedTuple):
     log_grad_norm: bool
 
 
-class Learner(LiveModel):
-    """A model that can also take training steps.
+class Learner(LiveState):
+    """A training state, with the compiled step that updates it.
 
     Args:
         settings: The run's config.
@@ -78,19 +71,10 @@ class Learner(LiveModel):
         pretrained: Chooses the weights to load in place of the initial ones.
 
     Attributes:
-        revision: Grows whenever the state changes.
-        donated: The state without the constant parameters. Each step reuses its memory.
         every: The period of each observer, by its callback's key.
         frozen_at_first: What `frozen` was before anything was unfrozen.
         split_losses: The minimised values whose gradient depends on how the batch is split.
-        constant: The frozen parameters that the step takes as read-only arguments. That is all of
-            them, unless a custom `train_step` writes to some.
     """
-
-    revision = 0
-    _merged: TrainState | None = None
-    _borrowed: TrainState | None = None
-    constant: frozenset[str] = frozenset()
 
     def __init__(
         self,
@@ -117,7 +101,7 @@ class Learner(LiveModel):
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), inputs
         )
         self._optimizers = Optimizers(self._settings.optimizer, self.state.params, self.frozen)
-        self._add_training_state(inputs)
+        self._add_training_state(self._optimizers, inputs, scale_loss=self.precision == "fp16")
         self._build_step(self.state, {})
         if self.freeze_batch_norm and not self.network.held:
             logger.warning("freeze_batch_norm holds no layer: none has all its parameters frozen.")
@@ -132,53 +116,6 @@ class Learner(LiveModel):
             traced.jaxpr.jaxpr, inputs, layout.devices[0].platform
         )
         self._in_flight: deque[jax.Array] = deque()
-
-    @property
-    def state(self) -> TrainState:
-        if self._merged is None:
-            self._merged = merge_frozen(self.donated, self._constants)
-        return self._merged
-
-    @state.setter
-    def state(self, state: TrainState) -> None:
-        self.donated, self._constants = split_frozen(state, self.constant)
-        self._merged = None
-        self.revision += 1
-
-    def _create(
-        self, fn: Callable[[Any], Tree], arg: Any, shardings: Callable[[Tree], Tree]
-    ) -> Any:
-        plan = Plan(lambda arg: (fn(arg),), arg)
-        return plan.create(self.layout, (shardings(plan.shapes[0]),))[0]
-
-    def _create_like(self, fn: Callable[[Params], Tree], params: Params) -> Tree:
-        return self._create(fn, params, lambda tree: self.layout.shard_like_params(tree, params))
-
-    def _add_training_state(self, inputs: Batch) -> None:
-        layout, params = self.layout, self.state.params
-
-        def create(arguments: tuple[Params, Batch]) -> dict[str, Tree]:
-            with layout.tracing():
-                extra, self.per_example = unwrap_extra(self.model.init_extra(*arguments))
-            return {
-                "opt_state": self._optimizers.init(arguments[0]),
-                "loss_scale": loss_scale.INITIAL if self.precision == "fp16" else None,
-                "extra": jax.tree.map(jnp.copy, extra),  # it may hold the parameters themselves
-            }
-
-        def shardings(shapes: dict[str, Tree]) -> dict[str, Tree]:
-            for name, array in named(shapes["extra"]).items():
-                if name in self.per_example and array.shape[:1] != (self.batch_size,):
-                    raise ValueError(
-                        f"The PerExample state {name!r} is {describe(array)}, but its first axis "
-                        f"must have the batch's size, {self.batch_size}."
-                    )
-            found: dict[str, Tree] = layout.shard_like_params(shapes, params)
-            rows = dict.fromkeys(self.per_example, layout.split)
-            return {**found, "extra": with_named(found["extra"], rows)}
-
-        self.state = self.state._replace(**self._create(create, (params, inputs), shardings))
-        hyperparams.check_precision(self.state.opt_state)
 
     def _build_step(self, state: TrainState, averages: Mapping[str, Any]) -> None:
         """Makes the step for what is frozen now, and takes `state` with its constants set apart.
@@ -220,10 +157,6 @@ class Learner(LiveModel):
         example = self.donated, self._constants, self._example
         self._compiled = CompiledStep(step, self.layout, self._observers, example)
         self.every = self._compiled.every
-
-    def constants(self) -> dict[str, Any]:
-        """The parameters that no step changes, by name."""
-        return named(self._constants)
 
     def unfreezable(self, patterns: str | Sequence[str]) -> frozenset[str]:
         """The frozen parameters that the patterns match, checked for being fit to train."""
@@ -322,72 +255,3 @@ class Learner(LiveModel):
         if len(self._in_flight) > IN_FLIGHT:
             self._in_flight.popleft().block_until_ready()
         return results
-
-    def is_finite(self) -> bool:
-        """True if the state is fit to be saved."""
-        return bool(_is_finite(self.donated))
-
-    def evaluation_params(self, state: TrainState) -> Params:
-        params = self.model.evaluation_params(state)
-        check_like_params("evaluation_params returned", params, state.params)
-        return with_named(state.params, named(params))
-
-    def inference_state(self, averaged: bool) -> TrainState:
-        """What inference needs of the state. With `averaged`, it has the evaluation weights."""
-        if self._borrowed is not None:
-            return self._borrowed
-        state = self.state
-        params = self.evaluation_params(state) if averaged else state.params
-        params = jax.tree.map(typed_like, state.params, params)
-        shared = split_rows(state, self.per_example)[0].extra
-        return TrainState(state.step, params, state.model_state, extra=shared)
-
-    @contextlib.contextmanager
-    def evaluating(self, weights: Mapping[str, Any], extra: Mapping[str, Any]) -> Iterator[None]:
-        """For a while, inference uses these arrays in place of the live ones of the same names."""
-        state = self.with_values(self.inference_state(False), weights, "params", "model_state")
-        if missing := sorted(named(state.extra).keys() - extra.keys()):
-            logger.warning("The weights lack the extra state %s, so the live one is used.", missing)
-        outer, self._borrowed = self._borrowed, self.with_values(state, extra, "extra")
-        try:
-            yield
-        finally:
-            self._borrowed = outer
-
-    def _extra_for(self, state: TrainState, batch: Batch) -> Tree:
-        return super()._extra_for(state, batch) if self.per_example else state.extra
-
-    def assign_params(self, params: Params) -> None:
-        old, new = named(self.state.params), named(params)
-        if old.keys() != new.keys():
-            raise ValueError(
-                f"The assigned params lack {sorted(old.keys() - new.keys())} and add "
-                f"{sorted(new.keys() - old.keys())}. Change trainer.params and assign all of it."
-            )
-        for name, value in new.items():
-            if np.shape(value) != old[name].shape:
-                raise ValueError(
-                    f"The parameter {name!r} is {describe(old[name])}, but the assigned value "
-                    f"has shape {list(np.shape(value))}."
-                )
-        # A frozen weight that is replaced would have to be written again.
-        same = [
-            n for n in sorted(self.constant) if np.array_equal(to_host(old[n]), to_host(new[n]))
-        ]
-        self.load({name: value for name, value in new.items() if name not in same}, "params")
-
-    def set_hyperparam(self, name: str, value: float) -> None:
-        self.load({hyperparams.settable(self.state.opt_state, name).path: value}, "opt_state")
-
-
-@jax.jit
-def _is_finite(state: TrainState) -> jax.Array:
-    def total(tree: Tree, fn: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        """A sum carries NaN, and is several times quicker than testing each entry."""
-        floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
-        return jnp.asarray(sum(jnp.abs(fn(x)).sum(dtype=jnp.float32) for x in floats))
-
-    # Times zero, infinity is NaN and no finite weight can overflow the sum. Outside the
-    # parameters, infinity may be meant: the best loss so far starts as that.
-    others = state.model_state, state.opt_state, state.extra
-    return ~jnp.isnan(total(state.params, lambda x: x * 0) + total(others, lambda x: x))

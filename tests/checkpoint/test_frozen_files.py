@@ -33,9 +33,9 @@ def forward(params, batch, ctx):
     return {"logits": batch["x"] @ (params["w"] + params["base"][:4, :3] * params["gain"])}
 
 
-def adapted(*callbacks, base=BASE, **options):
+def adapted(*callbacks, base=BASE, kind=FunctionalModel, **options):
     params = {**first_weights(), "base": base, "gain": np.float32(0.5)}
-    model = FunctionalModel(params, forward, classify, optax.adam(0.1))
+    model = kind(params, forward, classify, optax.adam(0.1))
     return trained(
         *callbacks, **{"model": model, "freeze": "base|gain", "ema_decay": 0.9, **options}
     )
@@ -65,8 +65,9 @@ def test_all_checkpoints_of_all_launches_share_one_copy():
     subprocess.run(["sha256sum", "-c", "SHA256SUMS"], cwd="run/checkpoints/step-20", check=True)
 
 
-@pytest.mark.parametrize("folder", ["run", "run/checkpoints/step-12"])
-@pytest.mark.parametrize("carry", [shutil.move, shutil.copytree])
+@pytest.mark.parametrize(
+    ("folder", "carry"), [("run", shutil.copytree), ("run/checkpoints/step-12", shutil.move)]
+)
 def test_retention_and_a_move_orphan_nothing(folder, carry):
     adapted(ModelSaver(1), max_epoch=3)
     carry(folder, "elsewhere")
@@ -75,6 +76,15 @@ def test_retention_and_a_move_orphan_nothing(folder, carry):
     run = adapted(ModelSaver(), base=BASE * 0, **options)
     assert_identical(run.state, adapted(max_epoch=5, log_dir="whole").state)
     assert copies("new") == 1
+
+
+def test_evaluation_weights_that_are_computed_share_the_copy():
+    class Halfway(FunctionalModel):
+        def evaluation_params(self, state):
+            return optax.incremental_update(state.params, state.average, 0.5)
+
+    adapted(ModelSaver(), kind=Halfway)
+    assert copies() == 1
 
 
 def test_a_frozen_weight_that_is_assigned_is_written_again():

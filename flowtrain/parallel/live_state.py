@@ -1,0 +1,172 @@
+"""The training state on the devices: creating it, reading it and assigning to it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._util.log import logger
+from .._util.trees import (
+    describe,
+    named,
+    typed_like,
+    with_named,
+)
+from ..model.networks import check_like_params
+from ..model.state import Batch, Params, TrainState, Tree, split_rows, unwrap_extra
+from ..step import hyperparams, loss_scale
+from ..step.frozen import merge_frozen, split_frozen
+from ..step.optimizers import Optimizers
+from .creation import Plan
+from .live_model import LiveModel
+from .processes import to_host
+
+
+class LiveState(LiveModel):
+    """A model with the rest of a training state, of which the constant parameters are kept apart.
+
+    Attributes:
+        revision: Grows whenever the state changes.
+        donated: The state without the constant parameters. Each step reuses its memory.
+        constant: The frozen parameters that the step takes as read-only arguments. That is all of
+            them, unless a custom `train_step` writes to some.
+        per_example: The arrays of the extra state that have a row for each example of a batch.
+    """
+
+    batch_size: int
+    revision = 0
+    _merged: TrainState | None = None
+    _borrowed: TrainState | None = None
+    constant: frozenset[str] = frozenset()
+
+    @property
+    def state(self) -> TrainState:
+        if self._merged is None:
+            self._merged = merge_frozen(self.donated, self._constants)
+        return self._merged
+
+    @state.setter
+    def state(self, state: TrainState) -> None:
+        self.donated, self._constants = split_frozen(state, self.constant)
+        self._merged = None
+        self.revision += 1
+
+    def _create(
+        self, fn: Callable[[Any], Tree], arg: Any, shardings: Callable[[Tree], Tree]
+    ) -> Any:
+        plan = Plan(lambda arg: (fn(arg),), arg)
+        return plan.create(self.layout, (shardings(plan.shapes[0]),))[0]
+
+    def _create_like(self, fn: Callable[[Params], Tree], params: Params) -> Tree:
+        return self._create(fn, params, lambda tree: self.layout.shard_like_params(tree, params))
+
+    def _add_training_state(self, optimizers: Optimizers, inputs: Batch, scale_loss: bool) -> None:
+        """Creates the optimizer's state, the loss scale and the extra state."""
+        layout, params = self.layout, self.state.params
+
+        def create(arguments: tuple[Params, Batch]) -> dict[str, Tree]:
+            with layout.tracing():
+                extra, self.per_example = unwrap_extra(self.model.init_extra(*arguments))
+            return {
+                "opt_state": optimizers.init(arguments[0]),
+                "loss_scale": loss_scale.INITIAL if scale_loss else None,
+                "extra": jax.tree.map(jnp.copy, extra),  # it may hold the parameters themselves
+            }
+
+        def shardings(shapes: dict[str, Tree]) -> dict[str, Tree]:
+            for name, array in named(shapes["extra"]).items():
+                if name in self.per_example and array.shape[:1] != (self.batch_size,):
+                    raise ValueError(
+                        f"The PerExample state {name!r} is {describe(array)}, but its first axis "
+                        f"must have the batch's size, {self.batch_size}."
+                    )
+            found: dict[str, Tree] = layout.shard_like_params(shapes, params)
+            rows = dict.fromkeys(self.per_example, layout.split)
+            return {**found, "extra": with_named(found["extra"], rows)}
+
+        self.state = self.state._replace(**self._create(create, (params, inputs), shardings))
+        hyperparams.check_precision(self.state.opt_state)
+
+    def constants(self) -> dict[str, Any]:
+        """The parameters that no step changes, by name."""
+        return named(self._constants)
+
+    def equal_constants(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        """The constant parameters that have the same values as the `arrays` of their names.
+
+        Using them in place of those arrays spares a checkpoint from writing them again.
+        """
+        return {
+            name: own
+            for name, own in self.constants().items()
+            if own is arrays[name] or np.array_equal(to_host(own), to_host(arrays[name]))
+        }
+
+    def is_finite(self) -> bool:
+        """True if the state is fit to be saved."""
+        return bool(_is_finite(self.donated))
+
+    def evaluation_params(self, state: TrainState) -> Params:
+        params = self.model.evaluation_params(state)
+        check_like_params("evaluation_params returned", params, state.params)
+        return with_named(state.params, named(params))
+
+    def inference_state(self, averaged: bool) -> TrainState:
+        """What inference needs of the state. With `averaged`, it has the evaluation weights."""
+        if self._borrowed is not None:
+            return self._borrowed
+        state = self.state
+        params = self.evaluation_params(state) if averaged else state.params
+        params = jax.tree.map(typed_like, state.params, params)
+        shared = split_rows(state, self.per_example)[0].extra
+        return TrainState(state.step, params, state.model_state, extra=shared)
+
+    @contextlib.contextmanager
+    def evaluating(self, weights: Mapping[str, Any], extra: Mapping[str, Any]) -> Iterator[None]:
+        """For a while, inference uses these arrays in place of the live ones of the same names."""
+        state = self.with_values(self.inference_state(False), weights, "params", "model_state")
+        if missing := sorted(named(state.extra).keys() - extra.keys()):
+            logger.warning("The weights lack the extra state %s, so the live one is used.", missing)
+        outer, self._borrowed = self._borrowed, self.with_values(state, extra, "extra")
+        try:
+            yield
+        finally:
+            self._borrowed = outer
+
+    def _extra_for(self, state: TrainState, batch: Batch) -> Tree:
+        return super()._extra_for(state, batch) if self.per_example else state.extra
+
+    def assign_params(self, params: Params) -> None:
+        old, new = named(self.state.params), named(params)
+        if old.keys() != new.keys():
+            raise ValueError(
+                f"The assigned params lack {sorted(old.keys() - new.keys())} and add "
+                f"{sorted(new.keys() - old.keys())}. Change trainer.params and assign all of it."
+            )
+        for name, value in new.items():
+            if np.shape(value) != old[name].shape:
+                raise ValueError(
+                    f"The parameter {name!r} is {describe(old[name])}, but the assigned value "
+                    f"has shape {list(np.shape(value))}."
+                )
+        same = self.equal_constants(new)
+        self.load({name: value for name, value in new.items() if name not in same}, "params")
+
+    def set_hyperparam(self, name: str, value: float) -> None:
+        self.load({hyperparams.settable(self.state.opt_state, name).path: value}, "opt_state")
+
+
+@jax.jit
+def _is_finite(state: TrainState) -> jax.Array:
+    def total(tree: Tree, fn: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        """A sum carries NaN, and is several times quicker than testing each entry."""
+        floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
+        return jnp.asarray(sum(jnp.abs(fn(x)).sum(dtype=jnp.float32) for x in floats))
+
+    # Times zero, infinity is NaN and no finite weight can overflow the sum. Outside the
+    # parameters, infinity may be meant: the best loss so far starts as that.
+    others = state.model_state, state.opt_state, state.extra
+    return ~jnp.isnan(total(state.params, lambda x: x * 0) + total(others, lambda x: x))
