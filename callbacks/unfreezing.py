@@ -36,9 +36,19 @@ class Unfreeze(Callback):
         self.before_epoch()  # a branch may begin after the epoch
 
     def before_train(self) -> None:
-        last = self.trainer.progress.max_epoch
-        if last is not None and last <= self._after_epoch:
-            logger.warning("The run ends with epoch %d, so %s does nothing.", last, self.state_key)
+        progress = self.trainer.progress
+        epochs_to_wait = self._after_epoch - self.epoch_num
+        steps_to_wait = progress.steps_left_in_epoch + epochs_to_wait * progress.steps_per_epoch
+        last = progress.last_step
+        if epochs_to_wait >= 0 and last is not None and last <= self.global_step + steps_to_wait:
+            logger.warning(
+                "%s does nothing: the run ends at step %d, before epoch %d begins. An epoch has "
+                "%d steps, which steps_per_epoch can change.",
+                self.state_key,
+                last,
+                self._after_epoch + 1,
+                progress.steps_per_epoch,
+            )
 
     def before_epoch(self) -> None:
         is_due = self.epoch_num > self._after_epoch

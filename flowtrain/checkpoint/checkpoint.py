@@ -108,6 +108,13 @@ class Checkpoint:
         """
         only = only if shardings is None else shardings
         index = {n: e for n, e in self.specs(part).items() if only is None or n in only}
+        if not index:
+            return {}
+        if not self.path.is_dir():
+            raise FileNotFoundError(
+                f"The checkpoint {self.path} was removed or moved while it was in use. A live run "
+                "removes its old ones: make a copy first, such as with `cp -al`, and use that."
+            )
         if self._frozen_unchecked and any("under" in entry for entry in index.values()):
             self.verify()
         try:

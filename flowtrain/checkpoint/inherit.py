@@ -1,5 +1,6 @@
 """Loading what still fits of a checkpoint's state into a new run, for `Branch`."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,12 +11,13 @@ from .._util.trees import named, typed_like, with_named
 from ..model.wanted import Wanted
 from ..parallel.learner import Learner
 from ..step import hyperparams, late_starts
-from ..step.state_paths import roles
+from ..step.state_paths import counterparts, roles
 from .checkpoint import Checkpoint
 from .lazy import LazyDict
 from .parts import lazy_arrays
 
 _FLOATS = "float", "bfloat"
+_IN_MULTI_STEPS = "inner_opt_state/"
 
 
 def _fits(saved: Mapping[str, Any] | None, array: Any) -> bool:
@@ -46,31 +48,41 @@ def weights(checkpoint: Checkpoint, wanted: Wanted) -> Mapping[str, Any]:
 
 def load(checkpoint: Checkpoint, learner: Learner, part: str, sources: Mapping[str, str]) -> None:
     """Replaces arrays of one part of the state. `sources` maps their names to the saved ones."""
-    tree = getattr(learner.donated, part)
+    tree = getattr(learner.state, part)
     arrays = named(tree)
     shardings = {old: arrays[new].sharding for new, old in sources.items()}
     for name in sources:
         arrays[name].delete()  # or the devices would need room for both
     read = checkpoint.read(part, shardings)
-    loaded = {new: typed_like(arrays[new], read.pop(old)) for new, old in sources.items()}
+    loaded, uses = {}, Counter(sources.values())
+    for new, old in sources.items():
+        uses[old] -= 1  # a step cannot donate one array twice
+        loaded[new] = typed_like(arrays[new], jnp.copy(read[old]) if uses[old] else read.pop(old))
     learner.state = learner.state._replace(**{part: with_named(tree, loaded)})
 
 
 def load_optimizer(checkpoint: Checkpoint, learner: Learner, starts: Mapping[str, int]) -> set[str]:
-    """Loads all but the hyperparameters. Returns the paths of the arrays that are not afresh."""
+    """Loads all but the settable hyperparameters. Returns the paths of the arrays it has set."""
     saved, arrays = checkpoint.specs("opt_state"), named(learner.state.opt_state)
-    old_roles = roles(saved, checkpoint.specs("params"))
-    new_roles = roles(arrays, named(learner.state.params))
-    by_role = {role: path for path, role in old_roles.items()}
-    settings = {one.path for one in hyperparams.find(learner.state.opt_state).values()}
-    sources = {
-        path: by_role[role]
-        for path, role in new_roles.items()
-        if role in by_role and path not in settings and _fits(saved[by_role[role]], arrays[path])
-    }
+    params = named(learner.state.params)
+    new_roles, old_roles = roles(arrays, params), roles(saved, checkpoint.specs("params"))
+    new_params = params.keys() - fitting(checkpoint, "params", params)
+    settings = [
+        h.path for h in hyperparams.find(learner.state.opt_state).values() if not h.scheduled
+    ]
+    # A count with no moments beside it is a schedule's.
+    schedules = [path for path, role in new_roles.items() if role.fields == {"count"}]
+
+    def carries_over(path: str, old: str) -> bool:
+        if path in schedules:  # inside MultiSteps it counts updates, and outside it steps
+            return (_IN_MULTI_STEPS in path) == (_IN_MULTI_STEPS in old)
+        is_new = path in settings or new_roles[path].param in new_params
+        return not is_new and _fits(saved[old], arrays[path])
+
+    pairs = counterparts(new_roles, old_roles).items()
+    sources = {path: old for path, old in pairs if carries_over(path, old)}
     load(checkpoint, learner, "opt_state", sources)
-    # A count with no moments beside it is a schedule's. A new one must not start from 0.
-    counts = [p for p, role in new_roles.items() if role.fields == {"count"} and p not in sources]
+    counts = [path for path in schedules if path not in sources]  # which must not start from 0
     learner.load({path: _updates_so_far(checkpoint, path) for path in counts}, "opt_state")
     opt_state, learner.late_starts = late_starts.settle(learner.state.opt_state, sources, starts)
     learner.state = learner.state._replace(opt_state=opt_state)
@@ -80,7 +92,7 @@ def load_optimizer(checkpoint: Checkpoint, learner: Learner, starts: Mapping[str
 def _updates_so_far(checkpoint: Checkpoint, path: str) -> Any:
     """The step or, inside `optax.MultiSteps`, the updates that the saved one had made."""
     outer = [name for name in checkpoint.specs("opt_state") if name.endswith("gradient_step")]
-    if outer and "inner_opt_state/" in path:
+    if outer and _IN_MULTI_STEPS in path:
         return checkpoint.read("opt_state", only=outer[:1])[outer[0]]
     return np.int32(checkpoint.contents["step"])
 

@@ -56,7 +56,13 @@ class Branching:
         moved = self._why_new_data or before["batch_size"] != learner.batch_size
         self._load(run, "extra", learner.per_example if moved else ())
         self._load(run, "loss_scale")
-        self._load_what_is_trained(run)
+        self._load_average_and_optimizer(run)
+        self._frozen_dtypes = {
+            name: x.dtype
+            for name, x in named(learner.state.params).items()
+            if name in learner.frozen
+        }
+        run.start.report_branch(self._report(run))
 
     def _load(self, run: Run, part: str, but: Collection[str] = ()) -> None:
         arrays = named(getattr(run.learner.donated, part))
@@ -64,59 +70,93 @@ class Branching:
         inherit.load(self._parent, run.learner, part, dict(zip(names, names, strict=True)))
         self._kept[part] = names
 
-    def _load_what_is_trained(self, run: Run) -> None:
+    def _load_average_and_optimizer(self, run: Run) -> None:
         learner, starts = run.learner, self._saved.unfreezing["late_starts"]
-        self._frozen = learner.frozen
         self._load(run, "average")
         live = hyperparams.find(learner.state.opt_state)
-        settings = [live[name].path for name in self._hyperparams]
-        self._kept["opt_state"] = {
-            *inherit.load_optimizer(self._parent, learner, starts),
-            *settings,
+        settings = {live[name].path for name in self._hyperparams}
+        self._kept["opt_state"] = inherit.load_optimizer(self._parent, learner, starts) | settings
+
+    def _load_unfrozen(self, run: Run) -> None:
+        """Loads what the parent had for the parameters that an `on_setup` has unfrozen since."""
+        learner = run.learner
+        if not (unfrozen := self._frozen_dtypes.keys() - learner.frozen):
+            return
+        # While they were frozen, 16-bit weights had no room for all of the parent's digits.
+        widened = {
+            name: name
+            for name, x in named(learner.state.params).items()
+            if name in unfrozen
+            and name in self._kept["params"]
+            and x.dtype != self._frozen_dtypes[name]
         }
+        inherit.load(self._parent, learner, "params", widened)
+        self._load_average_and_optimizer(run)
+        run.start.report_branch(self._report(run))
+
+    def _report(self, run: Run) -> BranchReport:
         report = BranchReport([], [])
         for part in _PARTS:
             for name in _names(run, part):
-                (report.kept if name in self._kept[part] else report.afresh).append(
-                    f"{part}/{name}"
-                )
+                listed = report.kept if name in self._kept[part] else report.afresh
+                listed.append(f"{part}/{name}")
         (report.afresh if self._why_new_data else report.kept).append("data_position")
-        run.start.report_branch(report)
+        return report
 
     def _data_change(self, run: Run) -> str:
         """Why the data is not the parent's, or an empty string."""
         before, now = self._saved.experiment, run.experiment
         if changes := data_changes(before, now):
             return changes
+        if before["data"] is None and self._has_another_length(run):
+            return "it has another number of examples"
         alike = begins_alike(before, now, run.reader)
         if before["seed"] != now["seed"] and not alike:
-            return "the seed is another"
+            return "the seed has changed"
         return "its first examples are not the same" if alike is False else ""
 
+    def _has_another_length(self, run: Run) -> bool:
+        """All that formats 1 and 2 tell of their data is the number of full batches in a pass."""
+        saved, progress = self._saved.progress, run.progress
+        if not (saved["epoch_is_a_pass"] and progress.epoch_is_a_pass):
+            return False
+        old_size, new_size = self._saved.experiment["batch_size"], run.learner.batch_size
+        old, new = saved["steps_per_epoch"] * old_size, progress.steps_per_epoch * new_size
+        return new >= old + old_size or old >= new + new_size
+
     def _set_progress(self, run: Run) -> None:
-        progress, saved, before = run.progress, self._saved.progress, self._saved.experiment
-        progress.load({**saved, "pending_hooks": [], "stop_reason": None})
-        old_size, new_size = before["batch_size"], run.learner.batch_size
-        left = progress.epoch_end - progress.step
-        pass_num, _, taken = progress.position
+        progress = run.progress
+        progress.load({**self._saved.progress, "pending_hooks": [], "stop_reason": None})
         with contextlib.closing(run.reader):
-            if self._why_new_data:
-                progress.position = BEGINNING
-            elif old_size != new_size and saved["epoch_is_a_pass"] and not left and taken:
-                progress.position = Position(pass_num + 1)
-            elif old_size != new_size or before["dense"] != run.experiment["dense"]:
-                progress.position = run.reader.after(pass_num, taken * old_size // new_size)
-        if not left:
-            return
+            progress.position = self._position(run)
+        if not progress.epoch_over:
+            progress.epoch_end = progress.step + self._steps_left_in_epoch(run)
+
+    def _position(self, run: Run) -> Position:
+        """The parent's place in the data, in this run's batches."""
+        if self._why_new_data:
+            return BEGINNING
+        saved, before, position = (
+            self._saved.progress,
+            self._saved.experiment,
+            run.progress.position,
+        )
+        old_size, new_size = before["batch_size"], run.learner.batch_size
+        if old_size == new_size and before["dense"] == run.experiment["dense"]:
+            return position
+        if saved["epoch_is_a_pass"] and position.taken == saved["steps_per_epoch"]:
+            return Position(position.pass_num + 1)
+        return run.reader.after(position.pass_num, position.taken * old_size // new_size)
+
+    def _steps_left_in_epoch(self, run: Run) -> int:
+        progress, old_size = run.progress, self._saved.experiment["batch_size"]
         if progress.epoch_lasts_to_limit:
-            left = 0
-        elif self._why_new_data:
-            left = progress.steps_per_epoch
-        elif progress.epoch_is_a_pass and old_size != new_size:
-            left = max(1, progress.steps_per_epoch - progress.position.taken)
-        else:
-            left = min(left, progress.steps_per_epoch)
-        progress.epoch_end = progress.step + left
+            return 0  # the next one begins at once, and lasts to this run's limit
+        if self._why_new_data:
+            return progress.steps_per_epoch
+        if progress.epoch_is_a_pass and old_size != run.learner.batch_size:
+            return max(1, progress.steps_per_epoch - progress.position.taken)
+        return min(progress.epoch_end - progress.step, progress.steps_per_epoch)
 
     def announce(self, run: Run) -> None:
         progress = run.progress
@@ -126,9 +166,18 @@ class Branching:
                 f"done, so it has nothing to train: {progress.finish_reason}. Steps and epochs "
                 "count from the parent's beginning. Raise the limit."
             )
-        if run.learner.frozen != self._frozen:  # a callback has unfrozen what the parent had
-            self._load_what_is_trained(run)
-        logger.info("Branching from step %d of %s.", progress.step, self._parent.path)
+        self._load_unfrozen(run)
+        logger.info(
+            "Branching from step %d of %s. Schedules go on from that step.",
+            progress.step,
+            self._parent.path,
+        )
+        if refrozen := sorted(run.learner.frozen.intersection(self._saved.unfreezing["unfrozen"])):
+            logger.warning(
+                "The parent had unfrozen %s, which this run's freeze holds still again. To go on "
+                "training them, take them out of freeze.",
+                some(refrozen),
+            )
         for part, what in _PARTS.items():
             names = _names(run, part)
             if afresh := [name for name in names if name not in self._kept[part]]:
@@ -142,6 +191,11 @@ class Branching:
                 logger.info("Kept %s at %g, to which the parent had set it.", name, value)
         if self._why_new_data:
             logger.info("The data starts at its beginning, since %s.", self._why_new_data)
+        elif self._saved.experiment["data"] is None:
+            logger.warning(
+                "The data goes on where it was, but the parent's checkpoint is too old to show "
+                "whether it is the same data. If it is not, the first pass misses some examples."
+            )
         else:
             logger.info("The data goes on where it was.")
         logger.info("The stats and the callbacks start afresh.")

@@ -1,7 +1,7 @@
 """Recognising an array of one optimizer's state in another's, by its path alone."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 
@@ -46,3 +46,25 @@ def roles(paths: Iterable[str], params: Collection[str]) -> dict[str, Role]:
         kinds[node] = *kind, seen[kind]
         seen[kind] += 1
     return {path: Role(*kinds[node], field, param) for path, (node, field, param) in places.items()}
+
+
+def counterparts(new: Mapping[str, Role], old: Mapping[str, Role]) -> dict[str, str]:
+    """For each path in `new`, the path in `old` that has the same role, if there is one.
+
+    A group whose parameters were all in one old group takes over from it, whatever their labels.
+    """
+    old_groups = defaultdict[object, set[tuple[str, ...]]](set)
+    for role in old.values():
+        if role.param is not None:
+            old_groups[role.fields, role.occurrence, role.param].add(role.labels)
+    origins = defaultdict[object, set[tuple[str, ...]]](set)
+    for role in new.values():
+        kind = role.fields, role.occurrence
+        origins[role.labels, *kind] |= old_groups[*kind, role.param]
+    by_role, found = {role: path for path, role in old.items()}, {}
+    for path, role in new.items():
+        groups = origins[role.labels, role.fields, role.occurrence]
+        labels = next(iter(groups)) if len(groups) == 1 else role.labels
+        if (source := by_role.get(role._replace(labels=labels))) is not None:
+            found[path] = source
+    return found

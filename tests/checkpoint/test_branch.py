@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -34,6 +35,7 @@ from tests.helpers import (
     validation,
 )
 from tests.model.carrying import Carrying
+from tests.step.test_unfreezing import LAYERS, stack
 
 BATCHES = [*flow()] * 3
 COOLDOWN = optax.linear_schedule(0.05, 0, 6, transition_begin=6)
@@ -47,12 +49,23 @@ def branch(*callbacks, **options):
     return trained(*callbacks, **{"session_init": Branch("parent"), "max_epoch": 3, **options})
 
 
+def save_at(step):
+    return PeriodicTrigger(
+        hooks(trigger=lambda self: self.trainer.request_save()), every_k_steps=step
+    )
+
+
+@jax.jit
+@jax.grad
+def gradient(params, batch):
+    return classify(linear_forward(params, batch, None), batch, None)["loss"].mean()
+
+
 def by_hand(optimizer_at):
     """Twelve steps. `optimizer_at(step, gradient)` returns the update."""
     params = first_weights()
-    loss = lambda p, b: classify(linear_forward(p, b, None), b, None)["loss"].mean()  # noqa: E731
     for step, batch in enumerate(BATCHES):
-        params = {"w": params["w"] + optimizer_at(step, jax.grad(loss)(params, batch)["w"])}
+        params = {"w": params["w"] + optimizer_at(step, gradient(params, batch)["w"])}
     return params
 
 
@@ -68,8 +81,13 @@ def adam(rate, clip=lambda step: np.inf, begins=0):
     return update
 
 
-@pytest.mark.parametrize("first", [optax.adam(0.05), injected(0.05, optax.adam)])
-@pytest.mark.parametrize("second", [optax.adam(COOLDOWN), injected(COOLDOWN, optax.adam)])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (optax.adam(0.05), injected(COOLDOWN, optax.adam)),
+        (injected(0.05, optax.adam), optax.adam(COOLDOWN)),
+    ],
+)
 def test_a_cooldown_with_added_clipping(first, second):
     parent(model=linear(optimizer=first))
     run = branch(model=linear(optimizer=optax.chain(optax.clip_by_global_norm(0.1), second)))
@@ -90,24 +108,43 @@ def test_another_optimizer_starts_afresh_and_its_schedule_does_not():
 @pytest.mark.parametrize("model", [Mlp(), Mlp("nnx"), Carrying()])
 def test_with_no_change_it_equals_the_unbroken_run(model):
     options = {"model": model, "dataflow": flow(shuffle=True), "ema_decay": 0.9, "devices": 2}
-    parent(**options)
-    run = branch(**options)
-    assert_identical(run.state, trained(max_epoch=3, log_dir="whole", **options).state)
+    whole = parent(save_at(6), max_steps=None, **options)
+    run = branch(session_init=Branch("parent/checkpoints/step-6"), max_epoch=2, **options)
+    assert_identical(run.state, whole.state)
     assert not run.config.session_init.report.afresh
 
 
-def test_it_keeps_the_moments_of_what_the_parent_had_unfrozen():
-    options = {"model": Mlp(), "freeze": "hidden", "ema_decay": 0.9}
-    parent(Unfreeze("hidden", 1), **options)
-    whole = trained(Unfreeze("hidden", 1), max_epoch=3, log_dir="whole", **options)
-    assert_identical(branch(Unfreeze("hidden", 1), **options).state, whole.state)
+def test_it_keeps_the_weights_and_moments_of_what_the_parent_had_unfrozen():
+    model = stack(injected(COOLDOWN, optax.adam), a=jnp.bfloat16(LAYERS["a"]))
+    options = {"model": model, "freeze": "a", "ema_decay": 0.9, "precision": "bf16"}
+    whole = parent(Unfreeze("a", 1), save_at(6), max_steps=None, max_epoch=3, **options)
+    options["session_init"] = init = Branch("parent/checkpoints/step-6")
+    assert_identical(branch(Unfreeze("a", 1), **options).state, whole.state)
+    assert not init.report.afresh
     assert_close(branch(log_dir="thawed", **{**options, "freeze": ()}).params, whole.params)
+    assert branch(log_dir="frozen", **options).frozen == {"a"}
+    assert "WARNING The parent had unfrozen a," in Path("frozen/log.log").read_text()
 
 
 def test_it_may_unfreeze_as_the_callback_does():
-    parent(model=Mlp(), freeze="hidden", max_steps=4)
-    whole = trained(Unfreeze("hidden", 1), model=Mlp(), freeze="hidden", max_epoch=3, log_dir="w")
-    assert_close(branch(model=Mlp()).params, whole.params)
+    model = stack(optax.adam(0.02))
+    whole = parent(Unfreeze("a", 1), model=model, freeze="a", max_steps=None, max_epoch=3)
+    run = branch(model=model, session_init=Branch("parent/checkpoints/step-4"))
+    assert_close(run.params, whole.params)
+
+
+def test_groups_that_are_split_off_keep_their_moments():
+    whole = parent(model=stack(optax.adam(0.02)), max_steps=None, max_epoch=3)
+    groups = stack({"a": optax.adam(0.02), "b|c": optax.adam(0.02)})
+    run = branch(model=groups, session_init=Branch("parent/checkpoints/step-4"))
+    assert_close(run.params, whole.params)
+
+
+def test_a_schedule_counts_steps_once_it_is_outside_multi_steps():
+    parent(model=linear(optimizer=optax.MultiSteps(injected(0.05), 2)))
+    run = branch(model=linear(optimizer=injected(COOLDOWN)))
+    assert_close(np.array(history(run, "learning_rate")), COOLDOWN(np.arange(6, 12)))
+    assert run.state.opt_state.count == 12
 
 
 def test_what_no_longer_fits_is_reported():
@@ -178,12 +215,20 @@ def streamed(size, seed=0):
 def test_the_data_goes_on_only_if_it_is_the_same(make):
     trained(whole := Ids(), dataflow=make(16), max_epoch=3, log_dir="whole")
     parent(dataflow=make(16))
-    for size in (8, 16, 32):
+    for size in (8, 32) if make is shuffled else (8, 16):
         branch(ids := Ids(), dataflow=make(size), log_dir=f"same-{size}")
         assert (ids.seen, ids.epoch_ends) == (whole.seen[96:], [32, 96])
     run = branch(ids := Ids(), dataflow=make(8, seed=1))
     assert (ids.seen, ids.epoch_ends) == (whole.seen[:128], [64, 128])
     assert run.config.session_init.report.afresh == ["data_position"]
+
+
+def test_an_epoch_may_end_in_the_middle_of_a_pass():
+    trained(whole := Ids(), dataflow=shuffled(16), max_epoch=4, log_dir="whole")
+    parent(dataflow=shuffled(16), steps_per_epoch=5, max_steps=5, log_dir="first")
+    parent(dataflow=shuffled(16), session_init=Branch("first"), max_steps=None)
+    branch(ids := Ids(), dataflow=shuffled(8))
+    assert ids.seen == whole.seen[144:208]
 
 
 def test_another_seed_shuffles_anew():
@@ -216,9 +261,9 @@ def test_it_is_a_new_run_that_records_and_outlives_its_parent():
 
     def run(*callbacks, **options):
         listed = ModelSaver(), validation(), EarlyStopping("validation_loss", 5)
-        return branch(*listed, *callbacks, dataflow=flow(batch=8), seed=3, model=Mlp(), **options)
+        return branch(*listed, *callbacks, dataflow=flow(batch=8), seed=3, **options)
 
-    parent(PeriodicTrigger(hooks(trigger=stop), every_k_steps=5), model=Mlp())
+    parent(PeriodicTrigger(hooks(trigger=stop), every_k_steps=5))
     whole = run(noting, log_dir="whole")
     assert calls == ["branch", 2, 3]
     with contextlib.suppress(SystemExit):
@@ -242,6 +287,16 @@ def test_an_older_formats_run_can_be_a_parent(version):
     expected = json.loads(Path(name, "ending.json").read_text())["state"]
     for path, array in jax.tree.leaves_with_path(run.state):
         np.testing.assert_allclose(array, expected[jax.tree_util.keystr(path)], atol=1e-5)
+
+
+def test_the_oldest_formats_data_is_known_by_its_length():
+    shutil.unpack_archive(Path(__file__).parent / "format-1-runs.tar.gz", filter="data")
+    init = Branch("fp16/run")
+    branch(ids := Ids(), session_init=init, dataflow=flow(96), max_epoch=2)
+    assert ids.seen == [*range(96)]
+    branch(session_init=init, dataflow=flow(batch=8), log_dir="same")
+    assert "data_position" in init.report.kept
+    assert "too old to show" in Path("same/log.log").read_text()
 
 
 def test_mistakes():

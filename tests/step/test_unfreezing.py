@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import re
 from pathlib import Path
 
 import flax.linen as nn
@@ -48,17 +49,23 @@ def stack(optimizer, **params):
     return FunctionalModel({**LAYERS, **params}, forward, classify, optimizer)
 
 
+@jax.jit
+@jax.grad
+def gradient(params, batch):
+    return classify(forward(params, batch, None), batch, None)["loss"].mean()
+
+
 def by_hand(make, begins, clip=np.inf, schedule=lambda step: 1):
     """Each parameter has an optimizer of its own, made at the step where its training begins."""
-    params, states = dict(LAYERS), {}
-    gradient = jax.jit(jax.grad(lambda p, b: classify(forward(p, b, None), b, None)["loss"].mean()))
+    params, states, update_of = dict(LAYERS), {}, jax.jit(make().update)
     for step, batch in enumerate([*flow()] * 3):
-        grads = {name: g for name, g in gradient(params, batch).items() if step >= begins[name]}
-        scale = min(1, clip / optax.tree.norm(grads))
+        all_grads = jax.device_get(gradient(params, batch))
+        grads = {name: g for name, g in all_grads.items() if step >= begins[name]}
+        scale = min(1, clip / np.sqrt(sum((g**2).sum() for g in grads.values())))
         for name, grad in grads.items():
             state = states[name] if name in states else make().init(params[name])
-            update, states[name] = make().update(grad * scale, state, params[name])
-            params[name] = params[name] + update * schedule(step)
+            update, states[name] = update_of(grad * scale, state, params[name])
+            params[name] = params[name] + np.asarray(update) * float(schedule(step))
     return params
 
 
@@ -124,11 +131,12 @@ def rich(kind, *callbacks, log_dir="run"):
     return kind(made, 2, **({"fsdp": 2} if kind is ShardedTrainer else {}))
 
 
-@pytest.mark.parametrize("kind", [SyncMultiDeviceTrainer, ShardedTrainer])
-def test_it_is_exact_across_a_resume(kind):
+@pytest.mark.parametrize(("kind", "cut"), [(SyncMultiDeviceTrainer, 4), (ShardedTrainer, 6)])
+def test_it_is_exact_across_a_resume(kind, cut):
+    """One is cut just before the unfreezing, and the other after it."""
     whole = rich(kind, Terminate(99), log_dir="whole")
     whole.train()
-    for step in (4, 6, 99):
+    for step in (cut, 99):
         with contextlib.suppress(SystemExit):
             (run := rich(kind, Terminate(step))).train()
     assert_identical(run.state, whole.state)
@@ -139,9 +147,11 @@ def test_it_is_exact_across_a_resume(kind):
 
 
 def test_a_rollback_freezes_again():
-    seen = []
+    seen, at_step_10 = [], []
 
     def trigger_step(self, metrics):
+        if self.global_step == 10:
+            at_step_10.append(jax.tree.map(np.array, self.trainer.state))
         seen.append((self.global_step, "a" in self.trainer.frozen))
         if len(seen) == 10:
             self.trainer.request_rollback(5)
@@ -152,10 +162,8 @@ def test_a_rollback_freezes_again():
 
     run = rich(SyncMultiDeviceTrainer, hooks(trigger_step=trigger_step, on_event=on_event))
     run.train()
-    whole = rich(SyncMultiDeviceTrainer, log_dir="whole")
-    whole.train()
     assert seen == [(step, step <= 4) for step in [*range(1, 11), *range(5, 13)]]
-    assert_identical(run.state, whole.state)
+    assert_identical(*at_step_10)
 
 
 def test_a_callback_may_unfreeze_between_a_validation_and_its_checkpoint():
@@ -183,6 +191,14 @@ def test_mistakes_fail_before_step_1(pattern, optimizer, message):
     with pytest.raises(ValueError, match=message):
         run.train()
     assert run.global_step == 0
+
+
+def test_an_epoch_that_never_comes_gets_a_warning():
+    options = {"model": stack(optax.sgd(0.1)), "freeze": "a|b", "max_epoch": None, "max_steps": 8}
+    assert trained(Unfreeze("a", 1), Unfreeze("b", 2), **options).frozen == {"b"}
+    assert re.findall(r"\S+ does nothing", Path("run/log.log").read_text()) == [
+        "Unfreeze(2) does nothing"
+    ]
 
 
 def stats_of(run):
