@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from .._util.classes import overrides
 from .._util.log import logger
+from .._util.text import some
 from .._util.trees import (
     combine,
     compile_patterns,
@@ -191,6 +192,13 @@ class Learner(LiveState):
             for path, new in named(fresh).items()
             if (array := old.get(unrestricted_path(path))) is not None and array.shape == new.shape
         }
+        reshaped = [p for p in named(fresh) if p not in kept and unrestricted_path(p) in old]
+        if reshaped and frozen < self.frozen and int(state.step):  # a resume loads its step later
+            logger.warning(
+                "Unfreezing changes the shape of the optimizer's %s, as under optax.flatten. That "
+                "state starts afresh, for the parameters that were being trained too.",
+                some(reshaped),
+            )
         opt_state, optimizers.late_starts = late_starts.settle(
             with_named(fresh, kept), kept, self.late_starts
         )
