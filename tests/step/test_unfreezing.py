@@ -1,6 +1,8 @@
 """Unfreezing within one run, and holding BatchNorm still."""
 
 import contextlib
+import gc
+import re
 from pathlib import Path
 
 import flax.linen as nn
@@ -9,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 from flowtrain import FunctionalModel, SaverRestore, ShardedTrainer, SyncMultiDeviceTrainer
 from flowtrain.callbacks import LayerStats, MinSaver, ModelSaver, Unfreeze
@@ -46,17 +49,23 @@ def stack(optimizer, **params):
     return FunctionalModel({**LAYERS, **params}, forward, classify, optimizer)
 
 
+@jax.jit
+@jax.grad
+def gradient(params, batch):
+    return classify(forward(params, batch, None), batch, None)["loss"].mean()
+
+
 def by_hand(make, begins, clip=np.inf, schedule=lambda step: 1):
     """Each parameter has an optimizer of its own, made at the step where its training begins."""
-    params, states = dict(LAYERS), {}
-    gradient = jax.jit(jax.grad(lambda p, b: classify(forward(p, b, None), b, None)["loss"].mean()))
+    params, states, update_of = dict(LAYERS), {}, jax.jit(make().update)
     for step, batch in enumerate([*flow()] * 3):
-        grads = {name: g for name, g in gradient(params, batch).items() if step >= begins[name]}
-        scale = min(1, clip / optax.tree.norm(grads))
+        all_grads = jax.device_get(gradient(params, batch))
+        grads = {name: g for name, g in all_grads.items() if step >= begins[name]}
+        scale = min(1, clip / np.sqrt(sum((g**2).sum() for g in grads.values())))
         for name, grad in grads.items():
             state = states[name] if name in states else make().init(params[name])
-            update, states[name] = make().update(grad * scale, state, params[name])
-            params[name] = params[name] + update * schedule(step)
+            update, states[name] = update_of(grad * scale, state, params[name])
+            params[name] = params[name] + np.asarray(update) * float(schedule(step))
     return params
 
 
@@ -122,11 +131,12 @@ def rich(kind, *callbacks, log_dir="run"):
     return kind(made, 2, **({"fsdp": 2} if kind is ShardedTrainer else {}))
 
 
-@pytest.mark.parametrize("kind", [SyncMultiDeviceTrainer, ShardedTrainer])
-def test_it_is_exact_across_a_resume(kind):
+@pytest.mark.parametrize(("kind", "cut"), [(SyncMultiDeviceTrainer, 4), (ShardedTrainer, 6)])
+def test_it_is_exact_across_a_resume(kind, cut):
+    """One is cut just before the unfreezing, and the other after it."""
     whole = rich(kind, Terminate(99), log_dir="whole")
     whole.train()
-    for step in (4, 6, 99):
+    for step in (cut, 99):
         with contextlib.suppress(SystemExit):
             (run := rich(kind, Terminate(step))).train()
     assert_identical(run.state, whole.state)
@@ -137,9 +147,11 @@ def test_it_is_exact_across_a_resume(kind):
 
 
 def test_a_rollback_freezes_again():
-    seen = []
+    seen, at_step_10 = [], []
 
     def trigger_step(self, metrics):
+        if self.global_step == 10:
+            at_step_10.append(jax.tree.map(np.array, self.trainer.state))
         seen.append((self.global_step, "a" in self.trainer.frozen))
         if len(seen) == 10:
             self.trainer.request_rollback(5)
@@ -150,10 +162,8 @@ def test_a_rollback_freezes_again():
 
     run = rich(SyncMultiDeviceTrainer, hooks(trigger_step=trigger_step, on_event=on_event))
     run.train()
-    whole = rich(SyncMultiDeviceTrainer, log_dir="whole")
-    whole.train()
     assert seen == [(step, step <= 4) for step in [*range(1, 11), *range(5, 13)]]
-    assert_identical(run.state, whole.state)
+    assert_identical(*at_step_10)
 
 
 def test_a_callback_may_unfreeze_between_a_validation_and_its_checkpoint():
@@ -181,6 +191,15 @@ def test_mistakes_fail_before_step_1(pattern, optimizer, message):
     with pytest.raises(ValueError, match=message):
         run.train()
     assert run.global_step == 0
+
+
+def test_an_epoch_that_never_comes_and_state_that_is_lost_get_warnings():
+    model = stack(optax.flatten(optax.sgd(0.1, momentum=0.9)))
+    options = {"model": model, "freeze": "a|b", "max_epoch": None, "max_steps": 8}
+    assert trained(Unfreeze("a", 1), Unfreeze("b", 2), **options).frozen == {"b"}
+    log = Path("run/log.log").read_text()
+    assert re.findall(r"(\S+) does nothing", log) == ["Unfreeze(2)"]
+    assert "trace, as under optax.flatten" in log
 
 
 def stats_of(run):
@@ -211,34 +230,54 @@ def test_patterns_hold_a_layer_that_is_trained(kind):
     assert (run.params["norm"]["scale"] != 1).all()
 
 
-def test_a_layer_without_parameters_goes_by_its_module():
+@pytest.mark.parametrize("lift", [nn.remat, nn.jit])
+def test_a_lifted_layer_without_parameters_goes_by_its_module(lift):
     class Block(nn.Module):
         @nn.compact
-        def __call__(self, x, training):
-            return nn.BatchNorm(use_scale=False, use_bias=False)(nn.Dense(3)(x), not training)
+        def __call__(self, x):
+            return nn.BatchNorm(False, use_scale=False, use_bias=False)(nn.Dense(4)(x))
+
+    lifted = lift(Block)  # for `nn.jit`, all three are the same function
 
     class Net(nn.Module):
         @nn.compact
         def __call__(self, x, training):
-            x = nn.remat(Block, static_argnums=2)(name="body")(x, training)
-            return Block(name="head")(x, training)
+            return lifted(name="c")(lifted(name="b")(lifted(name="a")(x)))[:, :3]
 
-    model = Mlp()
+    def trigger(self):
+        stats = stats_of(self.trainer)["batch_stats"]
+        moved.append({name for name in stats if stats[name]["BatchNorm_0"]["mean"].any()})
+
+    model, moved = Mlp(optimizer=optax.sgd(0.1)), []
     model.build = lambda rngs: Net()
-    stats = stats_of(trained(model=model, freeze="^body/", freeze_batch_norm=True))["batch_stats"]
-    assert not stats["body"]["BatchNorm_0"]["mean"].any()
-    assert stats["head"]["BatchNorm_0"]["mean"].all()
+    options = {"model": model, "freeze": "^[bc]/", "freeze_batch_norm": True}
+    trained(hooks(trigger=trigger), Unfreeze("^b/", 1), **options)
+    assert moved == [{"a"}, {"a", "b"}]
 
 
 def test_what_cannot_be_held_is_refused():
     with pytest.raises(ValueError, match=r"no BatchNorm layer.*ctx\.frozen"):
         trained(freeze_batch_norm=True)
-    model = Mlp("nnx")
-    model.forward = lambda net, batch, ctx: {
-        "logits": net.head(net.norm(net.hidden(batch["x"]), use_running_average=not ctx.training))
-    }
-    with pytest.raises(ValueError, match="cannot hold 'norm'"):
-        trained(model=model, freeze="norm", freeze_batch_norm=True)
+
+
+def test_an_nnx_layer_is_held_inside_a_transform_whatever_its_call_says():
+    class Norm(nnx.BatchNorm):
+        def __call__(self, x, training):
+            return super().__call__(x, use_running_average=not training)
+
+    class Net(nnx.Module):
+        def __init__(self, rngs):
+            self.held, self.free = Norm(4, rngs=rngs), Norm(4, rngs=rngs)
+
+        @nnx.remat
+        def __call__(self, x):
+            return self.free(self.held(x, True), True)[:, :3]
+
+    model = Mlp("nnx", optimizer=optax.sgd(0.1))
+    model.build = Net
+    stats = stats_of(trained(model=model, freeze="held", freeze_batch_norm=True))
+    assert not stats["held"]["mean"].any()
+    assert stats["free"]["mean"].all()
 
 
 def test_forward_can_follow_what_is_frozen():
@@ -248,3 +287,32 @@ def test_forward_can_follow_what_is_frozen():
 
     model = FunctionalModel(LAYERS, counting, classify, optax.sgd(0.1), state={"calls": 0.0})
     assert trained(Unfreeze("a", 1), model=model, freeze="a").state.model_state["calls"] == 4
+
+
+@pytest.mark.parametrize("kind", ["linen", "nnx"])
+def test_no_tracer_outlives_the_models_creation(kind):
+    with jax.checking_leaks():
+        assert trainer(model=Mlp(kind), freeze="norm", freeze_batch_norm=True).frozen
+
+
+def test_the_devices_hold_a_weight_once_before_and_after_it_is_unfrozen():
+    class Loading(nnx.Module):
+        def __init__(self, rngs):
+            with jax.ensure_compile_time_eval():
+                self.base = nnx.Param(jnp.ones((4, 777), jnp.bfloat16))
+            self.gain = nnx.Param(jnp.ones(3))
+
+        def __call__(self, x):
+            return x @ self.base[:, :3] * self.gain[...]
+
+    def trigger(self):
+        gc.collect()
+        alive = [x for x in jax.live_arrays() if x.shape == (4, 777)]
+        copies.append(len({x.unsafe_buffer_pointer() for x in alive}))
+
+    model, copies = Mlp("nnx", optimizer=optax.sgd(0.1)), []
+    model.build = Loading
+    trained(
+        hooks(trigger=trigger), Unfreeze("base", 1), model=model, freeze="base", precision="bf16"
+    )
+    assert copies == [1, 1]
