@@ -1,7 +1,7 @@
 """Peak memory of a restore: restore_case.py write FOLDER, or restore FOLDER FSDP EMBEDDING.
 
 The weights have the shapes of Llama 3.2 1B with 12 layers, in bfloat16 and PyTorch's layout.
-EMBEDDING is the model's name for the largest array, which decides when it is loaded.
+EMBEDDING is the model's name for the largest array, which puts it first or last in the tree.
 """
 
 import json

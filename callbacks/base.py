@@ -2,6 +2,7 @@
 
 from flowtrain.loop.callback import Callback, Monitor, PauseTraining, StepCallback, StopTraining
 from flowtrain.loop.events import Event, Record
+from flowtrain.loop.handle import TrainerHandle
 from flowtrain.loop.inferencer import Inferencer
 from flowtrain.model.context import Step
 from flowtrain.model.losses import Weighted
@@ -16,5 +17,6 @@ __all__ = [
     "Step",
     "StepCallback",
     "StopTraining",
+    "TrainerHandle",
     "Weighted",
 ]

@@ -95,7 +95,9 @@ class Verdict(Callback):
     def _summary(self, span: _Span) -> str:
         rate = span.steps * self.trainer.batch_size / span.total
         parts = ", ".join(f"{kind} {x:.0%}" for kind, x in span.shares().items() if x >= 0.01)
-        return f"{rate:,.{2 if rate < 10 else 0}f} examples/s; {parts}; peak memory {self._memory()}."
+        return (
+            f"{rate:,.{2 if rate < 10 else 0}f} examples/s; {parts}; peak memory {self._memory()}."
+        )
 
     def _judge(self, span: _Span) -> None:
         shares = span.shares()

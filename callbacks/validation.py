@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from flowtrain.dataflow.reader import check_ends
 
-from .base import Callback, Inferencer
+from .base import Callback, Inferencer, TrainerHandle
 
 
 class InferenceRunner(Callback):
@@ -77,7 +77,9 @@ class InferenceRunner(Callback):
             self.trainer.monitors.put_scalar(self._logged_as(name), value, quiet=name in quiet)
 
     def _run_pass(self, trial: bool) -> dict[str, float]:
-        return self.trainer.evaluate(self._ds, self._inferencers, trial=trial, **self._pass_options)
+        # Not `self.trainer.evaluate`, which a subclass may have overridden with no arguments.
+        options = {"trial": trial, **self._pass_options}
+        return TrainerHandle.evaluate(self.trainer, self._ds, self._inferencers, **options)
 
 
 def _declared(inferencers: Sequence[Inferencer], attribute: str) -> Iterator[str]:

@@ -11,8 +11,10 @@ import importlib
 import inspect
 from pathlib import Path
 
+from flowtrain import SyncMultiDeviceTrainer
+from flowtrain.callbacks import InferenceRunner, ScalarStats
 from flowtrain.cli.main import _parser
-from tests.helpers import hooks, linear, linear_forward, trained
+from tests.helpers import config, flow, hooks, linear, linear_forward, trained
 
 LIST = Path(__file__).with_name("released_api.txt")
 MODULES = ["", ".callbacks", ".compat", ".dataflow", ".dataflow.dataset", ".dataflow.imgaug"]
@@ -95,6 +97,19 @@ def test_nothing_released_is_gone_and_no_released_call_needs_more():
     assert not sorted(line for line in released - present if not is_demand(line))
     new_demands = filter(is_demand, present - released)
     assert not sorted(line for line in new_demands if line.split(" requires ")[0] in released)
+
+
+def test_a_subclass_may_override_evaluate_with_no_arguments():
+    class Rounding(SyncMultiDeviceTrainer):
+        def evaluate(self):
+            return {name: round(value, 1) for name, value in super().evaluate().items()}
+
+    trainer = Rounding(config(InferenceRunner(flow(), ScalarStats("loss")), max_epoch=1), 1)
+    trainer.train()
+    logged = trainer.monitors.get_latest("validation_loss")
+    assert (
+        trainer.evaluate() == {"validation_loss": round(logged, 1)} != {"validation_loss": logged}
+    )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Arrays that are read only when they are needed, so that memory holds one at a time."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -33,11 +34,15 @@ def joined(parts: list[Lazy], read: Callable[[], Any], shape: tuple[int, ...]) -
 
 
 class LazyDict(Mapping[str, Any]):
-    """Reads an array each time that it is looked up."""
+    """Reads an array each time that it is looked up. Look them up in its own order.
+
+    That is the largest first. An array is in memory several times over while it is loaded, which
+    does not raise the peak as long as most of the model is still to come.
+    """
 
     def __init__(self, arrays: Mapping[str, Lazy]) -> None:
-        self._arrays = arrays
-        for array in arrays.values():
+        self._arrays = dict(sorted(arrays.items(), key=lambda item: -math.prod(item[1].shape)))
+        for array in self._arrays.values():
             array.announce()
 
     def __getitem__(self, name: str) -> Any:

@@ -57,8 +57,9 @@ def export_weights(
     if only is not None and not kept:
         raise ValueError("only has no patterns, so nothing would be written. Leave it out for all.")
     on_host = {name: array.map(processes.to_host) for name, array in arrays.items() if name in kept}
-    chosen = LazyDict({e.name: e.array for e in conversion.apply(on_host, "The export")})
-    weights = {name: _converted(name, array, dtype) for name, array in chosen.items()}
+    chosen = {entry.name: entry.array for entry in conversion.apply(on_host, "The export")}
+    read = {name: _converted(name, array, dtype) for name, array in LazyDict(chosen).items()}
+    weights = {name: read[name] for name in chosen}
     if not processes.is_chief():
         return
     target.parent.mkdir(parents=True, exist_ok=True)

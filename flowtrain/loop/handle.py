@@ -82,6 +82,17 @@ class TrainerHandle(ABC):
     def _run(self) -> Parts: ...
 
     @abstractmethod
+    def _evaluate(
+        self,
+        ds: Any,
+        inferencers: Any,
+        weights: ParamRestore | None,
+        fn: Forward | None,
+        averaged: bool,
+        prefix: str,
+        trial: bool,
+    ) -> dict[str, float]: ...
+
     def evaluate(
         self,
         ds: Any = None,
@@ -92,7 +103,24 @@ class TrainerHandle(ABC):
         averaged: bool = True,
         prefix: str = "validation",
         trial: bool = False,
-    ) -> dict[str, float]: ...
+    ) -> dict[str, float]:
+        """Scores the model on every example of a dataflow. Returns the stats without logging them.
+
+        With no `ds`, it triggers the config's own validation callbacks.
+
+        Args:
+            ds: Batches, of which pass 0 is used.
+            inferencers: They compute the stats.
+            weights: Weights to score in place of the live ones. They are not kept. Their own
+                `averaged` applies, and `ctx.step` and `ctx.frozen` stay as they are.
+            fn: `fn(net, batch, ctx)` replaces the model's `forward`.
+            averaged: Uses the evaluation weights, such as the moving average. If False, uses the
+                trained weights themselves.
+            prefix: What the stock inferencers put in front of their stats' names.
+            trial: Runs only the first batch, to find mistakes and learn the stats' names. If a stat
+                is undefined on so little, it runs them all.
+        """
+        return self._evaluate(ds, inferencers, weights, fn, averaged, prefix, trial)
 
     def predict(self, batch: Batch, fn: Forward | None = None, averaged: bool = False) -> Any:
         """Runs the model on a batch of any size, in evaluation mode. Returns NumPy outputs.

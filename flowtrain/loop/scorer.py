@@ -36,7 +36,7 @@ class Scorer:
             changes = {"log_dir": self._folder, "session_init": init, "resume": False}
             trainer._start_with_config(dataclasses.replace(trainer.config, **changes))
             gc.collect()  # frees the earlier model's memory
-        vars(trainer._run.learner).pop("evaluation_params", None)  # which `_load_weights` replaces
+        trainer._run.learner.saved_evaluation_params = None
         if not is_whole:
             _load_weights(trainer._run, checkpoint)
         elif was_built:
@@ -80,4 +80,4 @@ def _load_weights(run: Run, checkpoint: Checkpoint) -> None:
     progress.epoch = -(-progress.step // progress.steps_per_epoch)
     # The model may choose these by the optimizer's state, so it cannot be asked again.
     chosen = learner.with_values(learner.state, checkpoint.read(format4.EVALUATION), "params")
-    vars(learner)["evaluation_params"] = lambda state: chosen.params
+    learner.saved_evaluation_params = chosen.params

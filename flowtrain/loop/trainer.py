@@ -24,7 +24,7 @@ from .callback import Callback
 from .evaluator import check_inferencers, declared_directions
 from .events import Event
 from .handle import TrainerHandle
-from .inferencer import Inferencer, during_pass
+from .inferencer import during_pass
 from .run import Run
 
 _MAY_CHANGE = ("max_epoch", "max_steps")
@@ -121,33 +121,16 @@ class Trainer(TrainerHandle):
                 self._attach(callback)
                 callback.on_event(Event("failed_start", 0, str(error), error))
 
-    def evaluate(
+    def _evaluate(
         self,
-        ds: Any = None,
-        inferencers: Inferencer | Sequence[Inferencer] | None = None,
-        weights: ParamRestore | None = None,
-        *,
-        fn: Forward | None = None,
-        averaged: bool = True,
-        prefix: str = "validation",
-        trial: bool = False,
+        ds: Any,
+        inferencers: Any,
+        weights: ParamRestore | None,
+        fn: Forward | None,
+        averaged: bool,
+        prefix: str,
+        trial: bool,
     ) -> dict[str, float]:
-        """Scores the model on every example of a dataflow. Returns the stats without logging them.
-
-        With no `ds`, it triggers the config's own validation callbacks.
-
-        Args:
-            ds: Batches, of which pass 0 is used.
-            inferencers: They compute the stats.
-            weights: Weights to score in place of the live ones. They are not kept. Their own
-                `averaged` applies, and `ctx.step` and `ctx.frozen` stay as they are.
-            fn: `fn(net, batch, ctx)` replaces the model's `forward`.
-            averaged: Uses the evaluation weights, such as the moving average. If False, uses the
-                trained weights themselves.
-            prefix: What the stock inferencers put in front of their stats' names.
-            trial: Runs only the first batch, to find mistakes and learn the stats' names. If a stat
-                is undefined on so little, it runs them all.
-        """
         if ds is None and (inferencers, fn, averaged, prefix) != (None, None, True, "validation"):
             raise TypeError("Give evaluate a dataflow too: evaluate(ds, inferencers, ...).")
         with contextlib.ExitStack() as ending:

@@ -52,6 +52,7 @@ class Plan:
             shardings: Where each array goes.
             like: `shapes` with other dtypes, or with None for arrays that are not wanted.
             given: Values to take in place of the arrays with these names, which are not computed.
+                They are looked up once each, in their own order.
         """
         like, given = self.shapes if like is None else like, given or {}
         wanted, places = _by_key(like), _by_key(shardings)
@@ -64,12 +65,12 @@ class Plan:
         with jax.disable_jit(False):
             program = jax.jit(chosen, out_shardings=[places[key] for key in keys])
             made = dict(zip(keys, program(self._arg) if keys else (), strict=True))
-        for key, shape in wanted.items():
-            if key not in made:
-                value = given[key[1]] if key[1] in given else self._existing[key]
-                made[key] = layout.place(value, places[key], shape.dtype)
-                del value
-                made[key].block_until_ready()  # or the host would hold many values on their way
+        turns = {name: turn for turn, name in enumerate(given)}
+        for key in sorted((k for k in wanted if k not in made), key=lambda k: turns.get(k[1], -1)):
+            value = given[key[1]] if key[1] in given else self._existing[key]
+            made[key] = layout.place(value, places[key], wanted[key].dtype)
+            del value
+            made[key].block_until_ready()  # or the host would hold many values on their way
         trees: Trees = jax.tree.unflatten(jax.tree.structure(like), [made[key] for key in wanted])
         return trees
 

@@ -113,9 +113,16 @@ class Layout:
                 placed: jax.Array = jax.device_put(copy, sharding)
                 return placed
         array = np.asarray(value)
-        return jax.make_array_from_callback(
-            array.shape, sharding, lambda index: np.array(array[index], dtype, order="C")
-        )
+        is_strided = not array.flags.c_contiguous and array.dtype == dtype
+
+        def shard(index: Any) -> Any:
+            """XLA has to copy a strided view, and transposes several times quicker than NumPy."""
+            view = array[index]
+            needs_no_copy = is_strided and not view.flags.c_contiguous
+            return view if needs_no_copy else np.array(view, dtype, order="C")
+
+        placed = jax.make_array_from_callback(array.shape, sharding, shard)
+        return placed.block_until_ready() if is_strided else placed
 
     def check_divides(self, size: int, accumulate: int = 1) -> None:
         if extra := size % (parts := self.slices * accumulate):

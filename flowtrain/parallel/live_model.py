@@ -117,10 +117,11 @@ class LiveModel:
         changed = {}
         for part in parts:
             tree = getattr(state, part)
+            like = named(tree)
             placed = {
-                name: self.layout.place(values[name], like.sharding, like.dtype)
-                for name, like in named(tree).items()
-                if name in values
+                name: self.layout.place(values[name], like[name].sharding, like[name].dtype)
+                for name in values
+                if name in like
             }
             changed[part] = with_named(tree, placed)
         return state._replace(**changed)

@@ -40,6 +40,7 @@ class LiveState(LiveModel):
     revision = 0
     _merged: TrainState | None = None
     _borrowed: TrainState | None = None
+    saved_evaluation_params: Params | None = None  # those of a checkpoint that is being scored
     constant: frozenset[str] = frozenset()
 
     @property
@@ -110,6 +111,8 @@ class LiveState(LiveModel):
         return bool(_is_finite(self.donated))
 
     def evaluation_params(self, state: TrainState) -> Params:
+        if self.saved_evaluation_params is not None:
+            return self.saved_evaluation_params
         params = self.model.evaluation_params(state)
         check_like_params("evaluation_params returned", params, state.params)
         return with_named(state.params, named(params))
