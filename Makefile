@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV := .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 BIN := $(VENV)/bin
 
-.PHONY: quickstart test test-slurm test-ntfy test-mlflow test-transformers test-exhaustive lint docs benchmark
+.PHONY: quickstart test test-slow test-slurm test-ntfy test-mlflow test-transformers test-exhaustive lint docs benchmark
 
 quickstart: $(VENV)/has-quickstart
 	$(BIN)/python examples/quickstart.py
@@ -12,10 +12,14 @@ quickstart: $(VENV)/has-quickstart
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
+# The examples, jobs of several processes, kills and the other tests that take long.
+test-slow: $(VENV)/has-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m slow $(ARGS)
+
 # Every Optax optimizer, 500 combinations of options and 1,000 kills. It takes hours.
 test-exhaustive: $(VENV)/has-test
 	FLOWTRAIN_EXHAUSTIVE=1 FLOWTRAIN_COMBINATIONS=500 FLOWTRAIN_KILLS=450 $(BIN)/python -m pytest \
-		-n auto tests/step/test_optimizers.py \
+		-n auto -m "" tests/step/test_optimizers.py \
 		tests/step/test_differential.py tests/checkpoint/test_kills.py $(ARGS)
 
 # Needs Debian's slurmctld, slurmd, slurm-client and munge.

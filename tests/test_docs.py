@@ -53,6 +53,7 @@ def test_public_names_document_their_arguments_and_most_have_an_example():
 
 
 @pytest.mark.usefixtures("_fashion_mnist")
+@pytest.mark.slow
 def test_the_readmes_script_trains_and_notifies(server):
     (code,) = blocks(PAGES[0])
     assert code.count("ntfy://") == 1

@@ -39,7 +39,9 @@ def test_the_stock_callbacks_door_to_the_engine_has_only_public_names():
     from flowtrain.callbacks import base
 
     names = {name for name in vars(base) if not name.startswith("__")}
-    assert names <= {*flowtrain.__all__, *callbacks.__all__}
+    # The handle is the type of `self.trainer`, whose methods are the public trainers' own.
+    assert names - {"TrainerHandle"} <= {*flowtrain.__all__, *callbacks.__all__}
+    assert base.TrainerHandle.evaluate is flowtrain.SyncMultiDeviceTrainer.evaluate
 
 
 def test_docstring_examples():
@@ -50,6 +52,7 @@ def test_docstring_examples():
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_install_outside_the_checkout_trains(source, tmp_path):
     """From a copy of the working tree, into an environment that borrows only the dependencies."""
     copy = tmp_path / "copy"

@@ -73,6 +73,7 @@ def test_default_callbacks_can_be_replaced():
     trained(default_callbacks=[])
     assert [name for name in sorted(os.listdir("run")) if name[0] != "."] == [
         "finished.json",
+        "launch.json",
         "log.log",
         "status.json",
     ]

@@ -8,6 +8,7 @@ import struct
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from flowtrain import PauseTraining, StopTraining
@@ -38,6 +39,7 @@ def put_media(callback):
     monitors.put_text("sample", "<b>")
 
 
+@pytest.mark.slow
 def test_mlflow_needs_no_arguments_and_no_server():
     script = write_script("""
         import mlflow
@@ -82,6 +84,7 @@ def wandb_records(path):
             piece = b""
 
 
+@pytest.mark.slow
 def test_wandbs_real_client_records_every_step_and_each_ending_offline(server):
     script = write_script("""
         from flowtrain.callbacks import WandbMonitor

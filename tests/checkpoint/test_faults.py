@@ -66,6 +66,7 @@ def test_only_a_second_ctrl_c_aborts():
         run.train()
 
 
+@pytest.mark.slow
 def test_a_signal_between_validation_batches_saves_at_once_and_the_validation_is_redone():
     batches = []
 

@@ -18,6 +18,7 @@ from flowtrain.cli.main import main
 from tests.checkpoint import experiment, ordeal
 from tests.helpers import ROOT, wait_until
 
+pytestmark = pytest.mark.slow
 KILLS = int(os.environ.get("FLOWTRAIN_KILLS", 5))
 SIGNALS = [signal.SIGKILL, signal.SIGTERM, *[signal.SIGKILL] * 2, signal.SIGINT, signal.SIGHUP]
 MOMENTS = ["rollback", "save", "validation", "command", "any", "start", "save"]
@@ -86,7 +87,8 @@ def outcome(folder):
     """Commands leave their mark on the dial and in the journal, and nowhere else."""
     found = experiment.outcome(folder)
     for name in ("checkpoints", "min-validation_error"):
-        del found[name]["opt_state"]["hyperparams/dial"]
+        (dial,) = [path for path in found[name]["opt_state"] if path.endswith("hyperparams/dial")]
+        del found[name]["opt_state"][dial]
         found[name]["journal"] = found[name]["journal"]["skips"]
     return {**found, "history": json.loads(Path(folder, "ending.json").read_text())}
 

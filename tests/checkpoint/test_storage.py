@@ -100,7 +100,7 @@ def test_a_newer_format_is_not_taken_for_damage():
     trained(ModelSaver())
     folder = Path("run/checkpoints/step-8")
     old = (folder / "checkpoint.json").read_bytes()
-    new = old.replace(b'"format": 3', b'"format": 99')
+    new = re.sub(rb'"format": \d+', b'"format": 99', old)
     (folder / "checkpoint.json").write_bytes(new)
     sums = (
         (folder / "SHA256SUMS")

@@ -57,6 +57,7 @@ def cli(*arguments):
         return main(list(map(str, arguments))), out.getvalue()
 
 
+@pytest.mark.slow
 def test_a_live_process_is_watched_steered_and_found_dead():
     script = write_script("""
         from flowtrain.callbacks import ModelSaver

@@ -142,6 +142,7 @@ def test_checkpoints_that_vanish_or_are_damaged_are_skipped(cli, monkeypatch):
     assert scores("run/eval") == {step: scores("run")[step] for step in (8, 20)}
 
 
+@pytest.mark.slow
 def test_watching_a_plain_script_follows_it_and_runs_nothing_after_train():
     script = write_script("""
         import atexit
@@ -190,6 +191,7 @@ def test_a_plain_scripts_record_keeps_only_numbers_flags_and_paths(monkeypatch):
     secrets = ["--api-key", "123456", "-pSECRET", "c2VjcmV0==", "123456789012", "to=ntfy://SECRET"]
     monkeypatch.setattr(sys, "argv", ["train.py", "--login", "SECRET=x", *kept, *secrets])
     monkeypatch.setattr(sys, "orig_argv", [])
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", __file__, raising=False)
     trained(max_epoch=1)
     command = json.loads(Path("run/launch.json").read_text())["command"]
     assert "SECRET" not in str(command)

@@ -59,6 +59,7 @@ def read(ds, count, seed=0, start=BEGINNING, width=1):
 
 
 @pytest.mark.parametrize("size", [1, 10, 65_537])
+@pytest.mark.slow
 def test_each_example_comes_once_whatever_the_workers(size):
     def pipeline():
         return BatchData(RandomMapData(numbers(size), draw, drops=size == 10), 1000)

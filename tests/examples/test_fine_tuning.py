@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from flowtrain import ParamRestore, Predictor
 from tests.examples import support
 from tests.examples.support import load, run_with_a_break
+from tests.helpers import assert_close
 
 
+@pytest.mark.slow
 def test_lora_learns_and_exports_the_adapter_alone(capsys):
     Path("text.txt").write_text("a very good day " * 100)
     options = ["text.txt", "--model", support.write_llama("llama"), "--length", 8, "--lr", 0.02]
@@ -35,6 +38,7 @@ def test_lora_refuses_a_model_that_it_would_compute_wrongly():
         load("lora").Model(Path("llama"), 2, 0.0)
 
 
+@pytest.mark.slow
 def test_transfer_tests_and_exports_its_best_weights(capsys):
     example = load("transfer")
     example.Model.width = 4
@@ -42,7 +46,10 @@ def test_transfer_tests_and_exports_its_best_weights(capsys):
     data = support.write_image_folders("data", dict.fromkeys(support.SPLITS, (images, labels)))
     options = [data, "--model", support.write_resnet("resnet"), "--size", 32, "--batch", 12]
     options += ["--head-epochs", 1, "--export", "model.jax"]
-    run_with_a_break(example, *options)
+    rows = run_with_a_break(example, *options)
     assert "also training layer4" in Path("run/log.log").read_text()
-    right = support.served("model.jax", images).argmax(-1) == labels
-    assert f"best weights: {right.mean():.1%}" in capsys.readouterr().out
+    tested = re.search(r"best weights: ([\d.]+)%", capsys.readouterr().out)[1]
+    best = max(row.get("validation_accuracy", 0) for row in rows)  # on the same images
+    assert float(tested) == pytest.approx(100 * best, abs=0.06)
+    predictor = Predictor(example.Model(3), ParamRestore("run/max-validation_accuracy"), devices=1)
+    assert_close(support.served("model.jax", images), predictor({"image": images}))

@@ -9,6 +9,7 @@ COMMAND = ["run", str(ROOT / "examples/haiku_mlp.py")]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:haiku")
+@pytest.mark.slow
 def test_a_haiku_model_trains_from_yaml_and_resumes(capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["flowtrain"])
     monkeypatch.syspath_prepend(".")  # so that the command's change to the path is undone

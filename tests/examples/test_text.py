@@ -14,6 +14,7 @@ from tests.helpers import python, stats_rows
 GLUE = "--batch", 4, "--lengths", 16, "--lr", 0.01
 
 
+@pytest.mark.slow
 def test_the_lstm_learns_a_pattern_and_prints_it(capsys):
     Path("text.txt").write_text("día, " * 20_000, encoding="utf-8")
     rows = run_with_a_break(load("char_lstm"), "text.txt", "--width", 16)
@@ -37,6 +38,7 @@ def test_each_of_the_lstms_batches_continues_the_one_before():
     assert last.all(axis=(1, 2)).tolist() == last.any(axis=(1, 2)).tolist() == [False] * 7 + [True]
 
 
+@pytest.mark.slow
 def test_gpt2_learns_alike_on_two_meshes_and_writes(capsys):
     example = load("gpt2")
     Path("text.txt").write_text("a very good day " * 400)
@@ -51,6 +53,7 @@ def test_gpt2_learns_alike_on_two_meshes_and_writes(capsys):
     np.testing.assert_allclose(*losses, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_glue_classifies_exports_and_uploads(server):
     def hub(request):
         if request.path.endswith("/repos/create"):
@@ -79,6 +82,7 @@ def test_glue_classifies_exports_and_uploads(server):
     assert sent == {"README.md", "config.json", "model.safetensors", "tokenizer.json"}
 
 
+@pytest.mark.slow
 def test_glue_regresses_on_pairs():
     data, model = support.write_task("data", "stsb"), support.write_bert("bert")
     run(load("glue"), "stsb", data, *GLUE, "--model", model, "--log-dir", "run")

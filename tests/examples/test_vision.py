@@ -18,6 +18,7 @@ from tests.helpers import ROOT, assert_identical, idx_bytes, stats_rows, tensorb
     "name",
     [path.stem for path in sorted(ROOT.glob("examples/*.py")) if path.stem != "haiku_mlp"],
 )
+@pytest.mark.slow
 def test_an_example_gives_help(name, capsys):
     example = load(name)
     with pytest.raises(SystemExit, match="0"):
@@ -27,6 +28,7 @@ def test_an_example_gives_help(name, capsys):
 
 
 @pytest.mark.usefixtures("_fashion_mnist")
+@pytest.mark.slow
 def test_fashion_mnist_learns_and_notifies(server):
     Path("few").mkdir()
     for prefix, split, count in (("train", "train", 1280), ("t10k", "test", 256)):
@@ -51,6 +53,7 @@ def test_ternary_weights_and_gradients_are_the_papers():
     )
 
 
+@pytest.mark.slow
 def test_a_ternary_export_has_two_bits_a_weight_and_predicts_the_same(capsys):
     example, size = load("ternarynet"), ("--width", 3)
     options = "--data", support.write_idx("data", 512), "--batch", 8, "--export", "w.npz"
@@ -71,6 +74,7 @@ def test_a_ternary_export_has_two_bits_a_weight_and_predicts_the_same(capsys):
     assert f"bright.png: {logits[0][2].argmax()} (" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_alexnet_trains_validates_and_classifies_real_jpegs(real_data, server, capsys):
     example, data = load("ternarynet"), support.write_ilsvrc("data", real_data)
     options = "--data", data, "--batch", 8, "--notify", server.url, "--log-dir", "run"
@@ -84,6 +88,7 @@ def test_alexnet_trains_validates_and_classifies_real_jpegs(real_data, server, c
     assert last["val-error-top5"] == 1 - (top5 == np.arange(8)[:, None]).any(1).mean()
 
 
+@pytest.mark.slow
 def test_resnet_learns_and_resumes():
     options = "--data", support.write_idx("data", 256), "--depth", 8, "--width", 4, "--batch", 8
     rows = run_with_a_break(load("resnet"), "fashion", *options)
@@ -112,6 +117,7 @@ def test_a_resnet_has_the_known_number_of_parameters(data, depth, width, count):
     assert logits.shape == (2, 1000 if data == "ilsvrc12" else 10)
 
 
+@pytest.mark.slow
 def test_the_gan_trains_both_networks_and_logs_grids():
     rows = run_with_a_break(load("gan"), "--data", support.write_idx("data"))
     assert rows[-1]["critic_loss"] < 2 * np.log(2)

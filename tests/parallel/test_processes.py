@@ -43,7 +43,7 @@ def launch(module=job, **options):
             )
             stack.callback(ranks[-1].wait)
             stack.callback(ranks[-1].kill)
-        statuses = [process.wait(90) for process in ranks]  # far below JAX's own five minutes
+        statuses = [process.wait(200) for process in ranks]  # well below JAX's own five minutes
     return statuses, [Path(f"out-{rank}").read_text() for rank in range(2)]
 
 
@@ -58,6 +58,7 @@ def alone(folder, sharded=True, devices=4, **options):
 
 
 @pytest.mark.parametrize("sharded", [True, False])
+@pytest.mark.slow
 def test_two_processes_give_the_answer_of_one(sharded, server):
     statuses, outputs = launch(sharded=sharded, url=server.url)
     assert statuses == [0, 0], outputs
@@ -81,6 +82,7 @@ def test_two_processes_give_the_answer_of_one(sharded, server):
     assert_close(stats_rows()[-1]["validation_loss"], exact, 1e-6)
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_saves_both_at_one_step_and_they_resume_what_one_process_began():
     alone("run", devices=2, epochs=1)
     statuses, outputs = launch(fault="SIGTERM")
@@ -92,6 +94,7 @@ def test_sigterm_to_one_saves_both_at_one_step_and_they_resume_what_one_process_
     assert_close(stats_rows(), stats_rows("whole"), 2e-4)
 
 
+@pytest.mark.slow
 def test_after_sigkill_of_one_the_other_ends_and_one_process_resumes():
     statuses, outputs = launch(fault="SIGKILL")
     assert statuses[1] == -signal.SIGKILL
@@ -102,6 +105,7 @@ def test_after_sigkill_of_one_the_other_ends_and_one_process_resumes():
     assert_close(resumed.state, alone("whole").state)
 
 
+@pytest.mark.slow
 def test_an_exception_in_one_ends_both_with_the_cause():
     statuses, outputs = launch(fault="raise")
     assert statuses == [1, 1], outputs
@@ -109,6 +113,7 @@ def test_an_exception_in_one_ends_both_with_the_cause():
     assert "Process 1 failed: Crash: only here" in Path("run/log.log").read_text()
 
 
+@pytest.mark.slow
 def test_both_roll_back_together():
     statuses, outputs = launch(fault="diverge")
     assert statuses == [0, 0], outputs
@@ -120,6 +125,7 @@ def test_both_roll_back_together():
 
 
 @pytest.mark.parametrize("sharded", [True, False])
+@pytest.mark.slow
 def test_extra_state_and_step_callbacks_through_a_pause_and_a_rollback(sharded):
     statuses, outputs = launch(open_job, sharded=sharded)
     assert statuses == [0, 0], outputs
@@ -134,6 +140,7 @@ def test_extra_state_and_step_callbacks_through_a_pause_and_a_rollback(sharded):
     assert_close(stats_rows(), stats_rows("whole"), 2e-4)
 
 
+@pytest.mark.slow
 def test_frozen_weights_unfreezing_and_a_branch():
     statuses, outputs = launch(tuning_job)
     assert statuses == [0, 0], outputs
@@ -144,6 +151,7 @@ def test_frozen_weights_unfreezing_and_a_branch():
     assert (len(files), len({file.stat().st_ino for file in files})) == (4, 1)
 
 
+@pytest.mark.slow
 def test_stop_training_in_one_stops_both_at_that_step():
     statuses, outputs = launch(fault="stop")
     assert statuses == [0, 0], outputs

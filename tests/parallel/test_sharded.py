@@ -49,6 +49,7 @@ def specs(tree):
 
 
 @pytest.mark.parametrize("kind", ["linen", "nnx"])
+@pytest.mark.slow
 def test_every_mesh_gives_the_same_weights_with_dropout_and_batchnorm(kind):
     runs = [
         sharded(validation(), mesh=mesh, model=Mlp(kind), log_dir=name)
@@ -75,6 +76,7 @@ class Plain(Mlp):
         return {"logits": net(batch["x"])}
 
 
+@pytest.mark.slow
 def test_without_them_the_pmap_trainer_agrees_and_checkpoints_move_freely():
     options = {"model": Plain(), "dataflow": flow(80, shuffle=True), "ema_decay": 0.9}
     whole = trained(max_epoch=5, log_dir="whole", devices=4, **options)
@@ -149,6 +151,7 @@ def test_a_bad_layout_is_an_error_that_names_the_parameter(message):
 
 
 @pytest.mark.parametrize("kind", ["linen", "nnx"])
+@pytest.mark.slow
 def test_under_fsdp_each_device_holds_an_eighth_when_made_trained_and_restored(kind):
     """FLOWTRAIN_WIDTH=4096 makes this a model of 100 million parameters."""
     width = int(os.environ.get("FLOWTRAIN_WIDTH", 256))

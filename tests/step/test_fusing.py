@@ -141,6 +141,7 @@ def test_a_slow_loader_does_not_hold_back_steps_or_a_signal():
     assert run.global_step <= 5
 
 
+@pytest.mark.slow
 def test_a_relaunch_compiles_nothing_large_again_and_two_cpu_devices_are_easy():
     script = write_script("""
         import logging
