@@ -17,6 +17,7 @@ from ..dataflow.core import datapoints
 from ..dataflow.core.datapoints import Share
 from ..model.axis import AXIS
 from ..model.inputs import numeric_part
+from ..model.networks import Network
 from ..model.state import Batch, Params, Tree
 from ..step.update import PerDevice
 from . import processes
@@ -92,7 +93,7 @@ class Layout:
         """The context in which the model's code is traced."""
         return contextlib.nullcontext()
 
-    def for_params(self, params: Params, annotations: Mapping[str, Any]) -> Tree:
+    def for_params(self, params: Params, network: Network) -> Tree:
         """A sharding for each parameter."""
         return jax.tree.map(lambda _: self.replicated, params)
 

@@ -72,7 +72,7 @@ class LiveModel:
         params = with_named(params, {name: widened(arrays[name]) for name in trained})
         params = partition(params, constants)[0]
         places = (
-            layout.for_params(params, network.annotations),
+            layout.for_params(params, network),
             layout.shard_like_params(model_state, {}),
         )
         params, model_state = plan.create(layout, places, (params, model_state), loaded)

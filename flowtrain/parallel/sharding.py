@@ -12,6 +12,7 @@ from flowtrain._util.checks import choices, whole_number
 
 from .._util.trees import compile_patterns, describe, matching, named, with_named
 from ..model.axis import as_one_device
+from ..model.networks import Network
 from ..model.state import Params, Tree
 from ..step.update import PerDevice
 from .layout import Devices, Layout, choose_devices
@@ -60,14 +61,14 @@ class Sharded(Layout):
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
 
-    def for_params(self, params: Params, annotations: Mapping[str, Any]) -> Tree:
+    def for_params(self, params: Params, network: Network) -> Tree:
         """The first rule that matches decides; then Flax's annotation; then the shape."""
         arrays = named(params)
         matching("rule", [pattern.pattern for pattern, _ in self._rules], list(arrays))
         shardings = {}
         for name, array in arrays.items():
             ruled = (spec for pattern, spec in self._rules if pattern.search(name))
-            spec = next(ruled, annotations.get(name))
+            spec = next(ruled, network.annotations.get(name))
             axes = self._by_shape(array.shape) if spec is None else self._checked(name, array, spec)
             shardings[name] = self._sharding(axes)
         return with_named(params, shardings)
@@ -139,5 +140,5 @@ class Unsplit(Sharded):
     def __init__(self, devices: Devices) -> None:
         super().__init__(devices, 1, 1, (), {})
 
-    def for_params(self, params: Params, annotations: Mapping[str, Any]) -> Tree:
-        return Layout.for_params(self, params, annotations)
+    def for_params(self, params: Params, network: Network) -> Tree:
+        return Layout.for_params(self, params, network)
