@@ -14,7 +14,7 @@ from .update import StepResults
 _MOST_STEPS, _FEWEST_STEPS = 128, 4
 _MOST_BATCH_BYTES, _MOST_RESULT_BYTES = 1 << 22, 1 << 26
 _OPERATIONS = {"cpu": 2e10}  # in one call: some tens of milliseconds, which a signal may wait
-_ACCELERATOR_OPERATIONS = 2e11
+_TPU_OPERATIONS = 2e11
 
 
 def automatic_steps(jaxpr: Any, batch: Batch, platform: str) -> int:
@@ -22,9 +22,11 @@ def automatic_steps(jaxpr: Any, batch: Batch, platform: str) -> int:
 
     Fused and single steps may differ in their last bits, so a resume must choose alike.
     """
+    if platform == "gpu":  # XLA makes it wait for the host at each turn of a loop like `fuse`'s
+        return 1
     if platform == "cpu" and has_convolution(jaxpr):
         return 1
-    budget = _OPERATIONS.get(platform, _ACCELERATOR_OPERATIONS)
+    budget = _OPERATIONS.get(platform, _TPU_OPERATIONS)
     steps = int(
         min(_MOST_STEPS, budget / count_operations(jaxpr), _MOST_BATCH_BYTES / _bytes(batch))
     )
