@@ -1,6 +1,7 @@
 """Measures flowtrain against its peers and prints Markdown tables. Use `make benchmark`."""
 
 import argparse
+import json
 import statistics
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from harness import describe_machine, interleave, measure, summary, table
 from step_common import MODELS
 
 from flowtrain.dataflow import BatchData, dataset
+
+TRANSFORMER_STEPS = [(1, 1, "fp32"), (1, 4, "fp32"), (1, 1, "bf16"), (2, 1, "fp32"), (2, 4, "bf16")]
 
 
 def fashion_mnist(scratch):
@@ -147,6 +150,28 @@ def steps(args, scratch):
     table("Microseconds a step", ["", *MODELS], rows)
 
 
+def transformer(args, scratch):
+    def launch(case):
+        began = time.time()
+        return measure("transformer_case.py", f"launch_{case}") - began
+
+    times = interleave(
+        {who: partial(launch, who) for who in ("flowtrain", "bare")}, 2 * args.rounds
+    )
+    row = [*(summary(seconds, 1) for seconds in times.values()), summary(ratios(times), 2)]
+    table("Seconds from launch to the transformer's first step", [*times, "Ratio"], [row])
+    rows = []
+    for fsdp, accumulate, precision in TRANSFORMER_STEPS:
+        options = json.dumps({"fsdp": fsdp, "accumulate": accumulate, "precision": precision})
+        found = measure("transformer_case.py", "step", options, JAX_NUM_CPU_DEVICES=str(fsdp))
+        ours, bare = found["bytes"]
+        milliseconds = summary(np.multiply(found["flowtrain"], 1e3))
+        figures = milliseconds, summary(ratios(found), 2), f"{ours / 1e6:.0f}", f"{ours / bare:.3f}"
+        rows.append([fsdp, accumulate, precision, *figures])
+    header = ["fsdp", "accumulate", "precision", "Milliseconds", "Over bare", "MB", "Over bare"]
+    table("The transformer's step", header, rows)
+
+
 def callbacks(args, scratch):
     where = fashion_mnist(scratch), scratch / "run"
     runs = [measure("step_case.py", "hooks", *where) for _ in range(args.rounds)]
@@ -227,6 +252,7 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         steps,
+        transformer,
         callbacks,
         overheads,
         million,
