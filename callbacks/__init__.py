@@ -29,6 +29,7 @@ from .setters import (
 )
 from .stopping import EarlyStopping, TimeLimit
 from .table import ParamTable
+from .throughput import Throughput
 from .trackers import MLflowMonitor, WandbMonitor
 from .triggers import PeriodicTrigger
 from .unfreezing import Unfreeze
@@ -71,6 +72,7 @@ __all__ = [
     "StepCallback",
     "StopTraining",
     "TFEventWriter",
+    "Throughput",
     "TimeLimit",
     "Unfreeze",
     "Verdict",

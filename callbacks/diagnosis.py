@@ -135,13 +135,9 @@ class Verdict(Callback):
         host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
             1 if sys.platform == "darwin" else 1024
         )
-        peak = max(
-            (device.memory_stats() or {}).get("peak_bytes_in_use", 0)
-            for device in jax.local_devices()
-        )
-        return f"{host / 1e9:.2f} GB" + (
-            f" on the host and {peak / 1e9:.2f} GB on a device" if peak else ""
-        )
+        stats = [device.memory_stats() for device in jax.local_devices()]
+        peaks = ", ".join(f"{one['peak_bytes_in_use'] / 1e9:.2f}" for one in stats if one)
+        return f"{host / 1e9:.2f} GB" + f" on the host and {peaks} GB on its devices" * bool(peaks)
 
 
 class Profiler(Callback):

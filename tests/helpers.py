@@ -105,6 +105,19 @@ class Mlp(ModelDesc):
         return self._optimizer or optax.adam(1e-2)
 
 
+class Enormous(Mlp):
+    """One of its matrices takes 400 TB, which is more than any process can address."""
+
+    def build(self, rngs):
+        sizes = 4, 10**7, 10**7, 3
+        return nnx.Sequential(
+            *(nnx.Linear(*sizes[i : i + 2], use_bias=False, rngs=rngs) for i in range(3))
+        )
+
+    def forward(self, net, batch, ctx):
+        return {"logits": net(batch["x"])}
+
+
 def config(*callbacks, **options):
     defaults = {"model": linear(), "dataflow": flow(), "max_epoch": 2, "log_dir": "run"}
     return TrainConfig(callbacks=list(callbacks), **{**defaults, **options})

@@ -210,7 +210,8 @@ def _place(frames: traceback.StackSummary) -> str:
 
 def _described(error: BaseException) -> str:
     where = _place(traceback.extract_tb(error.__traceback__))
-    return f"{type(error).__name__}: {error!s:.1500}\n{where}"
+    notes = "".join(f"\n{note!s:.1000}" for note in getattr(error, "__notes__", ()))
+    return f"{type(error).__name__}: {error!s:.1500}\n{where}{notes}"
 
 
 def send_test(target: str, secret: str | None) -> None:

@@ -18,7 +18,7 @@ from ..loop.trainer import Trainer
 from ..parallel import processes
 from ..rundir import status
 from ..rundir.lock import Lock
-from . import replay
+from . import relaunch
 from .replay import Refusal
 
 _POLL_SECONDS = 1.0
@@ -38,8 +38,8 @@ def evaluate(run: Path, output: Path | None, watch: bool, command: Sequence[str]
         raise Refusal(
             f"{run} holds no checkpoint. Expected the folder of a run that has a ModelSaver."
         )
-    found = replay.command_for(folder, command)
-    replay.until_train(found, folder, results, partial(_score_all, folder, results, watch))
+    found = relaunch.command_for(folder, command)
+    relaunch.until_train(found, folder, results, partial(_score_all, folder, results, watch))
 
 
 def _state(run: Path) -> str | None:

@@ -1,6 +1,7 @@
 """Parses the command line. Each command imports what it needs itself, JAX least of all."""
 
 import argparse
+import contextlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -54,6 +55,14 @@ def _parser() -> argparse.ArgumentParser:
     test.add_argument("target", metavar="URL", help="as for SendStat")
     test.add_argument("--secret", help="to sign a webhook with")
 
+    check = command("check", "a dry run: the memory, operations and loading speed of a script")
+    check.usage = "flowtrain check [--device-memory GB] (SCRIPT [SETTINGS] | -- COMMAND)"
+    check.epilog = "COMMAND is the one that trains, as in: -- python -m project.train --lr 1"
+    check.add_argument(
+        "--device-memory", type=_gigabytes, metavar="GB", help="by default, this device's"
+    )
+    check.add_argument("script", nargs=argparse.REMAINDER, help="the script and its settings")
+
     run = command("run", "train with the config that a script's get_config returns")
     run.add_argument("script", type=Path)
     run.add_argument(
@@ -62,12 +71,19 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _gigabytes(text: str) -> int:
+    with contextlib.suppress(ValueError, OverflowError):
+        if (size := int(float(text.upper().removesuffix("GB")) * 1e9)) > 0:
+            return size
+    raise argparse.ArgumentTypeError(f"give the gigabytes of one device, such as 80, not {text!r}")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     end = words.index("--") if words[:1] == ["eval"] and "--" in words else len(words)
     args = _parser().parse_args(words[:end])
-    if args.command == "eval":
-        return _evaluate(args, words[end + 1 :])
+    if args.command in ("eval", "check"):
+        return _replay(args, words[end + 1 :])
     if args.command == "run":  # an error in the user's script keeps its traceback
         from .launch import run
 
@@ -79,14 +95,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
 
 
-def _evaluate(args: argparse.Namespace, command: Sequence[str]) -> int:
+def _replay(args: argparse.Namespace, command: Sequence[str]) -> int:
+    from .check import check
     from .evaluate import evaluate
     from .replay import Refusal
 
     try:
-        evaluate(args.run, args.output, args.watch, command)
+        if args.command == "check":
+            check(args.script, args.device_memory)
+        else:
+            evaluate(args.run, args.output, args.watch, command)
     except Refusal as error:  # any other may be the script's, and keeps its traceback
-        print(f"flowtrain eval: {printable(str(error))}", file=sys.stderr)
+        print(f"flowtrain {args.command}: {printable(str(error))}", file=sys.stderr)
     return 1
 
 

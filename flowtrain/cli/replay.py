@@ -3,17 +3,15 @@
 import contextlib
 import os
 import runpy
-import shlex
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
 from .._util.text import printable
 from ..loop.trainer import Trainer
 from ..rundir import launch as record
-from ..rundir.status import STATUS
 from . import launch
 
 
@@ -21,44 +19,28 @@ class Refusal(Exception):
     """A mistake in the use of the command, which needs no traceback."""
 
 
-def command_for(run: Path, given: Sequence[str]) -> record.Launch:
-    """The command that was given by hand, or else the one that the run recorded."""
-    found = record.read(run)
-    if given:
-        return record.Launch(list(given), os.getcwd(), found is None or found.is_first)
-    by_hand = f"flowtrain eval {shlex.quote(str(run))} --"
-    if found is None:
-        raise Refusal(
-            f"{run} has no record of a script that trained it. Name the script and its settings: "
-            f"{by_hand} python train.py --width 64, or {by_hand} flowtrain run train.py --width 64"
-        )
-    again = f"{by_hand} {shlex.join(found.command)}"
-    if any(record.WITHHELD in word for word in found.command):
-        raise Refusal(
-            "The run's command had text in it, which is not recorded, since it might be a secret. "
-            f"Fill that in, and in {found.cwd} run: {again}"
-        )
-    if not os.path.isdir(found.cwd):
-        raise Refusal(f"The run was started in {found.cwd}, which is gone. Adapt this: {again}")
-    return found
-
-
-def until_train(
-    command: record.Launch, run: Path, output: Path, then: Callable[[Trainer], int]
-) -> NoReturn:
-    """Runs the script with `then` in place of its `train()`, and exits with that one's status.
+@contextlib.contextmanager
+def diverting(
+    verb: str, value: str, is_protected: Callable[[Path], bool], then: Callable[[Trainer], int]
+) -> Iterator[None]:
+    """A script that runs in here calls `then` in place of its `train()`, and exits with its status.
 
     The process ends at once. An exception would run the script's `finally` and `except`
     clauses and its exit handlers, which expect a trained model.
+
+    Args:
+        verb: "eval" or "check".
+        value: That of the verb's environment variable, by which a script can tell a replay.
+        is_protected: Says which paths the script may not delete or overwrite.
+        then: What to do with the trainer.
     """
 
     def instead(trainer: Trainer) -> NoReturn:
         status = 1
         try:
-            _check_same_run(trainer.log_dir.resolve(), run, command.is_first)
             status = then(trainer)
         except Refusal as error:
-            print(f"flowtrain eval: {printable(str(error))}", file=sys.stderr)
+            print(f"flowtrain {verb}: {printable(str(error))}", file=sys.stderr)
         except KeyboardInterrupt:
             status = 130
         except BaseException:
@@ -68,41 +50,22 @@ def until_train(
                 stream.flush()
         os._exit(status)
 
-    print(f"Building the model and its validation with: {printable(shlex.join(command.command))}")
-    with contextlib.chdir(command.cwd), record.replaying(run, instead), _protecting(run, output):
-        _execute(command.command)
-    raise Refusal("The script ended without calling train(), so there is no validation to run.")
-
-
-def _check_same_run(log_dir: Path, run: Path, is_first: bool) -> None:
-    """Another fold's validation data would give wrong scores, and no error."""
-    if log_dir != run and not is_first:
-        raise Refusal(
-            f"The script trains {log_dir} first, and nothing after a train() is run again. Have it "
-            f"go straight to the run in os.environ[{record.EVAL_VARIABLE!r}]."
-        )
-    if log_dir != run and (log_dir / STATUS).exists():
-        warning = (
-            f"WARNING: This command trains the run in {log_dir}. Unless {run} is a copy of that, "
-            "it is being scored with another run's settings and validation data."
-        )
-        print(printable(warning), file=sys.stderr, flush=True)
+    with record.replaying(verb, value, instead), _protecting(is_protected, record.REPLAYS[verb]):
+        yield
 
 
 @contextlib.contextmanager
-def _protecting(run: Path, output: Path) -> Iterator[None]:
-    """Refuses to delete or overwrite the run's files, as scripts do with their log_dir and logs."""
+def _protecting(is_protected: Callable[[Path], bool], variable: str) -> Iterator[None]:
+    """Refuses to delete or overwrite a run's files, as scripts do with their log_dir and logs."""
     is_active = True
 
     def check(event: str, arguments: tuple[Any, ...]) -> None:
         for name in _destroyed(event, arguments) if is_active else ():
             path = Path(os.fsdecode(name)).resolve()
-            is_inside = path.is_relative_to(run) and "__pycache__" not in path.parts
-            is_output = path.is_relative_to(output) and not run.is_relative_to(output)
-            if path in run.parents or (is_inside and not is_output and path.exists()):
+            if "__pycache__" not in path.parts and path.exists() and is_protected(path):
                 raise Refusal(
                     f"The script was about to delete or overwrite {path}. Have it skip that when "
-                    f"{record.EVAL_VARIABLE} is in os.environ."
+                    f"{variable} is in os.environ."
                 )
 
     sys.addaudithook(check)  # which cannot be removed
@@ -126,17 +89,19 @@ def _destroyed(event: str, arguments: tuple[Any, ...]) -> list[Any]:
     return [path for path in paths if not os.path.islink(path)]  # such as a link to the latest run
 
 
-def _execute(command: list[str]) -> None:
+def execute(command: list[str]) -> dict[str, Any]:
+    """Runs a command that trains, in this process. Returns the globals of a Python script."""
     match [Path(command[0]).name.rstrip("0123456789."), *command[1:]]:
         case ["flowtrain", "run", script, *arguments]:
-            launch.trainer_of(_existing(script), arguments)[0].train()
+            launch.trainer_of(existing(script), arguments)[0].train()
+            return {}
         case ["python", "-m", module, *arguments]:
             sys.argv[:], sys.path[:0] = [module, *arguments], [os.getcwd()]
-            runpy.run_module(module, run_name="__main__", alter_sys=True)
+            return runpy.run_module(module, run_name="__main__", alter_sys=True)
         case ["python", script, *arguments] if not script.startswith("-"):
-            path = _existing(script)
+            path = existing(script)
             sys.argv[:], sys.path[:0] = [script, *arguments], [str(path.resolve().parent)]
-            runpy.run_path(str(path.absolute()), run_name="__main__")
+            return runpy.run_path(str(path.absolute()), run_name="__main__")
         case _:
             raise Refusal(
                 "After --, give the command that trains: python SCRIPT ..., python -m MODULE ... "
@@ -144,10 +109,10 @@ def _execute(command: list[str]) -> None:
             )
 
 
-def _existing(script: str) -> Path:
+def existing(script: str) -> Path:
     if not os.path.isfile(script):
         raise Refusal(
-            f"There is no script {script}. If it has moved, give the run's command with its new "
-            "place: flowtrain eval RUN -- COMMAND"
+            f"There is no script {script}. If it has moved, give the command that trains after --, "
+            "with the script's new place."
         )
     return Path(script)

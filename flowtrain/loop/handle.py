@@ -170,6 +170,14 @@ class TrainerHandle(ABC):
         return self._run.timer.timings()
 
     @property
+    def flops(self) -> float:
+        """The floating-point operations of the steps in `timings`, on all devices together.
+
+        They are those of matrix products and convolutions, with any that `remat` repeats.
+        """
+        return self._run.timer.flops()
+
+    @property
     def state(self) -> TrainState:
         """The live arrays. The next step reuses their memory, so copy what you want to keep."""
         return self._run.learner.state

@@ -112,7 +112,7 @@ def train(run: Run, restored: snapshot.Restored | None, branching: Branching | N
         run.folder.unmark_finished()
     run.stats.monitors_listen = processes.is_chief()
     try:
-        with run.steering.serving(), _finishing_saves(run):
+        with run.steering.serving(), _finishing_saves(run), run.learner.explaining_out_of_memory():
             _train(run, restored, branching)
     except BaseException as error:
         if isinstance(error, Exception):

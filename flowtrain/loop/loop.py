@@ -21,7 +21,8 @@ class Loop:
     def __init__(self, run: Run) -> None:
         self._run, self._progress = run, run.progress
         self._feed: Feed | None = None
-        self._programs: set[Any] = set()  # the batches' shapes and the frozen parameters so far
+        # For each batch shape and set of frozen parameters so far, the operations in a step.
+        self._programs: dict[Any, Callable[[], float]] = {}
         self._answers: list[Callable[[], None]] = []
 
     def run_until_ended(self) -> None:
@@ -53,14 +54,17 @@ class Loop:
             self._feed.take(1)
         stack, start, stop = self._feed.take(most)
         program = stack.shape, run.learner.frozen
-        timer.switch(DEVICE if program in self._programs else COMPILING)
+        is_new = program not in self._programs
+        timer.switch(COMPILING if is_new else DEVICE)
         results = run.learner.update(stack.batches, start, stop, progress.step)
         progress.advance(stop - start, stack.positions[stop - 1])
-        timer.steps += stop - start
+        if is_new:
+            self._programs[program] = run.learner.flop_counter(stack.batches)
+        timer.count(stop - start, self._programs[program])
         timer.switch(DEVICE)
-        if not self._programs:
+        if is_new and len(self._programs) == 1:
+            timer.wait_for(results.metrics)  # its steps are not counted, so its time must not be
             timer.start()
-        self._programs.add(program)
         run.hooks.schedule()
         return run.stats.put_steps(results, start, stop)
 

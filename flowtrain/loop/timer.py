@@ -1,7 +1,8 @@
 """Where the training thread's time goes, and how fast the run moves."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +30,7 @@ class Timer:
     def __init__(self) -> None:
         self.heartbeats = self.steps = 0
         self._seconds: dict[str, float] = defaultdict(float)
+        self._steps_by_cost: Counter[Callable[[], float]] = Counter()
         self._activity, self._since = DEVICE, time.perf_counter()
         self._started: float | None = None
 
@@ -52,10 +54,19 @@ class Timer:
         self.switch(outer)
         return fetched
 
+    def count(self, steps: int, flops_each: Callable[[], float]) -> None:
+        """Notes some steps. Their operations are counted only if somebody asks."""
+        self.steps += steps
+        self._steps_by_cost[flops_each] += steps
+
+    def flops(self) -> float:
+        return float(sum(steps * each() for each, steps in self._steps_by_cost.items()))
+
     def start(self) -> None:
         """Called after a launch's first call, whose compiling would skew all figures."""
         self.switch(DEVICE)
         self._seconds.clear()
+        self._steps_by_cost.clear()
         self.steps, self._started = 0, self._since
 
     def timings(self) -> Timings:

@@ -194,7 +194,8 @@ class Trainer(TrainerHandle):
         ending.callback(run.evaluator.close)
         for key, callback in run.hooks.callbacks.items():
             ending.callback(callback.on_close)
-            run.hooks.call(key, "on_setup")
+            with run.learner.explaining_out_of_memory():
+                run.hooks.call(key, "on_setup")
         lifecycle.check_stat_names(run)
         return run
 

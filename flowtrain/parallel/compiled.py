@@ -9,6 +9,7 @@ import numpy as np
 
 from ..model.state import Batch, Params, TrainState
 from ..step import fusing
+from ..step.flops import count_flops
 from ..step.update import Observer, StepResults, TrainStep
 from .layout import Layout
 
@@ -16,10 +17,11 @@ from .layout import Layout
 class CompiledStep:
     """Traces the step, which finds mistakes now. XLA compiles it at its first call.
 
-    `example` has the step's arguments: the state to donate, the constant parameters and a batch.
+    `example` has placeholders for the state to donate, the constant parameters and a batch.
 
     Attributes:
         every: The period of each observer, by its callback's key.
+        example: As it was given.
         traced: One step, with every observer in it.
     """
 
@@ -30,6 +32,7 @@ class CompiledStep:
         observers: Mapping[str, Observer],
         example: tuple[TrainState, Params, Batch],
     ) -> None:
+        self.example = example
         self.every = {key: observer.every for key, observer in observers.items()}
         self._periods = set(self.every.values()) - {1}
 
@@ -49,6 +52,10 @@ class CompiledStep:
         self._span = lru_cache(maxsize=1024)(
             lambda *span: layout.place(np.array(span, np.int32), layout.replicated)
         )
+
+    def flops(self, batch: Batch) -> float:
+        """The operations in a step on a batch of these shapes, on all devices together."""
+        return count_flops(self._one_step.trace(*self.example[:2], batch, False).jaxpr.jaxpr)
 
     def one(
         self, state: TrainState, constants: Params, batch: Batch, global_step: int

@@ -1,6 +1,7 @@
-"""Creating arrays straight in their shards."""
+"""Planning arrays from their shapes, and then creating them straight in their shards."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -13,15 +14,16 @@ Trees = tuple[Tree, ...]
 
 
 class Plan:
-    """Traces `fn(arg)`, which returns a tuple of trees, and makes them later.
+    """Traces `fn(arg)`, which returns a tuple of trees, for a `Creation` to make them.
 
     Attributes:
         shapes: The trees, with shapes and dtypes in place of the arrays.
+        existing: The outputs that tracing did not compute. They are sent to the devices, and not
+            compiled into the program.
     """
 
     def __init__(self, fn: Callable[[Any], Trees], arg: Any) -> None:
-        # Outputs that exist already are sent to the devices rather than compiled into the program.
-        self._existing: dict[tuple[int, str], Any] = {}
+        self.existing: dict[tuple[int, str], Any] = {}
         structures: list[Any] = []
 
         def computed(arg: Any) -> dict[tuple[int, str], Any]:
@@ -29,56 +31,103 @@ class Plan:
             structures[:] = [jax.tree.structure(trees), list(_by_key(trees))]
             arrays = _by_key(trees)
             traced = {key: x for key, x in arrays.items() if isinstance(x, jax.core.Tracer)}
-            self._existing = {key: x for key, x in arrays.items() if key not in traced}
+            self.existing = {key: x for key, x in arrays.items() if key not in traced}
             return {key: typed_like(x, x) for key, x in traced.items()}
 
-        self._computed, self._arg = jax.jit(computed), arg
+        self.computed, self.arg = jax.jit(computed), arg
         with jax.disable_jit(False):  # only under jit are the computed outputs tracers
-            shapes = {**self._computed.eval_shape(arg), **self._existing}
+            shapes = {**self.computed.eval_shape(arg), **self.existing}
         structure, keys = structures
-        self.shapes: Trees = structure.unflatten([_plain(shapes[key]) for key in keys])
+        self.shapes: Trees = structure.unflatten([abstract(shapes[key]) for key in keys])
 
-    def create(
+
+class Creation:
+    """Puts off allocating until the whole state has been planned and the step traced.
+
+    So a mistake is found before any weight is loaded, a dry run allocates nothing, and XLA compiles
+    the initialisers on another thread while Python traces.
+    """
+
+    def __init__(self, layout: Layout, is_dry: bool = False) -> None:
+        self._layout, self._is_dry = layout, is_dry
+        self._planned: list[tuple[Trees, Any, Callable[[Any], Trees]]] = []
+        self._compiler: ThreadPoolExecutor | None = ThreadPoolExecutor(1, "flowtrain-compile")
+
+    def add(
         self,
-        layout: Layout,
+        plan: Plan,
         shardings: Trees,
         like: Trees | None = None,
         given: Mapping[str, Any] | None = None,
     ) -> Trees:
-        """Returns the trees on the devices.
+        """Returns placeholders for a plan's trees, or the arrays once `allocate` has been called.
 
         Args:
-            layout: The devices.
+            plan: Its argument may hold earlier placeholders.
             shardings: Where each array goes.
-            like: `shapes` with other dtypes, or with None for arrays that are not wanted.
+            like: Its `shapes` with other dtypes, or with None for arrays that are not wanted.
             given: Values to take in place of the arrays with these names, which are not computed.
                 They are looked up once each, in their own order.
         """
-        like, given = self.shapes if like is None else like, given or {}
+        like, given = plan.shapes if like is None else like, given or {}
         wanted, places = _by_key(like), _by_key(shardings)
-        keys = [key for key in wanted if key not in self._existing and key[1] not in given]
+        keys = [key for key in wanted if key not in plan.existing and key[1] not in given]
+        structure: Any = jax.tree.structure(like)
 
         def chosen(arg: Any) -> list[Any]:
-            arrays = self._computed(arg)
+            arrays = plan.computed(arg)
             return [typed_like(wanted[key], arrays[key]) for key in keys]
 
-        with jax.disable_jit(False):
-            program = jax.jit(chosen, out_shardings=[places[key] for key in keys])
-            made = dict(zip(keys, program(self._arg) if keys else (), strict=True))
-        turns = {name: turn for turn, name in enumerate(given)}
-        for key in sorted((k for k in wanted if k not in made), key=lambda k: turns.get(k[1], -1)):
-            value = given[key[1]] if key[1] in given else self._existing[key]
-            made[key] = layout.place(value, places[key], wanted[key].dtype)
-            del value
-            made[key].block_until_ready()  # or the host would hold many values on their way
-        trees: Trees = jax.tree.unflatten(jax.tree.structure(like), [made[key] for key in wanted])
-        return trees
+        if keys and not self._is_dry:
+            with jax.disable_jit(False):
+                lowered = jax.jit(chosen, out_shardings=[places[k] for k in keys]).lower(plan.arg)
+            program: Callable[[], Any] = lowered.compile
+            if self._compiler is not None:
+                program = self._compiler.submit(program).result
+
+        def create(arg: Any) -> Trees:
+            made = dict(zip(keys, program()(arg) if keys else (), strict=True))
+            turns = {name: turn for turn, name in enumerate(given)}
+            rest = [key for key in wanted if key not in made]
+            for key in sorted(rest, key=lambda key: turns.get(key[1], -1)):
+                value = given[key[1]] if key[1] in given else plan.existing[key]
+                made[key] = self._layout.place(value, places[key], wanted[key].dtype)
+                del value
+                made[key].block_until_ready()  # or the host would hold many values on their way
+            return tuple(structure.unflatten([made[key] for key in wanted]))
+
+        if self._compiler is None:
+            return create(plan.arg)
+        planned: Trees = structure.unflatten([abstract(wanted[k], places[k]) for k in wanted])
+        self._planned.append((planned, plan.arg, create))
+        return planned
+
+    def allocate(self, tree: Tree) -> Tree:
+        """Creates all that was added, and returns `tree` with arrays for its placeholders."""
+        planned, self._planned = self._planned, []
+        if self._compiler is not None:
+            self._compiler.shutdown(wait=False)
+        self._compiler = None
+        made: dict[int, Any] = {}
+
+        def filled(tree: Tree) -> Tree:
+            return jax.tree.map(lambda x: made.get(id(x), x), tree)
+
+        for trees, arg, create in planned:
+            arrays = jax.tree.leaves(create(filled(arg)))
+            made.update(zip(map(id, jax.tree.leaves(trees)), arrays, strict=True))
+        return filled(tree)
 
 
 def _by_key(trees: Trees) -> dict[tuple[int, str], Any]:
     return {(i, name): x for i, tree in enumerate(trees) for name, x in named(tree).items()}
 
 
-def _plain(array: Any) -> jax.ShapeDtypeStruct:
+def abstract(array: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
     described = array if isinstance(array, jax.ShapeDtypeStruct) else jax.typeof(array)
-    return jax.ShapeDtypeStruct(described.shape, described.dtype)
+    return jax.ShapeDtypeStruct(described.shape, described.dtype, sharding=sharding)
+
+
+def placeholders(tree: Tree) -> Tree:
+    """The shapes, dtypes and shardings of a tree, which outlive its arrays."""
+    return jax.tree.map(lambda x: abstract(x, x.sharding), tree)

@@ -1,8 +1,11 @@
 """Building the training step for what is frozen at present, and running it."""
 
+import contextlib
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -12,7 +15,6 @@ from .._util.classes import overrides
 from .._util.log import logger
 from .._util.text import some
 from .._util.trees import (
-    combine,
     compile_patterns,
     matching,
     named,
@@ -31,7 +33,9 @@ from ..step import ema, fusing, late_starts, splitting
 from ..step.gradients import Gradients
 from ..step.optimizers import Optimizers, unrestricted_path
 from ..step.update import Observer, StepResults, TrainStep
+from . import memory
 from .compiled import CompiledStep
+from .creation import Creation, placeholders
 from .layout import Layout, Replicas
 from .live_state import LiveState
 
@@ -70,8 +74,10 @@ class Learner(LiveState):
         layout: Where the arrays lie.
         batch: The first batch, which gives the shapes.
         pretrained: Chooses the weights to load in place of the initial ones.
+        is_dry: Traces the step and allocates nothing. The state then has only placeholders.
 
     Attributes:
+        compiled: The step for what is frozen at present.
         every: The period of each observer, by its callback's key.
         frozen_at_first: What `frozen` was before anything was unfrozen.
         split_losses: The minimised values whose gradient depends on how the batch is split.
@@ -83,6 +89,7 @@ class Learner(LiveState):
         layout: Layout,
         batch: Batch,
         pretrained: Pretrained,
+        is_dry: bool = False,
     ) -> None:
         model, self.accumulate = settings.model, settings.accumulate
         self.batch_size, self.precision = datapoints.batch_size(batch), settings.precision
@@ -90,28 +97,32 @@ class Learner(LiveState):
         layout.check_divides(self.batch_size, self.accumulate)
         check_inputs(model, batch)
         seed, dtype = int(settings.seed), PRECISIONS[self.precision]
-        forward, freeze = model.forward, settings.freeze
-        super().__init__(model, layout, seed, batch, forward, pretrained, True, dtype, freeze)
+        forward, freeze, creation = model.forward, settings.freeze, Creation(layout, is_dry)
+        super().__init__(
+            model, layout, seed, batch, forward, pretrained, True, dtype, freeze, creation
+        )
         self._settings = _StepSettings(model.optimizer(), settings.remat, settings.log_grad_norm)
         self.freeze_batch_norm = settings.freeze_batch_norm
         self.frozen_at_first, self._recomputed = self.frozen, frozenset[str]()
         self._own_dtypes = {n: x.dtype for n, x in named(self.state.params).items()}
         self._observers: Mapping[str, Observer] = {}
         inputs = layout.put_batch(batch)
-        self._example = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), inputs
-        )
+        self._example = placeholders(inputs)
         self._optimizers = Optimizers(self._settings.optimizer, self.state.params, self.frozen)
         self._add_training_state(self._optimizers, inputs, scale_loss=self.precision == "fp16")
         self._build_step(self.state, {})
         if self.freeze_batch_norm and not self.network.held:
             logger.warning("freeze_batch_norm holds no layer: none has all its parameters frozen.")
-        split = self._check_split(inputs)
+        split = splitting.Findings()
+        if not is_dry:
+            with self.explaining_out_of_memory():
+                self.state = creation.allocate(self.state)
+            split = self._check_split(inputs)
         if split.recomputed:
             self._recomputed = split.recomputed
             self._compile()
         self.whole_values, self.split_losses = split.not_means, split.losses
-        traced = self._compiled.traced
+        traced = self.compiled.traced
         self.metric_names: tuple[str, ...] = traced.out_info[1].names
         self.steps_per_call = settings.steps_per_call or fusing.automatic_steps(
             traced.jaxpr.jaxpr, inputs, layout.devices[0].platform
@@ -133,9 +144,12 @@ class Learner(LiveState):
                 self.constant -= self._step.written_params(state, self._example)
             self._step = self._step_with(self.constant)
             if network.dtype:  # they are updated after all, so they need the precision
-                changing, constants = partition(state.params, self.constant)
-                wide = jax.tree.map(at_least_float32, changing)
-                state = state._replace(params=combine(wide, constants))
+                narrow = {n: named(state.params)[n] for n in self.frozen - self.constant}
+                widen = partial(jax.tree.map, at_least_float32)
+                wide = self._create(
+                    widen, narrow, lambda _: jax.tree.map(attrgetter("sharding"), narrow)
+                )
+                state = state._replace(params=with_named(state.params, wide))
         if self.ema_decay is not None:
             changing = partition(state.params, self.constant)[0]
             new = self._create_like(ema.init, partition(changing, averages)[0])
@@ -155,9 +169,24 @@ class Learner(LiveState):
 
     def _compile(self) -> None:
         step = dataclasses.replace(self._step, whole_values=self._recomputed)
-        example = self.donated, self._constants, self._example
-        self._compiled = CompiledStep(step, self.layout, self._observers, example)
-        self.every = self._compiled.every
+        example = placeholders((self.donated, self._constants, self._example))
+        self.compiled = CompiledStep(step, self.layout, self._observers, example)
+        self.every = self.compiled.every
+
+    def explaining_out_of_memory(self) -> contextlib.AbstractContextManager[None]:
+        """Adds to an out-of-memory error what holds the memory, and what to try."""
+        remat = bool(self._settings.remat)
+        return memory.explaining(
+            lambda: memory.explanation(self.compiled, self.state, self.precision, remat)
+        )
+
+    def flop_counter(self, batches: Batch) -> Callable[[], float]:
+        """A function that counts the operations in one step on what `put_batches` returned."""
+        first, split = int(self.steps_per_call > 1), self.layout.split
+        batch = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape[first:], x.dtype, sharding=split), batches
+        )
+        return cache(partial(self.compiled.flops, batch))
 
     def unfreezable(self, patterns: str | Sequence[str]) -> frozenset[str]:
         """The frozen parameters that the patterns match, checked for being fit to train."""
@@ -229,7 +258,7 @@ class Learner(LiveState):
         if observers and not self.every:
             self._observers = observers
             self._compile()
-            observed = self._compiled.traced.out_info[1].observed
+            observed = self.compiled.traced.out_info[1].observed
             self.steps_per_call = fusing.steps_within_memory(
                 self.steps_per_call, observed, self.every
             )
@@ -254,9 +283,9 @@ class Learner(LiveState):
         """
         arguments = self.donated, self._constants, batches
         if self.steps_per_call > 1:
-            self.donated, results = self._compiled.several(*arguments, start, stop)
+            self.donated, results = self.compiled.several(*arguments, start, stop)
         else:
-            self.donated, results = self._compiled.one(*arguments, global_step)
+            self.donated, results = self.compiled.one(*arguments, global_step)
         self._merged = None
         self.revision += 1
         self._in_flight.append(results.metrics)

@@ -19,7 +19,7 @@ from ..model.state import Batch, Params, TrainState, Tree, unwrap_extra
 from ..model.wanted import Pretrained, Wanted
 from ..step.evaluation import EvaluationStep
 from ..step.keys import INIT, key_for
-from .creation import Plan
+from .creation import Creation, Plan
 from .inference import Inference
 from .layout import Layout
 
@@ -28,7 +28,8 @@ class LiveModel:
     """An initialised model that can predict. A Linen module is initialised by running `forward`.
 
     The weights that `pretrained` offers are loaded one at a time, and never drawn at random first.
-    With a 16-bit `dtype`, the parameters that are not frozen are widened to float32.
+    With a 16-bit `dtype`, the parameters that are not frozen are widened to float32. Given a
+    `creation`, the state has placeholders until the caller has that allocate them.
 
     Attributes:
         frozen: The parameters that are not trained: those that `freeze` matches, and integers.
@@ -47,7 +48,9 @@ class LiveModel:
         training: bool,
         dtype: Any = None,
         freeze: str | Sequence[str] = (),
+        creation: Creation | None = None,
     ) -> None:
+        self._creation = creation or Creation(layout)
         self.model, self.layout, self.seed = model, layout, seed
         self.network = network = network_of(model, dtype)
 
@@ -75,8 +78,10 @@ class LiveModel:
             layout.for_params(params, network),
             layout.shard_like_params(model_state, {}),
         )
-        params, model_state = plan.create(layout, places, (params, model_state), loaded)
+        params, model_state = self._creation.add(plan, places, (params, model_state), loaded)
         self.state = TrainState(layout.place(np.int32(0), layout.replicated), params, model_state)
+        if creation is None:
+            self.state = self._creation.allocate(self.state)
         self.inference = lru_cache(maxsize=16)(self._inference)
 
     def _wanted(self, params: Params, model_state: Tree) -> Wanted:

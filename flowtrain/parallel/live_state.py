@@ -21,6 +21,7 @@ from ..step import hyperparams, loss_scale
 from ..step.frozen import merge_frozen, split_frozen
 from ..step.optimizers import Optimizers
 from .creation import Plan
+from .finite import is_finite
 from .live_model import LiveModel
 from .processes import to_host
 
@@ -59,7 +60,7 @@ class LiveState(LiveModel):
         self, fn: Callable[[Any], Tree], arg: Any, shardings: Callable[[Tree], Tree]
     ) -> Any:
         plan = Plan(lambda arg: (fn(arg),), arg)
-        return plan.create(self.layout, (shardings(plan.shapes[0]),))[0]
+        return self._creation.add(plan, (shardings(plan.shapes[0]),))[0]
 
     def _create_like(self, fn: Callable[[Params], Tree], params: Params) -> Tree:
         return self._create(fn, params, lambda tree: self.layout.shard_like_params(tree, params))
@@ -108,7 +109,7 @@ class LiveState(LiveModel):
 
     def is_finite(self) -> bool:
         """True if the state is fit to be saved."""
-        return bool(_is_finite(self.donated))
+        return is_finite(self.donated)
 
     def evaluation_params(self, state: TrainState) -> Params:
         if self.saved_evaluation_params is not None:
@@ -160,16 +161,3 @@ class LiveState(LiveModel):
 
     def set_hyperparam(self, name: str, value: float) -> None:
         self.load({hyperparams.settable(self.state.opt_state, name).path: value}, "opt_state")
-
-
-@jax.jit
-def _is_finite(state: TrainState) -> jax.Array:
-    def total(tree: Tree, fn: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        """A sum carries NaN, and is several times quicker than testing each entry."""
-        floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
-        return jnp.asarray(sum(jnp.abs(fn(x)).sum(dtype=jnp.float32) for x in floats))
-
-    # Times zero, infinity is NaN and no finite weight can overflow the sum. Outside the
-    # parameters, infinity may be meant: the best loss so far starts as that.
-    others = state.model_state, state.opt_state, state.extra
-    return ~jnp.isnan(total(state.params, lambda x: x * 0) + total(others, lambda x: x))

@@ -1,4 +1,4 @@
-"""How a run was launched: launch.json, which has no secret, and a replay by `flowtrain eval`."""
+"""How a run was launched: launch.json, which has no secret, and replays of its script."""
 
 import contextlib
 import json
@@ -13,7 +13,8 @@ from .._util import durable
 
 LAUNCH = "launch.json"
 WITHHELD = "<withheld>"
-EVAL_VARIABLE = "FLOWTRAIN_EVAL"
+EVAL_VARIABLE, CHECK_VARIABLE = "FLOWTRAIN_EVAL", "FLOWTRAIN_CHECK"
+REPLAYS = {"eval": EVAL_VARIABLE, "check": CHECK_VARIABLE}
 _FLAG = re.compile(r"-[A-Za-z]|--([A-Za-z][\w.+-]*)?")
 _SETTING = re.compile(r"(-{0,2}[A-Za-z][\w.+-]*=)(?!=|$)(.*)", re.DOTALL)
 _PLAIN = re.compile(r"[-+]?(\d{1,9}(\.\d*)?|\.\d+)(e[-+]?\d{1,3})?|true|false|none|null", re.I)
@@ -65,24 +66,25 @@ def declared(
 
 
 @contextlib.contextmanager
-def replaying(run: Path, instead_of_train: Callable[[Any], None]) -> Iterator[None]:
-    """For `flowtrain eval`: the first `train` calls this function with its trainer."""
+def replaying(verb: str, value: str, instead_of_train: Callable[[Any], None]) -> Iterator[None]:
+    """For `flowtrain eval` and `check`: the first `train` calls this function with its trainer."""
     _Process.replaying_pid, _Process.instead_of_train = os.getpid(), instead_of_train
-    os.environ[EVAL_VARIABLE] = str(run)
+    os.environ[REPLAYS[verb]] = value
     try:
         yield
     finally:
         _Process.replaying_pid = _Process.instead_of_train = None
-        os.environ.pop(EVAL_VARIABLE, None)
+        os.environ.pop(REPLAYS[verb], None)
 
 
 def divert_if_replaying(trainer: Any) -> None:
-    """Call it first in `train`. Under `flowtrain eval`, the script's call does not return."""
-    if EVAL_VARIABLE in os.environ and _Process.replaying_pid != os.getpid():
-        raise RuntimeError(
-            "Under flowtrain eval, a process that the script has started must not train. When "
-            f"{EVAL_VARIABLE} is in os.environ, call train() in the script's own process."
-        )
+    """Call it first in `train`. In a replay, the script's call does not return."""
+    for verb, variable in REPLAYS.items():
+        if variable in os.environ and _Process.replaying_pid != os.getpid():
+            raise RuntimeError(
+                f"Under flowtrain {verb}, a process that the script has started must not train. "
+                f"When {variable} is in os.environ, call train() in the script's own process."
+            )
     instead, _Process.instead_of_train = _Process.instead_of_train, None
     if instead is not None:
         instead(trainer)

@@ -1,0 +1,55 @@
+"""What a config would cost to train, found from shapes alone."""
+
+import contextlib
+import itertools
+import time
+
+from .._util.trees import named
+from ..checkpoint.start import Start
+from ..checkpoint.store import RunCheckpoints
+from ..dataflow.reader import Reader
+from ..parallel import memory
+from ..parallel.layout import Layout
+from ..parallel.learner import Learner
+from ..rundir.folder import RunFolder
+from .run import RunSettings
+
+_LOADING_SECONDS, _MOST_BATCHES = 3.0, 2000
+
+
+def report(config: RunSettings, layout: Layout, folder: RunFolder, limit: int | None) -> bool:
+    """Prints the figures as they come. Returns False if training needs more than a device has."""
+    with contextlib.closing(Reader(config.dataflow, int(config.seed), layout.share)) as reader:
+        start = Start(folder, RunCheckpoints(folder), config.session_init, resume=False)
+        batch = reader.first_batch(training=True)
+        learner = Learner(config, layout, batch, start.pretrained, is_dry=True)
+        step, params = learner.compiled, named(learner.state.params)
+        total = sum(x.size for x in params.values())
+        trained = total - sum(params[name].size for name in learner.frozen)
+        _say(f"Batches of {learner.batch_size} on {layout}.")
+        _say(f"{total:,} parameters, {trained:,} of them trained.")
+        _say(f"{step.flops(step.example[2]):.3g} floating-point operations in a step.")
+        sizes, limit = memory.holders(step), limit or memory.limit_of(layout.mesh.local_devices[0])
+        _say(f"Memory on each device:\n{memory.listing(sizes, limit)}")
+        rate = _batches_per_second(reader, learner.steps_per_call)
+        examples = rate * learner.batch_size
+        _say(f"The loader gives {rate:,.1f} batches, or {examples:,.0f} examples, a second.")
+    if limit and sum(sizes.values()) > limit:
+        _say(f"It does not fit. {memory.advice(sizes, step, config.precision, bool(config.remat))}")
+        return False
+    return True
+
+
+def _say(text: str) -> None:
+    print(text, flush=True)
+
+
+def _batches_per_second(reader: Reader, width: int) -> float:
+    with contextlib.closing(reader.training_batches(width=width)) as batches:
+        next(batches)  # which waits for the workers to start
+        began, count = time.perf_counter(), 0
+        for _ in itertools.islice(batches, _MOST_BATCHES):
+            count += 1
+            if time.perf_counter() - began > _LOADING_SECONDS:
+                break
+        return count / (time.perf_counter() - began)
