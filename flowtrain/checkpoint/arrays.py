@@ -7,9 +7,11 @@ need have, such as the stats, go to one safetensors file.
 import ast
 import asyncio
 import contextlib
+import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ import safetensors.numpy
 from .._util.paths import plain_path
 from ..dataflow.core.pool import root_logger_kept
 from ..parallel import processes
+from .staging import Staging
 
 with root_logger_kept():
     import orbax.checkpoint as ocp
@@ -29,16 +32,29 @@ Index = dict[str, dict[str, Any]]
 """For each name: where the array is, its key there, its shape and its dtype."""
 
 _ORBAX, _HOST = "arrays", "host.safetensors"
+_SHARDS = "ocdbt.process_"  # with a process's number, the folder in which Orbax keeps its shards
+_LEAST_SECONDS, _SLOWEST_BYTES_A_SECOND = 1200, 10**7
+
+
+def timeout(arrays: Iterable[Any]) -> int:
+    """The seconds after which a write of these arrays counts as stuck."""
+    return _LEAST_SECONDS + int(sum(array.nbytes for array in arrays)) // _SLOWEST_BYTES_A_SECOND
+
+
+def writer_of(name: str) -> int:
+    """The number of the process that wrote a checkpoint's file."""
+    match = re.search(rf"/{_SHARDS}(\d+)/", name)
+    return int(match[1]) if match else 0
 
 
 def start_writing(
-    checkpoint: Path, arrays: Mapping[str, Any], under: str = ""
-) -> tuple[Index, Callable[[], None]]:
+    checkpoint: Path, arrays: Mapping[str, Any], staging: Staging, under: str = ""
+) -> tuple[Index, Callable[[], list[Path]]]:
     """Copies the arrays off the devices and returns, so that they may be donated at once.
 
     An array that has several names is written once. The function returned waits until all are
-    written and open again, and raises what went wrong. `under` names a folder for them in the
-    checkpoint.
+    written and open again, raises what went wrong, and returns the files of this process's shards.
+    `under` names a folder for the arrays in the checkpoint.
     """
     folder = checkpoint / under
     folder.mkdir(parents=True, exist_ok=True)
@@ -59,22 +75,43 @@ def start_writing(
         key = str(len(trees[place]))
         entry.update({"in": place, "key": key, **({"under": under} if under else {})})
         trees[place][key] = array if place == _ORBAX else _plain(array)
-    options = ocp.options.MultiprocessingOptions(barrier_sync_key_prefix=checkpoint.name + under)
-    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=options)
-    checkpointer = ocp.AsyncCheckpointer(handler, multiprocessing_options=options)
-    with contextlib.ExitStack() as starting:
-        path = starting.enter_context(plain_path(folder)) / _ORBAX
-        checkpointer.save(path, args=ocp.args.PyTreeSave(trees[_ORBAX]))
-        link = starting.pop_all()
+    groups = enumerate(staging.groups(trees[_ORBAX]), 1)
+    stores = {f"{_ORBAX}.{number}" if number > 1 else _ORBAX: group for number, group in groups}
+    store_of = {key: store for store, group in stores.items() for key in group}
+    for name in first_names.values():
+        if index[name]["in"] == _ORBAX:
+            index[name]["in"] = store_of[index[name]["key"]]
+    waits = {
+        store: staging.start(group, partial(_start, folder, store, group, checkpoint.name + under))
+        for store, group in stores.items()
+    }
+    on_host = trees[_HOST]
 
-    def wait() -> None:
-        with link:
-            checkpointer.close()
+    def wait() -> list[Path]:
+        for wait_for_store in waits.values():
+            wait_for_store()
         if processes.is_chief():
-            (folder / _HOST).write_bytes(safetensors.numpy.save(trees[_HOST]))
+            (folder / _HOST).write_bytes(safetensors.numpy.save(on_host))
             _check_readable(folder, index)
+        own = [folder / store / f"{_SHARDS}{jax.process_index()}" for store in waits]
+        return [path for shards in own for path in shards.rglob("*") if path.is_file()]
 
     return index, wait
+
+
+def _start(folder: Path, store: str, tree: Mapping[str, Any], tag: str) -> Callable[[], None]:
+    """Begins one Orbax checkpoint, and returns the function that waits for it."""
+    options = ocp.options.MultiprocessingOptions(barrier_sync_key_prefix=tag + store)
+    checkpointer = ocp.AsyncCheckpointer(
+        ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=options),
+        async_options=ocp.options.AsyncOptions(timeout_secs=timeout(tree.values())),
+        multiprocessing_options=options,
+    )
+    with contextlib.ExitStack() as writing:
+        path = writing.enter_context(plain_path(folder)) / store
+        checkpointer.save(path, args=ocp.args.PyTreeSave(tree))
+        writing.callback(checkpointer.close)
+        return writing.pop_all().close
 
 
 def _plain(array: Any) -> Any:
@@ -96,7 +133,9 @@ def read(checkpoint: Path, index: Index, shardings: Mapping[str, Any]) -> dict[s
 
 
 def _read(folder: Path, index: Index, shardings: Mapping[str, Any]) -> dict[str, Any]:
-    found = _from_orbax(folder, {n: e for n, e in index.items() if e["in"] == _ORBAX}, shardings)
+    found: dict[str, Any] = {}
+    for store, there in _orbax_stores(index).items():
+        found |= _from_orbax(folder / store, there, shardings)
     with plain_path(folder) as path, safetensors.safe_open(path / _HOST, "numpy") as file:
         for name, entry in index.items():
             if entry["in"] == _HOST:
@@ -112,6 +151,14 @@ def _read(folder: Path, index: Index, shardings: Mapping[str, Any]) -> dict[str,
     }
 
 
+def _orbax_stores(index: Index) -> dict[str, Index]:
+    stores: dict[str, Index] = {}
+    for name, entry in index.items():
+        if entry["in"] != _HOST:
+            stores.setdefault(entry["in"], {})[name] = entry
+    return stores
+
+
 def _dtype(text: str) -> Any:
     """A structured dtype is spelt as a list or a dict."""
     return np.dtype(ast.literal_eval(text) if text[0] in "[{" else text)
@@ -119,10 +166,10 @@ def _dtype(text: str) -> Any:
 
 def _check_readable(folder: Path, index: Index) -> None:
     """Opens each array that was just written. Orbax can finish a save that it cannot read."""
-    with _reader() as reader, plain_path(folder) as path:
-        found = reader.metadata(path / _ORBAX).item_metadata
-    for name, entry in index.items():
-        if entry["in"] == _ORBAX:
+    for store, there in _orbax_stores(index).items():
+        with _reader() as reader, plain_path(folder) as path:
+            found = reader.metadata(path / store).item_metadata
+        for name, entry in there.items():
             shape = getattr(found and found.get(entry["key"]), "shape", None)
             if shape is None or list(shape[: len(entry["shape"])]) != entry["shape"]:
                 raise ValueError(f"{name} does not read back")
@@ -136,18 +183,18 @@ def _reader() -> Any:
 
 
 @contextlib.contextmanager
-def _merged(folder: Path) -> Iterator[Path]:
+def _merged(store: Path) -> Iterator[Path]:
     """The path at which Orbax can read a checkpoint's arrays.
 
     Given a path with brackets, Orbax left each process's store unmerged. Formats 1 and 2 have such
     checkpoints. They are merged in a temporary folder of links, so that no file of theirs changes.
     """
-    if (folder / _ORBAX / "manifest.ocdbt").exists():
-        with plain_path(folder) as path:
-            yield path / _ORBAX
+    if (store / "manifest.ocdbt").exists():
+        with plain_path(store.parent) as path:
+            yield path / store.name
         return
     with tempfile.TemporaryDirectory(prefix="flowtrain-") as temporary:
-        for entry in (folder / _ORBAX).absolute().iterdir():
+        for entry in store.absolute().iterdir():
             Path(temporary, entry.name).symlink_to(entry)
         context = ocp.type_handlers.get_ts_context()
         merge = ocp.type_handlers.merge_ocdbt_per_process_files(Path(temporary), context, False)
@@ -156,9 +203,7 @@ def _merged(folder: Path) -> Iterator[Path]:
         yield Path(temporary)
 
 
-def _from_orbax(folder: Path, index: Index, shardings: Mapping[str, Any]) -> dict[str, Any]:
-    if not index:
-        return {}
+def _from_orbax(store: Path, index: Index, shardings: Mapping[str, Any]) -> dict[str, Any]:
     as_numpy = ocp.RestoreArgs(restore_type=np.ndarray)
     wanted = {
         entry["key"]: ocp.ArrayRestoreArgs(sharding=shardings[name])
@@ -167,6 +212,6 @@ def _from_orbax(folder: Path, index: Index, shardings: Mapping[str, Any]) -> dic
         for name, entry in index.items()
     }
     arguments = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), wanted, partial_restore=True)
-    with _reader() as reader, _merged(folder) as path:
+    with _reader() as reader, _merged(store) as path:
         tree = reader.restore(path, args=arguments)
     return {name: tree[entry["key"]] for name, entry in index.items()}

@@ -1,30 +1,35 @@
 """One checkpoint on disk. docs/checkpoints.md describes the format."""
 
-import hashlib
 import json
 import re
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import jax
+
+from .._util import durable
 from ..parallel import processes
-from . import arrays, format1, format2, format3, format4
+from . import arrays, checksums, format1, format2, format3, format4
 from .frozen import FrozenFiles
+from .staging import Staging
 
 NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
 _CONTENTS, _SUMS = "checkpoint.json", "SHA256SUMS"
 _RESCUE = " (it holds frozen weights; export_weights(..., only=) still reads the trained ones)"
+
+Scope = Literal["all", "trained", "contents"]
+"""What to verify: every file, all but the frozen weights, or only checkpoint.json."""
 
 
 class DamagedCheckpoint(ValueError):
     pass
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _is_frozen(name: str) -> bool:
+    return name.startswith(f"{format4.FROZEN}/")
 
 
 class Checkpoint:
@@ -53,41 +58,70 @@ class Checkpoint:
                 contents = older.upgrade(contents)
         return contents
 
-    def verify(self, with_frozen: bool = True) -> "Checkpoint":
+    @property
+    def files(self) -> format4.Files:
+        """The checksums in checkpoint.json. Older formats have them all in SHA256SUMS instead."""
+        files: format4.Files = self.contents.get(format4.FILES, {})
+        return files
+
+    def verify(self, scope: Scope = "all", together: bool = False) -> "Checkpoint":
         """Checks every byte, since Orbax restores flipped bits without complaint.
 
-        Without `with_frozen`, the frozen weights are checked only once one of them is read.
+        Frozen weights that `scope` leaves out are checked once one of them is read. With
+        `together`, all processes must call this: each checks a share, and all get one verdict.
         """
-        if (problem := self._problem(with_frozen)) is not None:
-            raise DamagedCheckpoint(f"The checkpoint {self.path} is damaged: {problem}.")
+        gather = processes.gather_results if together else lambda work: [work()]
+        problems, identities = zip(*gather(self._open), strict=True)
+        self._raise_first(problems)
         if self.contents["format"] > format4.VERSION:
             raise ValueError(
                 f"The checkpoint {self.path} has format {self.contents['format']}, but this "
                 f"flowtrain reads formats up to {format4.VERSION}. Upgrade flowtrain."
             )
-        self._frozen_unchecked = not with_frozen
+        if scope != "contents":
+            # Each node may have a copy of its own, for which the others cannot vouch.
+            me = jax.process_index() if together else 0
+            peers = [rank for rank, identity in enumerate(identities) if identity == identities[me]]
+            self._raise_first(gather(lambda: self._damage(scope, peers.index(me), len(peers))))
+        self._frozen_unchecked = scope != "all"
         return self
 
-    def _problem(self, with_frozen: bool) -> str | None:
-        if not (self.path / _SUMS).is_file():
-            return f"{_SUMS} is missing"
-        lines = (self.path / _SUMS).read_bytes().decode("ascii", "replace")
+    def _raise_first(self, problems: Sequence[str | None]) -> None:
+        for rank, problem in enumerate(problems):
+            if problem is not None:
+                where = f", as process {rank} found" if len(problems) > 1 else ""
+                raise DamagedCheckpoint(f"The checkpoint {self.path} is damaged{where}: {problem}.")
+
+    def _open(self) -> tuple[str | None, tuple[int, int] | None]:
+        """What is wrong with the lists of checksums, or else what tells this folder from a copy."""
+        if not (sums := self.path / _SUMS).is_file():
+            return f"{_SUMS} is missing", None
+        lines = sums.read_bytes().decode("ascii", "replace")
         if not re.fullmatch(rf"([0-9a-f]{{64}}  [ -~]+\n)+(?<=  {_CONTENTS}\n)", lines):
-            return f"{_SUMS} is cut short or garbled"
-        frozen = {name for name in self.digests if name.startswith(f"{format4.FROZEN}/")}
-        for name in sorted(self.digests, key=frozen.__contains__):
-            rescue = _RESCUE if name in frozen else ""
-            if name in frozen and not with_frozen:
-                break
-            if not (self.path / name).is_file():
-                return f"{name} is missing{rescue}"
-            if _digest(self.path / name) != self.digests[name]:
-                return f"{name} does not match its checksum{rescue}"
+            return f"{_SUMS} is cut short or garbled", None
+        contents = checksums.sha256_blocks(self.path, {_CONTENTS: self._digests[_CONTENTS]})
+        if damage := checksums.first_damage([*contents]):
+            return " ".join(damage), None
+        status = sums.stat()
+        return None, (status.st_ino, status.st_ctime_ns)
+
+    def _damage(self, scope: Scope, number: int, count: int) -> str | None:
+        """What is wrong in one of `count` shares of the files."""
+        digests = {name: digest for name, digest in self._digests.items() if name != _CONTENTS}
+        blocks = [
+            *checksums.sha256_blocks(self.path, digests),
+            *checksums.crc32c_blocks(self.path, self.files),
+        ]
+        blocks = [block for block in blocks if scope == "all" or not _is_frozen(block.name)]
+        # In this order a process tends to get the shards that it will load, and caches them.
+        blocks.sort(key=lambda block: (arrays.writer_of(block.name), _is_frozen(block.name)))
+        if damage := checksums.first_damage(checksums.share(blocks, number, count)):
+            return " ".join(damage) + (_RESCUE if _is_frozen(damage[0]) else "")
         return None
 
     @cached_property
-    def digests(self) -> dict[str, str]:
-        """What each file's checksum should be, by its path in the checkpoint."""
+    def _digests(self) -> dict[str, str]:
+        """What SHA256SUMS lists, by each file's path in the checkpoint."""
         lines = (self.path / _SUMS).read_text().splitlines()
         return {name: digest for digest, name in (line.split("  ", 1) for line in lines)}
 
@@ -139,33 +173,50 @@ def start_writing(
     named_arrays: Mapping[str, Any],
     frozen: Mapping[str, Any],
     files: FrozenFiles,
-) -> Callable[[], dict[str, str]]:
-    """Begins a checkpoint in `partial`. The function returned finishes it, and gives its digests.
+    staging: Staging,
+) -> Callable[[], format4.Files]:
+    """Begins a checkpoint in `partial`. The function returned puts all of it on the disk.
 
-    Every process calls both, and the chief does all but the writing of shards. `frozen` are the
-    arrays that `files` writes once for the run.
+    Every process calls both, to write, sum and sync its shards. The chief does the rest, and gets
+    the checksums. `frozen` are the arrays that `files` writes once for the run.
     """
     partial.mkdir(parents=True, exist_ok=True)
-    finish_frozen = files.start_writing(partial, frozen)
+    finish_frozen = files.start_writing(partial, frozen, staging)
     shared = {name: entry for name, x in named_arrays.items() if (entry := files.entry(x))}
     own = {name: array for name, array in named_arrays.items() if name not in shared}
-    index, wait = arrays.start_writing(partial, own)
+    index, wait = arrays.start_writing(partial, own, staging)
     index = {name: shared.get(name) or index[name] for name in named_arrays}
     whole = {"format": format4.VERSION, "time": time.time(), **contents, "arrays": index}
+    seconds = arrays.timeout(named_arrays.values())
 
-    def finish() -> dict[str, str]:
+    def finish() -> format4.Files:
         try:
-            linked = finish_frozen()
+            frozen_shards, linked = finish_frozen()
         finally:
-            wait()
+            shards = wait()
+        shares = processes.collect_results(
+            partial.name, lambda: checksums.sync_and_sum(partial, frozen_shards + shards), seconds
+        )
         if not processes.is_chief():
             return {}
-        # The contents come last, which shows that the list itself is whole.
-        paths = [*sorted(filter(Path.is_file, partial.rglob("*"))), partial / _CONTENTS]
-        (partial / _CONTENTS).write_text(json.dumps(whole, allow_nan=False, indent=1))
-        names = [path.relative_to(partial).as_posix() for path in paths]
-        digests = {name: linked.get(name) or _digest(partial / name) for name in names}
-        (partial / _SUMS).write_text("".join(f"{digests[name]}  {name}\n" for name in names))
-        return digests
+        synced = {name: sums for share in shares for name, sums in share.items()}
+        return _complete(partial, whole, synced, linked)
 
     return finish
+
+
+def _complete(
+    partial: Path, contents: Mapping[str, Any], synced: format4.Files, linked: format4.Files
+) -> format4.Files:
+    """Sums and syncs what is not a process's shards, and writes the two lists of checksums."""
+    paths = {path.relative_to(partial).as_posix(): path for path in partial.rglob("*")}
+    rest = [path for name, path in paths.items() if name not in synced and name not in linked]
+    folders = [path for path in rest if path.is_dir()]
+    others = checksums.sync_and_sum(partial, [path for path in rest if path.is_file()])
+    files = dict(sorted((synced | linked | others).items()))
+    text = json.dumps({**contents, format4.FILES: files}, allow_nan=False, indent=1)
+    (partial / _CONTENTS).write_text(text)
+    (partial / _SUMS).write_text(f"{checksums.sha256(partial / _CONTENTS)}  {_CONTENTS}\n")
+    for path in [*(partial / name for name in (*linked, _CONTENTS, _SUMS)), *folders, partial]:
+        durable.sync(path)
+    return files

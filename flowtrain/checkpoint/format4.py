@@ -11,9 +11,19 @@ from ..model.state import Params, TrainState
 from . import values
 
 VERSION = 4
-RUN, BEST, EVALUATION = "run", "best", "evaluation"
+RUN, BEST, EVALUATION, FILES = "run", "best", "evaluation", "files"
 FROZEN = "frozen"  # the folder, within a checkpoint, of the arrays that a run writes once
 STATE_PARTS = ("params", "model_state", "opt_state", "average", "loss_scale", "extra")
+BLOCK_BYTES = 1 << 25
+
+
+class FileSums(TypedDict):
+    size: int
+    crc32c: list[str]  # of each `BLOCK_BYTES` of the file, in hexadecimal
+
+
+Files = dict[str, FileSums]
+"""The files that hold arrays, by their paths in the checkpoint."""
 
 
 class Experiment(TypedDict):

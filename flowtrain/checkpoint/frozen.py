@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 from ..dataflow.core.warn import warn_once
 from ..parallel import processes
 from . import arrays
-from .format4 import FROZEN
+from .format4 import FROZEN, Files, FileSums
+from .staging import Staging
 
 
 class _File(NamedTuple):
-    digest: str
+    sums: FileSums
     stamp: tuple[int, int] | None
 
 
@@ -50,37 +51,35 @@ class FrozenFiles:
             if index.get(name, {}).get("under") == FROZEN
         }
 
-    def found_in(self, checkpoint: Path, digests: Mapping[str, str]) -> None:
+    def found_in(self, checkpoint: Path, files: Files) -> None:
         """Makes a finished checkpoint the one to link to, if it has frozen weights."""
-        if names := [name for name in digests if name.startswith(f"{FROZEN}/")]:
+        if names := [name for name in files if name.startswith(f"{FROZEN}/")]:
             self._home = checkpoint
-            self._files = {name: _File(digests[name], _stamp(checkpoint / name)) for name in names}
+            self._files = {name: _File(files[name], _stamp(checkpoint / name)) for name in names}
 
     def are_untouched(self) -> bool:
         """False if somebody has changed or removed one of the files. Ask in the chief."""
         files = self._files.items()
         return bool(files) and all(_stamp(self._home / name) == file.stamp for name, file in files)
 
-    def start_writing(self, partial: Path, live: Mapping[str, Any]) -> Callable[[], dict[str, str]]:
+    def start_writing(
+        self, partial: Path, live: Mapping[str, Any], staging: Staging
+    ) -> Callable[[], tuple[list[Path], Files]]:
         """Begins to give a new checkpoint the `live` frozen arrays.
 
-        The function returned finishes that, and returns the digests of the files that it linked.
+        The function returned finishes that. It returns the files of the shards that this process
+        wrote, and the checksums of the files that were linked instead.
         """
         if not live:
             self.remember({}, {})
-            return dict
+            return lambda: ([], {})
         if all(map(self.entry, live.values())):
-            return lambda: self._link(partial)
-        index, wait = arrays.start_writing(partial, live, under=FROZEN)
+            return lambda: ([], self._link(partial))
+        index, wait = arrays.start_writing(partial, live, staging, under=FROZEN)
         self.remember(live, index)
+        return lambda: (wait(), {})
 
-        def finish() -> dict[str, str]:
-            wait()
-            return {}
-
-        return finish
-
-    def _link(self, partial: Path) -> dict[str, str]:
+    def _link(self, partial: Path) -> Files:
         for name in self._files if processes.is_chief() else ():
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
             try:
@@ -91,4 +90,4 @@ class FrozenFiles:
                     "The file system of log_dir refuses hard links, so each checkpoint has its own "
                     "copy of the frozen weights."
                 )
-        return {name: file.digest for name, file in self._files.items()}
+        return {name: file.sums for name, file in self._files.items()}

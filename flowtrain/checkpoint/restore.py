@@ -10,7 +10,6 @@ from .._util.text import some
 from .._util.trees import compile_patterns
 from ..model.wanted import Wanted
 from .conversion import Conversion, Transforms
-from .format4 import RUN
 from .lazy import LazyDict
 from .matching import Match, Matcher, layout_hint
 from .sources import Source, StrPath, local_path
@@ -117,7 +116,7 @@ class ParamRestore:
         return f"ParamRestore({self._source.spelling()})"
 
     def _extra(self) -> dict[str, Any]:
-        """The model's extra state, which only a checkpoint has."""
+        """The model's extra state, which only a checkpoint has. Select the weights first."""
         return dict(LazyDict(self._source.extra())) or (self._base._extra() if self._base else {})
 
     def _select_all(self, model: Wanted) -> Mapping[str, Any]:
@@ -163,7 +162,7 @@ class ParamRestore:
         return LazyDict(arrays), report
 
     def _match(self, model: Wanted) -> Match:
-        entries = self._conversion.apply(self._source.weights(self._averaged), self)
+        entries = self._conversion.apply(self._source.weights(self._averaged, together=True), self)
         own = Matcher(self, model, self._from_torch).match(entries, self._ignore)
         if self._base is None:
             return own
@@ -189,10 +188,8 @@ def SmartInit(source: Any, **options: Any) -> SaverRestore | ParamRestore | None
     """
     if source is None or (isinstance(source, str) and not source):
         return None
-    if isinstance(source, str | os.PathLike) and not options:
-        checkpoint = Source(source).checkpoint()
-        if checkpoint is not None and RUN in checkpoint.contents:
-            return SaverRestore(source)
+    if isinstance(source, str | os.PathLike) and not options and Source(source).is_whole_run():
+        return SaverRestore(source)
     return ParamRestore(source, **options)
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from .._util.trees import named
 from .averaging import average
@@ -12,7 +12,7 @@ from .format4 import BEST, EVALUATION
 from .hub import HubAddress
 from .lazy import Lazy
 from .parts import lazy_arrays
-from .store import CHECKPOINTS, Store, open_checkpoint
+from .store import CHECKPOINTS, Store, holds_whole_run, open_checkpoint
 from .weight_files import INDEX, MODEL, holds_weights, is_weights_name, open_weights
 
 StrPath = str | os.PathLike[str]
@@ -54,6 +54,7 @@ class Source:
             raise ValueError("The list of weights is empty. Did a glob find nothing?")
         self._places = [_place(path) for path in listed] if are_paths else []
         self._tree = None if are_paths else source
+        self._opened: list[Checkpoint | None] = []
 
     def spelling(self, folder: Path | None = None) -> str:
         """For messages and checkpoints: with absolute paths, or with paths relative to `folder`."""
@@ -62,19 +63,25 @@ class Source:
             return repr("<arrays>") if folder else "<arrays>"
         return repr(names if len(names) > 1 else names[0])
 
-    def checkpoint(self) -> Checkpoint | None:
-        """The source, if it is one checkpoint."""
-        return _checkpoint(self._places[0]) if len(self._places) == 1 else None
+    def is_whole_run(self) -> bool:
+        """True if it is one checkpoint, from which a run can go on."""
+        place, *others = self._places
+        return not others and _is_checkpoint(place) and holds_whole_run(place)
 
-    def weights(self, averaged: bool) -> dict[str, Lazy]:
-        """The parameters and the model's state."""
+    def weights(self, averaged: bool, together: bool) -> dict[str, Lazy]:
+        """The parameters and the model's state. With `together`, all processes must call it."""
         if not self._places:
             return {name: Lazy.of(array) for name, array in named(self._tree).items()}
-        return self._averaged([_weights(place, averaged) for place in self._places])
+        self._opened = [
+            open_checkpoint(place, together) if _is_checkpoint(place) else None
+            for place in self._places
+        ]
+        pairs = zip(self._places, self._opened, strict=True)
+        return self._averaged([_weights(place, opened, averaged) for place, opened in pairs])
 
     def extra(self) -> dict[str, Lazy]:
-        """The model's extra state, which only checkpoints have."""
-        found = [c for c in map(_checkpoint, self._places) if c is not None]
+        """The model's extra state, from the very checkpoints that `weights` last opened."""
+        found = [checkpoint for checkpoint in self._opened if checkpoint is not None]
         if not found or len(found) < len(self._places):
             return {}
         return self._averaged([lazy_arrays(checkpoint, "extra") for checkpoint in found])
@@ -96,12 +103,14 @@ def _spelling(place: Path | HubAddress, folder: Path | None = None) -> str:
     return os.path.relpath(place, folder) if folder else os.path.normpath(place)
 
 
-def _checkpoint(place: Path | HubAddress) -> Checkpoint | None:
-    return open_checkpoint(place) if isinstance(place, Path) and is_checkpoint_path(place) else None
+def _is_checkpoint(place: Path | HubAddress) -> TypeGuard[Path]:
+    return isinstance(place, Path) and is_checkpoint_path(place)
 
 
-def _weights(place: Path | HubAddress, averaged: bool) -> dict[str, Lazy]:
-    if (checkpoint := _checkpoint(place)) is None:
+def _weights(
+    place: Path | HubAddress, checkpoint: Checkpoint | None, averaged: bool
+) -> dict[str, Lazy]:
+    if checkpoint is None:
         return open_weights(place.download() if isinstance(place, HubAddress) else place)
     averaged &= checkpoint.contents.get(BEST, {}).get("averaged", True)
     params = lazy_arrays(checkpoint, EVALUATION if averaged else "params")

@@ -52,7 +52,7 @@ class Start:
         )
         self.checkpoint = None if self.uses_init else self._own
         if self.uses_init and isinstance(init, SaverRestore):
-            self.checkpoint = open_checkpoint(init.path)
+            self.checkpoint = open_checkpoint(init.path, together=True)
         self.parent = self._parent(init) if self.uses_init and isinstance(init, Branch) else None
         if self.parent is not None:
             path, step = os.path.normpath(self.parent.path), self.parent.contents["step"]
@@ -63,7 +63,7 @@ class Start:
             logger.info("The run has used %s already, so its own checkpoint wins.", init)
 
     def _parent(self, branch: Branch) -> Checkpoint:
-        parent = open_checkpoint(branch.path)
+        parent = open_checkpoint(branch.path, together=True)
         if self._is_here(parent):
             raise ValueError(
                 f"{branch} begins a new run, but log_dir is its parent's. Give it a log_dir of its "

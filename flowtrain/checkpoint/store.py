@@ -8,9 +8,10 @@ from pathlib import Path
 from .._util import durable
 from .._util.filenames import file_name
 from .._util.log import logger
+from ..parallel import processes
 from ..rundir.folder import RunFolder, unused
-from .checkpoint import NAME, Checkpoint, DamagedCheckpoint
-from .format4 import BEST
+from .checkpoint import NAME, Checkpoint, DamagedCheckpoint, Scope
+from .format4 import BEST, RUN
 
 CHECKPOINTS = "checkpoints"
 
@@ -28,15 +29,20 @@ class Store:
         found = [Checkpoint(path) for path in paths if NAME.fullmatch(path.name)]
         return sorted(found, key=lambda checkpoint: checkpoint.order)
 
-    def newest_good(self, up_to: float = math.inf, with_frozen: bool = True) -> Checkpoint | None:
+    def newest_good(
+        self, up_to: float = math.inf, scope: Scope = "all", together: bool = True
+    ) -> Checkpoint | None:
         """The newest undamaged checkpoint up to a step, or None if there are no checkpoints.
 
-        Damaged ones are reported. If all are damaged, that is an error.
+        Damaged ones are reported. If all are damaged, that is an error. With `together`, all
+        processes must call this, and all get the same one.
         """
+        names = [c.path.name for c in reversed(self.checkpoints()) if c.order[0] <= up_to]
         problems = []
-        for checkpoint in [c for c in reversed(self.checkpoints()) if c.order[0] <= up_to]:
+        # The chief's list counts, since another live run may be saving here.
+        for name in processes.gather(names)[0] if together else names:
             try:
-                checkpoint.verify(with_frozen)
+                checkpoint = Checkpoint(self.path / name).verify(scope, together)
             except DamagedCheckpoint as error:
                 problems.append(str(error))
                 continue
@@ -151,30 +157,37 @@ class RunCheckpoints:
         return self.folder.move_aside([checkpoint.path for checkpoint in later])
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
+def open_checkpoint(path: Path, together: bool = False) -> Checkpoint:
     """The verified checkpoint that a user means by a run folder, a store or one checkpoint.
 
-    If no checkpoint's frozen weights are whole, the other arrays can still be read.
+    If no checkpoint's frozen weights are whole, the other arrays can still be read. With
+    `together`, all processes must call this, and they share the work.
     """
     try:
-        return _open(path, with_frozen=True)
+        return _open(path, "all", together)
     except DamagedCheckpoint:
         with contextlib.suppress(DamagedCheckpoint):
-            return _open(path, with_frozen=False)
+            return _open(path, "trained", together)
         raise
 
 
-def _open(path: Path, with_frozen: bool) -> Checkpoint:
+def holds_whole_run(path: Path) -> bool:
+    """False for a checkpoint of weights alone. Its arrays are neither read nor verified."""
+    return RUN in _open(path, "contents", together=False).contents
+
+
+def _open(path: Path, scope: Scope, together: bool) -> Checkpoint:
     if not path.is_dir():
         above = next((parent for parent in path.parents if parent.is_dir()), path)
         siblings = sorted(p.name for p in above.glob("m??-*") if p.is_dir())
         hint = f" Beside it are: {', '.join(siblings)}." if siblings else ""
         raise FileNotFoundError(f"There is no run or checkpoint folder at {path}.{hint}")
     stores = Store(path / CHECKPOINTS), Store(path)
-    found = next(filter(None, (s.newest_good(with_frozen=with_frozen) for s in stores)), None)
+    newest = (store.newest_good(scope=scope, together=together) for store in stores)
+    found = next(filter(None, newest), None)
     if found is None and not Checkpoint.is_at(path):
         raise FileNotFoundError(
             f"{path} holds no checkpoint. Expected the folder of a run that had a ModelSaver, "
             "its min-<stat> or max-<stat> folder, or one step-<number> folder."
         )
-    return found or Checkpoint(path).verify(with_frozen)
+    return found or Checkpoint(path).verify(scope, together)

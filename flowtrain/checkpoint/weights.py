@@ -52,7 +52,7 @@ def export_weights(
     suffix, conversion = suffix_of(target), Conversion(rename, transform)
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype must be a floating-point type such as 'float16', not {dtype!r}.")
-    arrays = Source(source).weights(averaged)
+    arrays = Source(source).weights(averaged, together=False)  # the chief may call this alone
     kept = arrays.keys() if only is None else matching("only", only, list(arrays))
     if only is not None and not kept:
         raise ValueError("only has no patterns, so nothing would be written. Leave it out for all.")

@@ -16,6 +16,7 @@ from ..parallel import processes
 from ..rundir.lock import Lock
 from . import checkpoint
 from .frozen import FrozenFiles
+from .staging import Staging
 from .store import Store
 
 _ADVICE = {
@@ -61,6 +62,7 @@ class Save:
         arrays: dict[str, Any],
         frozen: dict[str, Any],
         files: FrozenFiles,
+        staging: Staging,
         keep: int | None,
         hours: float | None,
     ) -> None:
@@ -68,20 +70,23 @@ class Save:
         self._step, self._retention = contents["step"], (keep, hours)
         self._partial = durable.partial_name(store.path, tag)
         with self._guarded():
-            self._finish = checkpoint.start_writing(self._partial, contents, arrays, frozen, files)
+            self._finish = checkpoint.start_writing(
+                self._partial, contents, arrays, frozen, files, staging
+            )
 
     def finish(self) -> None:
         store = self._store
         with self._guarded():
-            digests = self._finish()
+            sums = self._finish()
             if not processes.is_chief():
                 return
             self._lock.check()
             if (history := store.path.parent / HISTORY).exists():
                 durable.sync(history)
-            durable.commit(self._partial, target := store.name_for(self._step))
+            self._partial.replace(target := store.name_for(self._step))
+            durable.sync(store.path)
             durable.sync(store.path.parent)
-        self._files.found_in(target, digests)
+        self._files.found_in(target, sums)
         logger.info("Saved %s/%s.", store.path.name, target.name)
         store.retain(target, *self._retention)
 

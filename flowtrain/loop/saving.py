@@ -12,6 +12,7 @@ from ..checkpoint import format4
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.frozen import FrozenFiles
 from ..checkpoint.spare import Spare
+from ..checkpoint.staging import Staging, staging_limit
 from ..checkpoint.store import RunCheckpoints, Store
 from ..checkpoint.writer import Save, Writer, explaining_failure
 from ..model.state import TrainState
@@ -76,7 +77,7 @@ class Saving:
     def reuse_frozen(self, checkpoint: Checkpoint) -> None:
         """Notes that the frozen weights have just been loaded from a checkpoint of this run."""
         self._frozen_files.remember(self._learner.constants(), checkpoint.specs("params"))
-        self._frozen_files.found_in(checkpoint.path, checkpoint.digests)
+        self._frozen_files.found_in(checkpoint.path, checkpoint.files)
 
     def request(self) -> None:
         self._regular = self.enabled = True
@@ -106,10 +107,11 @@ class Saving:
         self.reserve_memory()
         copies = self._spare.copies(self._learner.donated) if self._spare else {}
         frozen, files = self._learner.constants(), self._frozen_files
-        mine = uuid.uuid4().hex, list(origins), files.are_untouched()
-        tags, put, untouched = zip(*processes.gather(mine), strict=True)
+        mine = uuid.uuid4().hex, list(origins), files.are_untouched(), staging_limit()
+        tags, put, untouched, limits = zip(*processes.gather(mine), strict=True)
         if not untouched[0]:
             files.remember({}, {})
+        staging = Staging(min(limits))  # all processes must group the arrays alike
         saves: list[Save] = []
 
         def add(store: Store, state: TrainState, retention: Any, **parts: Any) -> None:
@@ -120,7 +122,9 @@ class Saving:
             contents, arrays = format4.encode(self._progress.step, state, evaluation, **parts)
             arrays = {name: copies.get(id(array), array) for name, array in arrays.items()}
             tag = f"{tags[0]}-{len(saves)}"
-            saves.append(Save(store, folder.lock, tag, contents, arrays, frozen, files, *retention))
+            saves.append(
+                Save(store, folder.lock, tag, contents, arrays, frozen, files, staging, *retention)
+            )
 
         # Best ones go first: a regular checkpoint must not get ahead of them.
         for (stat, maximize), (best, weights_only) in self._best.items():

@@ -1,10 +1,12 @@
-"""What the processes of a job tell one another, through JAX's collectives."""
+"""What the processes of a job tell one another."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src import distributed  # JAX has no public way to its key-value store
 from jax.experimental import multihost_utils
 
 _MESSAGE_BYTES = 256
@@ -33,6 +35,43 @@ def gather(value: Any = None) -> list[Any]:
 def _exchange(data: bytes, size: int) -> list[bytes]:
     message = np.frombuffer(data[:size].ljust(size), np.uint8)
     return [row.tobytes() for row in multihost_utils.process_allgather(message)]
+
+
+def gather_results(work: Callable[[], Any]) -> list[Any]:
+    """Gathers what `work` returns in each process. If it raises OSError in one, all raise it."""
+    if is_alone():
+        return [work()]
+    return [_result(rank, *outcome) for rank, outcome in enumerate(gather(_outcome(work)))]
+
+
+def collect_results(key: str, work: Callable[[], Any], seconds: int) -> list[Any]:
+    """Like `gather_results`, but for the chief alone, which waits up to `seconds` for each.
+
+    It uses no device, so a background thread may call it. `key` must be new to the job.
+    """
+    client: Any = distributed.global_state.client
+    if not is_chief():
+        client.key_value_set(f"flowtrain/{key}/{jax.process_index()}", json.dumps(_outcome(work)))
+        return []
+    results = [work()]
+    for rank in range(1, jax.process_count()):
+        outcome = client.blocking_key_value_get(name := f"flowtrain/{key}/{rank}", 1000 * seconds)
+        client.key_value_delete(name)
+        results.append(_result(rank, *json.loads(outcome)))
+    return results
+
+
+def _outcome(work: Callable[[], Any]) -> tuple[Any, str | None]:
+    try:
+        return work(), None
+    except OSError as error:
+        return None, str(error)
+
+
+def _result(rank: int, value: Any, error: str | None) -> Any:
+    if error is not None:
+        raise OSError(f"In process {rank}: {error}")
+    return value
 
 
 def barrier() -> None:

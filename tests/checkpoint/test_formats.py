@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from flowtrain import export_weights
 from flowtrain.callbacks import ModelSaver
-from tests.checkpoint import released_runs
+from tests.checkpoint import large, released_runs
 from tests.helpers import assert_close, trained
 
 HERE = Path(__file__).parent
@@ -28,6 +29,16 @@ def test_a_run_ends_on_its_recorded_values(version, build, monkeypatch):
     expected = json.loads(Path("ending.json").read_text())
     tolerance = 2e-3 if build.__name__ in SIXTEEN_BITS else 1e-5
     assert_close(released_runs.ending(run), expected, tolerance)
+
+
+@pytest.mark.parametrize("version", released_runs.RUNS)
+def test_a_flipped_bit_in_any_file_of_any_format_is_caught(version):
+    shutil.unpack_archive(HERE / f"format-{version}-runs.tar.gz", filter="data")
+    folder = min(Path("skips/run/checkpoints").iterdir())
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with large.flipped(path), pytest.raises(ValueError, match="is damaged"):
+            export_weights(folder, "weights.npz")
+    export_weights(folder, "weights.npz")
 
 
 @pytest.mark.parametrize("folder", ["one[1]", "two[2]"])

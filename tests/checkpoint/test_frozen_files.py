@@ -63,6 +63,7 @@ def test_all_checkpoints_of_all_launches_share_one_copy():
     assert len(list(Path("run").glob("*/step-*"))) == 4
     assert run.progress.rollbacks == copies() == 1
     subprocess.run(["sha256sum", "-c", "SHA256SUMS"], cwd="run/checkpoints/step-20", check=True)
+    export_weights("run/checkpoints/step-20", "all.safetensors")  # which verifies the linked files
 
 
 @pytest.mark.parametrize(

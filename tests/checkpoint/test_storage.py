@@ -11,11 +11,12 @@ import shutil
 import threading
 from pathlib import Path
 
+import google_crc32c
 import numpy as np
 import optax
 import pytest
 
-from flowtrain import FunctionalModel, ParamRestore, SaverRestore, SmartInit
+from flowtrain import FunctionalModel, ParamRestore, SaverRestore, SmartInit, export_weights
 from flowtrain.callbacks import MaxSaver, MinSaver, ModelSaver, PeriodicTrigger
 from tests.helpers import (
     Mlp,
@@ -51,16 +52,17 @@ def test_any_damage_to_any_file_is_caught():
     assert len(paths) > 5
     damages = [truncate, flip] * 20 + [
         lambda path, _: path.write_bytes(b""),
+        lambda path, _: path.write_bytes(path.read_bytes() + b"\0"),
         lambda path, _: path.unlink(),
     ]
     for path, damage in itertools.product(paths, damages):
         whole = path.read_bytes()
         damage(path, rng)
         with pytest.raises(ValueError, match="is damaged"):
-            SmartInit(folder)
+            export_weights(folder, "weights.npz")
         path.write_bytes(whole)
     (folder / ".DS_Store").touch()
-    assert isinstance(SmartInit(folder), SaverRestore)
+    export_weights(folder, "weights.npz")
 
 
 def biggest(folder):
@@ -126,9 +128,9 @@ def test_every_file_is_synced_before_a_checkpoint_gets_its_name(monkeypatch):
 
 
 def test_training_goes_on_while_a_checkpoint_is_written(monkeypatch):
-    later, real = threading.Event(), hashlib.file_digest
+    later, real = threading.Event(), google_crc32c.extend
     monkeypatch.setattr(
-        hashlib, "file_digest", lambda *args: real(*args) if later.wait(60) else 1 / 0
+        google_crc32c, "extend", lambda *args: real(*args) if later.wait(60) else 1 / 0
     )
     seen = []
 
