@@ -1,18 +1,24 @@
-"""Times checkpoints: checkpoint_case.py stall FOLDER, or checkpoint_case.py resume FOLDER STEPS."""
+"""Times checkpoints.
+
+checkpoint_case.py stall FOLDER, restore FOLDER ROUNDS, or resume FOLDER STEPS.
+"""
 
 import json
 import shutil
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import jax
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+from harness import interleave
 
 from flowtrain import FunctionalModel, SyncMultiDeviceTrainer, TrainConfig
 from flowtrain.callbacks import Callback, ModelSaver, PeriodicTrigger, StopTraining
+from flowtrain.checkpoint.store import open_checkpoint
 from flowtrain.dataflow import BatchData, DataFromArrays
 
 
@@ -39,10 +45,14 @@ class Stopwatch(Callback):
         self.last = time.perf_counter()
 
 
-def stall(folder):
-    """1 GiB of random weights, which no compression shrinks."""
+def gibibyte():
+    """Random weights, which compression hardly shrinks."""
     rng = np.random.default_rng(0)
-    params = {f"layer{i}": rng.standard_normal((4096, 4096), np.float32) for i in range(16)}
+    return {f"layer{i}": rng.standard_normal((4096, 4096), np.float32) for i in range(16)}
+
+
+def stall(folder):
+    params = gibibyte()
     watch = Stopwatch()
     saver = PeriodicTrigger(ModelSaver(1), every_k_steps=10)
     run = trainer(params, folder / "run", [watch, saver], steps_per_epoch=11, max_epoch=1)
@@ -54,6 +64,44 @@ def stall(folder):
         synchronous = time.perf_counter() - began
     shutil.rmtree(folder)
     return {"flowtrain": held_up, "orbax": synchronous}
+
+
+def seconds(fn):
+    began = time.perf_counter()
+    result = jax.block_until_ready(fn())  # noqa: F841 (freeing it is not timed)
+    return time.perf_counter() - began
+
+
+def restore(folder, rounds):
+    """The seconds of each round to bring 1 GiB from the page cache to a device, and to verify it.
+
+    "flowtrain" finds, verifies and reads a checkpoint as a resume does. "orbax" has its defaults.
+    """
+    run = trainer(gibibyte(), folder / "run", [ModelSaver()], max_steps=1)
+    run.train()
+    params = run.state.params
+    shardings = {name: array.sharding for name, array in params.items()}
+    like = {
+        n: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for n, x in params.items()
+    }
+    for name, compressed in (("orbax", True), ("uncompressed", False)):
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=compressed)) as saver:
+            saver.save(folder / name, params)
+
+    def with_orbax(name):
+        with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
+            return checkpointer.restore(folder / name, like)
+
+    contestants = {
+        "flowtrain": lambda: open_checkpoint(folder / "run").read("params", shardings),
+        "orbax": partial(with_orbax, "orbax"),
+        "uncompressed": partial(with_orbax, "uncompressed"),
+        "verify": partial(open_checkpoint, folder / "run"),
+    }
+    timed = {name: partial(seconds, fn) for name, fn in contestants.items()}
+    results = interleave(timed, 1 + int(rounds))  # the first round fills the cache
+    shutil.rmtree(folder)
+    return {name: times[1:] for name, times in results.items()}
 
 
 class FirstStep(Callback):
@@ -77,7 +125,5 @@ def resume(folder, steps):
 
 if __name__ == "__main__":
     case, folder, *rest = sys.argv[1:]
-    print(
-        "result:",
-        json.dumps({"stall": stall, "resume": resume}[case](Path(folder).absolute(), *rest)),
-    )
+    cases = {"stall": stall, "restore": restore, "resume": resume}
+    print("result:", json.dumps(cases[case](Path(folder).absolute(), *rest)))
