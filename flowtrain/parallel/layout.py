@@ -20,7 +20,7 @@ from ..model.inputs import numeric_part
 from ..model.networks import Network
 from ..model.state import Batch, Params, Tree
 from ..step.update import PerDevice
-from . import processes
+from . import processes, topology
 
 Devices = int | Sequence[Any] | None
 
@@ -56,18 +56,22 @@ class Layout:
     """Decides where arrays lie on a mesh of devices. It is all that the trainers differ in.
 
     Some of the mesh's axes split the batch, into `slices` slices. By default each device has the
-    whole state.
+    whole state. The mesh follows the interconnect, unless `devices` is a list or only some of them.
     """
 
     def __init__(
-        self, devices: list[Any], axes: Mapping[str, int], batch_axes: Sequence[str]
+        self, devices: Devices, axes: Mapping[str, int], batch_axes: Sequence[str]
     ) -> None:
-        self.devices = devices
-        self.mesh = Mesh(np.array(devices).reshape(list(axes.values())), tuple(axes))
+        self.devices, shape = choose_devices(devices), list(axes.values())
+        self.slices = math.prod(axes[axis] for axis in batch_axes)
+        if isinstance(devices, Sequence) or len(self.devices) < jax.device_count():
+            grid = np.array(self.devices).reshape(shape)
+        else:
+            grid = topology.by_interconnect(self.devices, shape, self.slices)
+        self.mesh = Mesh(grid, tuple(axes))
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.split = NamedSharding(self.mesh, PartitionSpec(tuple(batch_axes)))
         self._split_stack = NamedSharding(self.mesh, PartitionSpec(None, tuple(batch_axes)))
-        self.slices = math.prod(axes[axis] for axis in batch_axes)
         self._alone = processes.is_alone()
         self.share = self._share()
 
@@ -137,7 +141,7 @@ class Layout:
     def put_batch(self, batch: Batch) -> Batch:
         """Splits a batch that divides among the devices, and gives each all of any other."""
         size = datapoints.batch_size(batch)
-        return self._put(
+        return self.put(
             numeric_part(batch), self.replicated if size % self.slices else self.split, (size,)
         )
 
@@ -151,9 +155,9 @@ class Layout:
             return stack
 
         stack = jax.tree.map(stacked, *map(numeric_part, batches))
-        return self._put(stack, self._split_stack, (length, datapoints.batch_size(batches[0])))
+        return self.put(stack, self._split_stack, (length, datapoints.batch_size(batches[0])))
 
-    def _put(self, tree: Any, sharding: NamedSharding, sizes: tuple[int, ...]) -> Any:
+    def put(self, tree: Any, sharding: NamedSharding, sizes: tuple[int, ...]) -> Any:
         """`sizes` are the global ones of the first axes, of which this process may have a share."""
         if self._alone:
             return jax.device_put(tree, sharding)
@@ -170,8 +174,7 @@ class Replicas(Layout):
     """A replica of the state on each device, which runs the model on its slice of the batch."""
 
     def __init__(self, devices: Devices) -> None:
-        chosen = choose_devices(devices)
-        super().__init__(chosen, {AXIS: len(chosen)}, [AXIS])
+        super().__init__(devices, {AXIS: len(choose_devices(devices))}, [AXIS])
 
     def spread(self, fn: PerDevice) -> PerDevice:
         """As `jax.pmap` does, but the devices' slices are joined along their first axis.

@@ -16,9 +16,9 @@ from ..model.networks import Network
 from ..model.state import Params, Tree
 from ..step.update import PerDevice
 from .layout import Devices, Layout, choose_devices
+from .megatron import SMALL, Role, Shape, role_by_shape, roles
 
 Rules = Sequence[tuple[str, PartitionSpec]]
-_SMALL_VECTOR = 1 << 16  # below this, gathering a bias costs more than its copies do
 
 
 class Sharded(Layout):
@@ -42,7 +42,7 @@ class Sharded(Layout):
                 "Choose factors of that number; what remains is data parallelism."
             )
         self._sizes = {"data": data, "fsdp": fsdp, "tensor": tensor}
-        super().__init__(chosen, self._sizes, ["data", "fsdp"])
+        super().__init__(devices, self._sizes, ["data", "fsdp"])
         if not all(len(rule) == 2 and isinstance(rule[1], PartitionSpec) for rule in rules):
             raise TypeError(
                 "rules must be (pattern, PartitionSpec) pairs, such as "
@@ -62,19 +62,30 @@ class Sharded(Layout):
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
 
     def for_params(self, params: Params, network: Network) -> Tree:
-        """The first rule that matches decides; then Flax's annotation; then the shape."""
+        """The first rule that matches decides; then Flax's annotation; then the layer and shape."""
         arrays = named(params)
         matching("rule", [pattern.pattern for pattern, _ in self._rules], list(arrays))
-        shardings = {}
-        for name, array in arrays.items():
+        known = roles({name: array.shape for name, array in arrays.items()}, network.layers)
+
+        def given(name: str) -> Any:
             ruled = (spec for pattern, spec in self._rules if pattern.search(name))
-            spec = next(ruled, network.annotations.get(name))
-            axes = self._by_shape(array.shape) if spec is None else self._checked(name, array, spec)
-            shardings[name] = self._sharding(axes)
-        return with_named(params, shardings)
+            return next(ruled, network.annotations.get(name))
+
+        def axes(name: str, array: Any) -> list[list[str]]:
+            if (spec := given(name)) is not None:
+                return self._checked(name, array, spec)
+            role = known.get(name)
+            if role and name.endswith("bias") and given(f"{name[:-4]}kernel") is not None:
+                role = role._replace(tensor=())  # the kernel may be split in another way
+            return self._default(array.shape, role)
+
+        return with_named(params, {n: self._sharding(axes(n, x)) for n, x in arrays.items()})
 
     def shard_like_params(self, tree: Tree, params: Params) -> Tree:
-        """An array whose path ends in a parameter's, and that has its shape, is split as it is."""
+        """An array whose path ends in a parameter's, and that has its shape, is split as it is.
+
+        If it is large, FSDP splits it even where a rule keeps the parameter whole, as in ZeRO-1.
+        """
         arrays = named(params)
 
         def sharding(name: str, array: Any) -> Any:
@@ -82,10 +93,18 @@ class Sharded(Layout):
             for start in range(len(parts)):
                 param = arrays.get("/".join(parts[start:]))
                 if param is not None and param.shape == array.shape:
-                    return param.sharding
-            return self._sharding(self._by_shape(array.shape))
+                    return self._over_fsdp(param.sharding, array.shape)
+            return self._sharding(self._default(array.shape))
 
         return with_named(tree, {name: sharding(name, x) for name, x in named(tree).items()})
+
+    def _over_fsdp(self, sharding: NamedSharding, shape: Shape) -> NamedSharding:
+        if self._sizes["fsdp"] == 1 or math.prod(shape) < SMALL:
+            return sharding
+        axes = [jax.tree.leaves(entry) for entry in sharding.spec]
+        if any("fsdp" in entry for entry in axes):
+            return sharding
+        return self._sharding(self._with_fsdp(axes + [[] for _ in shape[len(axes) :]], shape))
 
     def _sharding(self, axes: list[list[str]]) -> NamedSharding:
         real = [tuple(name for name in names if self._sizes[name] > 1) or None for names in axes]
@@ -93,22 +112,21 @@ class Sharded(Layout):
             real.pop()
         return NamedSharding(self.mesh, PartitionSpec(*real))
 
-    def _by_shape(self, shape: tuple[int, ...]) -> list[list[str]]:
-        """Tensor takes the last dimension that it divides, and FSDP the longest that is left."""
+    def _default(self, shape: Shape, role: Role | None = None) -> list[list[str]]:
         axes: list[list[str]] = [[] for _ in shape]
-        if len(shape) < 2 and math.prod(shape) < _SMALL_VECTOR:
-            return axes
-        left = list(shape)
-        for name in ("tensor", "fsdp"):
-            size = self._sizes[name]
-            if size > 1 and (fitting := [i for i, length in enumerate(left) if length % size == 0]):
-                best = (
-                    fitting[-1]
-                    if name == "tensor"
-                    else max(fitting, key=lambda i: (not axes[i], left[i]))
-                )
-                axes[best].append(name)
-                left[best] //= size
+        role = role or role_by_shape(shape)
+        size = self._sizes["tensor"]
+        fitting = [i for i in role.tensor if shape[i] % size == 0]
+        if size > 1 and fitting:
+            axes[fitting[0]].append("tensor")
+        return self._with_fsdp(axes, shape, role.stacked) if role.fsdp else axes
+
+    def _with_fsdp(self, axes: list[list[str]], shape: Shape, stacked: int = 0) -> list[list[str]]:
+        """FSDP takes the longest dimension that is left, and one that counts layers last."""
+        parts = [math.prod(self._sizes[name] for name in entry) for entry in axes]
+        left = [length // n for length, n in zip(shape, parts, strict=True)]
+        if fitting := [i for i, length in enumerate(left) if length % self._sizes["fsdp"] == 0]:
+            axes[max(fitting, key=lambda i: (i >= stacked, not axes[i], left[i]))].append("fsdp")
         return axes
 
     def _checked(self, name: str, array: Any, spec: Any) -> list[list[str]]:

@@ -1,0 +1,120 @@
+"""Moving a batch of any size to the devices and its results back, with neither whole on a device.
+
+A program's arguments and results must divide among the devices, but the arrays inside it need not.
+So they are padded for the way in and out, and the model sees only the real examples.
+"""
+
+import math
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from ..dataflow.core import datapoints
+from ..model.inputs import numeric_part
+from ..model.state import Batch, Tree
+from .layout import Layout
+
+_SMALL_BYTES = 1 << 16  # a result below this is replicated, which makes it quicker to fetch
+_PIECE_BYTES = 1 << 22  # what a device may gather at once, if its own shard is smaller
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Padded:
+    array: Any
+    shape: tuple[int, ...] = field(metadata={"static": True})
+
+
+def _unpadded(tree: Tree) -> Tree:
+    def cut(x: Any) -> Any:
+        return x.array[tuple(map(slice, x.shape))] if isinstance(x, _Padded) else x
+
+    return jax.tree.map(cut, tree, is_leaf=lambda x: isinstance(x, _Padded))
+
+
+def send(layout: Layout, batch: Batch) -> Batch:
+    """Puts a batch on the devices, in a form that only `received` can read."""
+    size = datapoints.batch_size(batch)
+    if size % layout.slices == 0 or size == 1:
+        return layout.put_batch(batch)
+    arrays = numeric_part(batch)
+    rows = np.minimum(np.arange(size + -size % layout.slices), size - 1)
+    padded = layout.put(jax.tree.map(lambda x: x[rows], arrays), layout.split, rows.shape)
+    return jax.tree.map(lambda x, real: _Padded(x, real.shape), padded, arrays)
+
+
+def received(layout: Layout, inputs: Batch) -> Batch:
+    """Inside a program, the batch that was sent, split as evenly as its size allows."""
+    return jax.tree.map(lambda x: _split(layout, x, 0), _unpadded(inputs))
+
+
+def returned(layout: Layout, x: Any, axis: int | None) -> Any:
+    """Inside a program, a result in the form for `fetch`, split along `axis` unless it is small."""
+    if axis is None or layout.slices == 1:
+        return x
+    x = _split(layout, x, axis)
+    if x.size * x.dtype.itemsize < _SMALL_BYTES or jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return jax.lax.with_sharding_constraint(x, layout.replicated)
+    widths = [(0, -length % layout.slices if i == axis else 0) for i, length in enumerate(x.shape)]
+    return _Padded(_split(layout, jnp.pad(x, widths), axis), x.shape)
+
+
+def _split(layout: Layout, x: Any, axis: int) -> Any:
+    """The other dimensions are left to the compiler, which may split them by "tensor"."""
+    is_compiled = isinstance(x, jax.core.Tracer)  # it is not under `jax.disable_jit`
+    if layout.slices == 1 or not is_compiled or x.shape[axis] < 2:
+        return x
+    spec = [
+        layout.split.spec[0] if i == axis else PartitionSpec.UNCONSTRAINED for i in range(x.ndim)
+    ]
+    return jax.lax.with_sharding_constraint(x, NamedSharding(layout.mesh, PartitionSpec(*spec)))
+
+
+def fetch(results: Tree) -> Tree:
+    """The whole results as NumPy arrays. In a job of several processes, all must call this."""
+
+    def within_reach(x: Any) -> Any:
+        is_spread = isinstance(x, jax.Array) and not x.is_fully_addressable
+        return _gathered(x) if is_spread and not x.is_fully_replicated else x
+
+    return _unpadded(jax.device_get(jax.tree.map(within_reach, results)))
+
+
+def _gathered(array: jax.Array) -> np.ndarray:
+    """Fetches an array that spans processes, in pieces that are about as large as one shard."""
+    sharding = array.sharding
+    assert isinstance(sharding, NamedSharding)
+    shard = sharding.shard_shape(array.shape)
+    grid = [whole // part for whole, part in zip(array.shape, shard, strict=True)]
+    count, size = math.prod(grid), math.prod(shard)
+    length = math.ceil(size / min(count, math.ceil(array.nbytes / _PIECE_BYTES)))
+    shards = np.empty((count, size), array.dtype)
+    for start in range(0, size, length):
+        start = min(start, size - length)
+        shards[:, start : start + length] = _piece(array, start, length, sharding)
+    interleaved = [i for axis in range(array.ndim) for i in (axis, array.ndim + axis)]
+    return shards.reshape(*grid, *shard).transpose(interleaved).reshape(array.shape)
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _piece(array: jax.Array, start: int, length: int, sharding: NamedSharding) -> jax.Array:
+    """The same stretch of every shard, on every device, with a row for each shard."""
+    axes = tuple(jax.tree.leaves(tuple(sharding.spec)))
+
+    def gather(shard: jax.Array, start: jax.Array) -> Any:
+        return jax.lax.all_gather(jax.lax.dynamic_slice_in_dim(shard.ravel(), start, length), axes)
+
+    whole = PartitionSpec()
+    piece: jax.Array = jax.shard_map(
+        gather,
+        mesh=sharding.mesh,
+        in_specs=(sharding.spec, whole),
+        out_specs=whole,
+        check_vma=False,
+    )(array, start)
+    return piece

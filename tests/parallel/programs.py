@@ -1,0 +1,32 @@
+"""What a compiled program sends and holds. CPU devices show it as accelerators would."""
+
+import math
+import re
+
+import numpy as np
+
+from flowtrain.parallel import transfer
+
+_COLLECTIVE = r"= (.*?) (?:all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)\("
+
+
+def training_step(trainer):
+    return trainer._run.learner._compiled.traced.lower().compile()
+
+
+def inference(live, batch, with_loss=False, keep_outputs=True):
+    program = live.inference(None, with_loss, keep_outputs)._spread
+    return program.lower((live.state, np.int32(0)), transfer.send(live.layout, batch)).compile()
+
+
+def traffic(compiled):
+    """The bytes of all collectives' results. One in a loop counts once."""
+    results = " ".join(re.findall(_COLLECTIVE, compiled.as_text()))
+    shapes = re.findall(r"(\d+)\[([\d,]*)\]", results)
+    return sum(int(bits) // 8 * math.prod(map(int, re.findall(r"\d+", s))) for bits, s in shapes)
+
+
+def memory(compiled):
+    """The bytes on each device."""
+    used = compiled.memory_analysis()
+    return used.argument_size_in_bytes + used.temp_size_in_bytes + used.output_size_in_bytes
