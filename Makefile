@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV := .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 BIN := $(VENV)/bin
 
-.PHONY: quickstart test test-slow test-slurm test-ntfy test-mlflow test-transformers test-exhaustive lint docs benchmark
+.PHONY: quickstart test test-slow test-slurm test-ntfy test-mlflow test-transformers test-exhaustive lint docs benchmark check-accelerator
 
 quickstart: $(VENV)/has-quickstart
 	$(BIN)/python examples/quickstart.py
@@ -56,6 +56,12 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 
 benchmark: $(VENV)/has-examples $(VENV)-peers/ready
 	$(BIN)/python benchmarks/run.py --peers $(VENV)-peers/bin/python $(ARGS)
+
+# In your own environment if it can run flowtrain, since that has JAX's build for your device.
+check-accelerator:
+	@python=$(PYTHON); $(PYTHON) -c 'import flowtrain.trainers' 2>/dev/null || \
+		{ $(MAKE) $(VENV)/has-quickstart && python=$(BIN)/python; } && \
+		PYTHONPATH="$(CURDIR)" $$python benchmarks/check_accelerator.py $(ARGS)
 
 $(VENV)-peers/ready: benchmarks/peers.txt
 	$(PYTHON) -m venv $(@D)

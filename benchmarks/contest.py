@@ -39,7 +39,17 @@ def compiled_bytes(compiled):
     return used.argument_size_in_bytes + used.temp_size_in_bytes + outputs
 
 
-def race(net, batches, blocks, accumulate=1, precision="fp32", fsdp=1, devices=None, memory=False):
+def race(
+    net,
+    batches,
+    blocks,
+    accumulate=1,
+    precision="fp32",
+    fsdp=1,
+    devices=None,
+    memory=False,
+    steps_per_call=None,
+):
     """Seconds a step in each pass over `batches` but the first, and perhaps the compiled bytes."""
     optimizer = optax.adamw(1e-4)
     typed = net.clone(dtype=DTYPES[precision])
@@ -53,6 +63,7 @@ def race(net, batches, blocks, accumulate=1, precision="fp32", fsdp=1, devices=N
             max_epoch=1 + blocks,
             accumulate=accumulate,
             precision=precision,
+            steps_per_call=steps_per_call,
             log_dir=folder,
         )
         trainer = (

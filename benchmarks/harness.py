@@ -12,10 +12,12 @@ from pathlib import Path
 HERE = Path(__file__).parent
 
 
-def measure(script, *args, python=sys.executable, **env):
+def measure(script, *args, python=sys.executable, timeout=None, **env):
     """The JSON that `script` prints after "result:"."""
     command = [python, HERE / script, *map(str, args)]
-    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **env})
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=timeout, env={**os.environ, **env}
+    )
     if done.returncode:
         raise RuntimeError(f"{script} {args} failed:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout.rpartition("result:")[2].splitlines()[0])
@@ -42,11 +44,15 @@ def table(title, header, rows):
 
 
 def describe_machine():
+    """Prints what the figures are from, and returns the devices' platform and their number."""
     # In a process of its own: this one must not hold a GPU's memory.
-    code = "import jax; print(jax.device_count(), 'x', jax.devices()[0].device_kind)"
-    device = subprocess.check_output([sys.executable, "-c", code], text=True).strip()
+    code = "import jax; d = jax.devices(); print(len(d), d[0].platform, d[0].device_kind)"
+    found = subprocess.check_output([sys.executable, "-c", code], text=True)
+    count, backend, kind = found.strip().split(maxsplit=2)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     print(
         f"{cores} cores, {platform.machine()}, Python {platform.python_version()}, "
-        f"jax {version('jax')} on {device}"
+        f"jax {version('jax')} on {count} x {kind}",
+        flush=True,
     )
+    return backend, int(count)

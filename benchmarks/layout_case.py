@@ -74,7 +74,7 @@ def traffic():
     layouts = {"Default": [], "Megatron": MEGATRON, "Last dimension": LAST_DIMENSION}
     for name, rules in layouts.items():
         learner = learner_of(ShardedTrainer, examples(16, TOKENS), devices=2, tensor=2, rules=rules)
-        text = learner._compiled.traced.lower().compile().as_text()
+        text = learner.compiled.traced.lower().compile().as_text()
         shapes = re.findall(r"(\d+)\[([\d,]*)\]", " ".join(re.findall(COLLECTIVE, text)))
         bits = (int(n) * math.prod(map(int, re.findall(r"\d+", shape))) for n, shape in shapes)
         figures[name] = sum(bits) / 8e6

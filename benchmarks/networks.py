@@ -1,10 +1,22 @@
-"""The larger networks of the benchmarks. Each takes `dtype`, the type that it computes in."""
+"""The networks of the benchmarks. Each takes `dtype`, the type that it computes in."""
 
 from functools import partial
 from typing import Any
 
 import flax.linen as nn
 import numpy as np
+from step_common import linen
+
+
+class Classifier(nn.Module):
+    """One of `step_common.MODELS`, which are timed only in float32."""
+
+    hidden: Any
+    dtype: Any = None
+
+    @nn.compact
+    def __call__(self, images, train=True):
+        return linen(self.hidden)(images / 255)
 
 
 class Transformer(nn.Module):
@@ -48,19 +60,3 @@ class ResNet18(nn.Module):
             branch = layer(nn.relu(layer(x, int(width), 3, stride)), int(width), 3)
             x = nn.relu(branch + (x if stride == 1 else layer(x, int(width), 1, stride)))
         return nn.Dense(self.classes, dtype=self.dtype)(x.mean((1, 2)))
-
-
-def token_batches(count, size, length, vocabulary):
-    ids = np.random.default_rng(0).integers(vocabulary, size=(count, size, length + 1), dtype="i4")
-    return [{"x": rows[:, :-1].copy(), "y": rows[:, 1:].copy()} for rows in ids]
-
-
-def image_batches(count, size, shape, classes):
-    rng = np.random.default_rng(0)
-    return [
-        {
-            "x": rng.integers(256, size=(size, *shape), dtype="u1"),
-            "y": rng.integers(classes, size=size, dtype="i4"),
-        }
-        for _ in range(count)
-    ]

@@ -45,25 +45,14 @@ def lightning(hidden, size, steps, data, tuned):
     import torch
     from torch import nn
     from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
+    from torch_networks import small
 
     layout, ends = torch.channels_last if tuned else torch.contiguous_format, []
 
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            pairs = [] if hidden else [(1, 32), (32, 64)]
-            stack = [
-                x
-                for pair in pairs
-                for x in (nn.Conv2d(*pair, 3, padding=1), nn.ReLU(), nn.AvgPool2d(2))
-            ]
-            widths = [784, *hidden] if hidden else [3136, 256]
-            dense = [
-                x
-                for i in range(len(widths) - 1)
-                for x in (nn.Linear(*widths[i : i + 2]), nn.ReLU())
-            ]
-            self.net = nn.Sequential(*stack, nn.Flatten(), *dense, nn.Linear(widths[-1], 10))
+            self.net = small(hidden)
 
         def training_step(self, batch):
             loss = nn.functional.cross_entropy(

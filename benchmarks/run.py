@@ -80,6 +80,12 @@ def checkpoint(args, scratch):
     results = interleave(contestants, 1 + args.rounds)  # the first round makes the runs
     rows = [[f"{steps:,}", summary(seconds[1:], 2)] for steps, seconds in results.items()]
     table("Resuming", ["Step reached", "Seconds to the next step"], rows)
+    times = measure("checkpoint_case.py", "restore", scratch / "restore", 3 * args.rounds)
+    rows = [
+        [name, summary(seconds, 2), summary(np.divide(times["flowtrain"], seconds), 2)]
+        for name, seconds in times.items()
+    ]
+    table("Restoring 1 GiB", ["", "Seconds", "flowtrain over it"], rows)
 
 
 def restore(args, scratch):
@@ -172,6 +178,17 @@ def transformer(args, scratch):
     table("The transformer's step", header, rows)
 
 
+def layouts(args, scratch):
+    titles = {
+        "traffic": "Collectives in a step under tensor=2",
+        "validation": "Validation's memory on each of 8 devices",
+        "outputs": "Outputs kept for an inferencer, on each of 8 devices",
+    }
+    for case, title in titles.items():
+        found = measure("layout_case.py", case, JAX_NUM_CPU_DEVICES="8", JAX_PLATFORMS="cpu")
+        table(title, ["", "MB"], [[name, f"{size:,.1f}"] for name, size in found.items()])
+
+
 def callbacks(args, scratch):
     where = fashion_mnist(scratch), scratch / "run"
     runs = [measure("step_case.py", "hooks", *where) for _ in range(args.rounds)]
@@ -253,6 +270,7 @@ SUITES = {
     for suite in (
         steps,
         transformer,
+        layouts,
         callbacks,
         overheads,
         million,

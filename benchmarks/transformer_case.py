@@ -9,8 +9,9 @@ import tempfile
 import time
 
 import optax
-from networks import Transformer, token_batches
+from networks import Transformer
 from step_common import report
+from workloads import token_batches
 
 NET = Transformer()
 BATCHES = token_batches(count=2, size=8, length=64, vocabulary=NET.vocabulary)

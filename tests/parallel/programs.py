@@ -11,7 +11,7 @@ _COLLECTIVE = r"= (.*?) (?:all-reduce|all-gather|all-to-all|reduce-scatter|colle
 
 
 def training_step(trainer):
-    return trainer._run.learner._compiled.traced.lower().compile()
+    return trainer._run.learner.compiled.traced.lower().compile()
 
 
 def inference(live, batch, with_loss=False, keep_outputs=True):

@@ -55,7 +55,8 @@ def test_steps_are_fused_on_a_cpu_and_a_tpu_but_not_on_a_gpu():
 def test_a_transformers_step_needs_no_more_memory_than_a_hand_written_one(options, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     from contest import race
-    from networks import Transformer, token_batches
+    from networks import Transformer
+    from workloads import token_batches
 
     net, devices = Transformer(2, 128, 4, 256), jax.devices()[: options.get("fsdp", 1)]
     batches = token_batches(1, 8, 64, net.vocabulary)

@@ -180,7 +180,6 @@ def test_the_default_layout_sends_what_megatrons_does(library, kind, stacked, fs
     default = sharded(model, tensor=2, **mesh)
     ruled = sharded(model, tensor=2, rules=megatron(model, named(default.state.params)), **mesh)
     sent = [traffic(training_step(trainer)) for trainer in (default, ruled)]
-    print("SENT", library, kind, stacked, fsdp, sent, sent[0] / sent[1])
     assert 0 < sent[0] <= 1.1 * sent[1]
     assert held(default.state.params) <= 1.1 * held(ruled.state.params)
 

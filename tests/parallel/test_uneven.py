@@ -136,7 +136,6 @@ def test_each_device_holds_only_its_share(kind, keep_outputs):
         live = trainer_of(kind, wide, summed, params, even)._run.learner
     programs = [inference(live, batch, not keep_outputs, keep_outputs) for batch in (even, odd)]
     activations = 64 * 32 * 1024 * 4
-    print("MEM", [(memory(p), traffic(p)) for p in programs])
     assert memory(programs[1]) <= 1.25 * memory(programs[0])
     for program in programs:
         assert memory(program) < activations / 2
