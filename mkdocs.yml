@@ -16,6 +16,7 @@ nav:
   - freezing.md
   - serving.md
   - scaling.md
+  - accelerators.md
   - performance.md
   - examples.md
   - tensorpack.md

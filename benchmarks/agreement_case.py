@@ -67,10 +67,14 @@ def from_bare(precision="fp32", **options):
 
 def from_unbroken():
     options = {"log_dir": tempfile.mkdtemp(), "steps_per_epoch": 5}
-    first = change(trainer(Noisy(), IMAGES, callbacks=[ModelSaver()], **options))
-    rest = change(trainer(Noisy(), IMAGES, callbacks=[ModelSaver()], max_epoch=3, **options))
-    unbroken = change(trainer(Noisy(), IMAGES, steps_per_epoch=5, max_epoch=3))
-    return difference(first + rest, unbroken)
+    trainer(Noisy(), IMAGES, callbacks=[ModelSaver()], **options).train()
+    resumed = trainer(Noisy(), IMAGES, callbacks=[ModelSaver()], max_epoch=3, **options)
+    assert resumed.global_step == 5
+    resumed.train()
+    unbroken = trainer(Noisy(), IMAGES, steps_per_epoch=5, max_epoch=3)
+    before = flat(unbroken.params)
+    expected = change(unbroken)
+    return difference(flat(resumed.params) - before, expected)
 
 
 def from_numpy():
@@ -82,7 +86,9 @@ def from_numpy():
     variables = jax.device_get({"params": run.params, **run.state.model_state})
     logits = np.asarray(Noisy().apply(variables, images, False), np.float64)
     losses = np.log(np.exp(logits).sum(1)) - logits[np.arange(len(labels)), labels]
-    return difference(run.evaluate(batches, [ScalarStats("loss")])["loss"], losses.mean())
+    return difference(
+        run.evaluate(batches, [ScalarStats("loss")])["validation_loss"], losses.mean()
+    )
 
 
 def from_unfused():

@@ -54,7 +54,7 @@ class ShardedTrainer(ConfiguredTrainer):
 
     Write the model as for one device. The mesh has the axes "data", "fsdp" and "tensor", and
     "data" takes the devices that the other two leave over. A parameter is split by the first rule
-    that matches its path, else by its Flax annotation, else by its shape.
+    that matches its path, else by its Flax annotation, else by its layer and its shape.
 
     Args:
         config: What to train.

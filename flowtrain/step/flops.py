@@ -30,8 +30,9 @@ def _of_equation(equation: Any) -> float:
     if name == "cond":
         return max(inner)
     repeats: int = params["length"] if name == "scan" else 1
-    if name == "shard_map":
-        repeats = math.prod(params["mesh"].shape[axis] for axis in params["manual_axes"])
+    if name == "shard_map":  # JAX has had two names for its axes
+        axes = params.get("newly_manual_axes", params.get("manual_axes"))
+        repeats = math.prod(params["mesh"].shape[axis] for axis in axes)
     return repeats * sum(inner)
 
 

@@ -1,5 +1,6 @@
 """What can be known of a GPU or a TPU without one, from the lowered and the compiled step."""
 
+import gc
 import re
 
 import jax
@@ -11,7 +12,7 @@ import pytest
 from flowtrain import FunctionalModel, ShardedTrainer, SyncMultiDeviceTrainer
 from flowtrain.callbacks import ModelSaver
 from flowtrain.step import fusing
-from tests.helpers import ROOT, Enormous, Mlp, config, flow, hooks, linear, trained, trainer
+from tests.helpers import ROOT, Enormous, Mlp, config, flow, hooks, linear, python, trained, trainer
 
 TRAINERS = {
     "replicas": lambda settings: SyncMultiDeviceTrainer(settings, 4),
@@ -92,6 +93,7 @@ def test_a_step_that_does_not_fit_blames_its_activations_and_what_a_callback_kee
     def before_train(self):
         self.kept = jnp.ones(50_000_000, jnp.int8)
 
+    gc.collect()  # earlier tests leave arrays that were never allocated
     heard = []
     callback = hooks(before_train=before_train, on_error=lambda _, e: heard.extend(e.__notes__))
     with pytest.raises(jax.errors.JaxRuntimeError):
@@ -121,3 +123,17 @@ def test_nan_in_any_one_of_many_arrays_is_never_saved(seed):
 
     with pytest.raises(FloatingPointError, match="not finite"):
         trained(hooks(trigger=trigger), ModelSaver(), model=model, dataflow=flow())
+
+
+@pytest.mark.slow
+def test_the_accelerator_check_passes_on_a_cpu():
+    done = python(ROOT / "benchmarks/check_accelerator.py", JAX_NUM_CPU_DEVICES="2", timeout=480)
+    rows = [line.split(" | ") for line in done.stdout.splitlines() if line.startswith("|")][2:]
+    assert [row[1][:2] for row in rows] == ["ok"] * 13
+    assert all(float(row[3]) > 0 for row in rows[6:])
+
+
+def test_the_accelerator_check_fails_with_a_table_when_its_time_is_up():
+    done = python(ROOT / "benchmarks/check_accelerator.py", "--seconds", "0", check=False)
+    assert done.returncode == 1
+    assert "| GPT-2 | FAILED: out of time |" in done.stdout

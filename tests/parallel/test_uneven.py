@@ -1,4 +1,4 @@
-"""A batch that does not divide among the devices: the same numbers, in a device's share of memory."""
+"""A batch that does not divide among the devices: the same numbers, in little memory."""
 
 import jax
 import jax.numpy as jnp
