@@ -38,7 +38,10 @@ class Inference:
         def whole(shared: tuple[TrainState, Any], inputs: Batch) -> Any:
             batch = transfer.received(layout, inputs)
             size = datapoints.batch_size(batch)
-            results = as_one(shared, batch)
+            if size > 1 and size % layout.slices:
+                results = transfer.SplitReshapes(layout, size)(as_one, shared, batch)
+            else:
+                results = as_one(shared, batch)
             return *jax.tree.map(
                 lambda x: transfer.returned(layout, x, _batch_axis(x, size)), results
             ), True

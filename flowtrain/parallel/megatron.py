@@ -15,7 +15,7 @@ from flax import nnx
 
 Shape = tuple[int, ...]
 SMALL = 1 << 16  # below this many entries, gathering a vector costs more than its copies do
-_SMALL_TABLE = 8  # an embedding this many times smaller than the largest is not worth an all-reduce
+_SMALL_TABLE = 8  # a table this many times smaller than the largest matrix is not worth splitting
 
 
 class Role(NamedTuple):
@@ -64,7 +64,8 @@ def roles(shapes: Mapping[str, Shape], layers: Mapping[str, Any]) -> dict[str, R
     """The roles of the parameters of dense layers and embeddings, and of stacked parameters."""
     found = (_dense(path, layer, shapes) for path, layer in layers.items())
     dense = [layer for layer in found if layer]
-    result = _stacked(shapes, dense) | _embeddings(shapes, layers)
+    result = _stacked(shapes, dense)
+    result |= _tables({n: x for n, x in shapes.items() if n not in result}, layers, dense)
     modules: dict[str, list[_Dense]] = {}
     for layer in dense:
         modules.setdefault(_parent(layer.path), []).append(layer)
@@ -141,14 +142,27 @@ def _is_block(layers: Sequence[_Dense]) -> bool:
     return hidden == row.fan_in and (len(columns) == 1 or hidden != width)
 
 
-def _embeddings(shapes: Mapping[str, Shape], layers: Mapping[str, Any]) -> dict[str, Role]:
-    """By the vocabulary. Split by features, a tied output layer would all-reduce its logits."""
-    paths = [path for path, layer in layers.items() if isinstance(layer, nn.Embed | nnx.Embed)]
-    names = [_child(path, "embedding") for path in paths]
-    tables = {name: shapes[name] for name in names if len(shapes.get(name, ())) > 1}
-    largest = max(map(math.prod, tables.values()), default=0)
+def _tables(
+    shapes: Mapping[str, Shape], layers: Mapping[str, Any], dense: Sequence[_Dense]
+) -> dict[str, Role]:
+    """Embeddings, and a module's own matrices as wide as a dense layer's input, such as positions.
+
+    They are split by rows. By features, a tied output layer would all-reduce its logits, and every
+    block would have to gather its input.
+    """
+    widths = {layer.fan_in for layer in dense}
+
+    def is_table(name: str, shape: Shape) -> bool:
+        if isinstance(layers.get(_parent(name)), nn.Embed | nnx.Embed):
+            return True
+        is_layers = name.rpartition("/")[2] in ("kernel", "bias", "scale")
+        return not is_layers and math.prod(shape[:-2]) == 1 and shape[-1] in widths
+
+    tables = {n: shape for n, shape in shapes.items() if len(shape) > 1 and is_table(n, shape)}
+    sizes = {name: math.prod(shape[-2:]) for name, shape in tables.items()}
+    largest = max([*sizes.values(), *(x.fan_in * x.fan_out for x in dense)], default=0)
     return {
-        name: Role([-2] if math.prod(shape) * _SMALL_TABLE > largest else [], len(shape) - 2)
+        name: Role([-2] if sizes[name] * _SMALL_TABLE > largest else [], len(shape) - 2)
         for name, shape in tables.items()
     }
 

@@ -16,11 +16,23 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from ..dataflow.core import datapoints
 from ..model.inputs import numeric_part
+from ..model.rewriting import Rewrite
 from ..model.state import Batch, Tree
 from .layout import Layout
 
 _SMALL_BYTES = 1 << 16  # a result below this is replicated, which makes it quicker to fetch
 _PIECE_BYTES = 1 << 22  # what a device may gather at once, if its own shard is smaller
+# Their bodies see whole arrays, which those of `shard_map` and of kernels do not.
+_CALLS = (
+    "jit",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "checkpoint",
+    "remat2",
+    "scan",
+    "while",
+    "cond",
+)
 
 
 @jax.tree_util.register_dataclass
@@ -62,6 +74,32 @@ def returned(layout: Layout, x: Any, axis: int | None) -> Any:
         return jax.lax.with_sharding_constraint(x, layout.replicated)
     widths = [(0, -length % layout.slices if i == axis else 0) for i, length in enumerate(x.shape)]
     return _Padded(_split(layout, jnp.pad(x, widths), axis), x.shape)
+
+
+@dataclass
+class SplitReshapes(Rewrite):
+    """Keeps a batch that does not divide among the devices split through `x.reshape(-1, width)`.
+
+    XLA would gather all of `x` on each device, unless it is told that the result is split too. The
+    same holds on the way back. A wrong guess at the batch's axis costs traffic and changes no number.
+    """
+
+    layout: Layout
+    batch_size: int
+
+    def is_chosen(self, equation: Any) -> bool:
+        if equation.primitive.name != "reshape":
+            return False
+        ends = equation.invars[0], equation.outvars[0]
+        fewer, more = sorted((*end.aval.shape, 0)[0] for end in ends)
+        return bool(fewer == self.batch_size < more and more % fewer == 0)
+
+    def replacement(self, equation: Any, *operands: Any) -> Any:
+        array = _split(self.layout, operands[0], 0)
+        return _split(self.layout, equation.primitive.bind(array, **equation.params), 0)
+
+    def enters(self, equation: Any) -> bool:
+        return equation.primitive.name in _CALLS
 
 
 def _split(layout: Layout, x: Any, axis: int) -> Any:
@@ -106,7 +144,7 @@ def _piece(array: jax.Array, start: int, length: int, sharding: NamedSharding) -
     """The same stretch of every shard, on every device, with a row for each shard."""
     axes = tuple(jax.tree.leaves(tuple(sharding.spec)))
 
-    def gather(shard: jax.Array, start: jax.Array) -> Any:
+    def gather(shard: jax.Array, start: Any) -> Any:
         return jax.lax.all_gather(jax.lax.dynamic_slice_in_dim(shard.ravel(), start, length), axes)
 
     whole = PartitionSpec()
