@@ -81,7 +81,7 @@ class SplitReshapes(Rewrite):
     """Keeps a batch that does not divide among the devices split through `x.reshape(-1, width)`.
 
     XLA would gather all of `x` on each device, unless it is told that the result is split too. The
-    same holds on the way back. A wrong guess at the batch's axis costs traffic and changes no number.
+    same holds on the way back. A wrong guess at the batch's axis costs only traffic.
     """
 
     layout: Layout
