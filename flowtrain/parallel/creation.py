@@ -86,7 +86,8 @@ class Creation:
                 program = self._compiler.submit(program).result
 
         def create(arg: Any) -> Trees:
-            made = dict(zip(keys, program()(arg) if keys else (), strict=True))
+            with jax.disable_jit(False):
+                made = dict(zip(keys, program()(arg) if keys else (), strict=True))
             turns = {name: turn for turn, name in enumerate(given)}
             rest = [key for key in wanted if key not in made]
             for key in sorted(rest, key=lambda key: turns.get(key[1], -1)):

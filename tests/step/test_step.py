@@ -198,7 +198,7 @@ def test_with_default_callbacks_the_loop_never_waits_for_the_newest_step(monkeyp
     plain_value = kind._value
 
     def note(array):
-        if 0 < run.global_step < 40:
+        if 1 < run.global_step < 40:  # the clock starts when the first call has ended
             assert array.shape == (1, 3), "something other than metrics was read"
             lags.append(run.global_step - plain_value.fget(array)[0, 1])
 
