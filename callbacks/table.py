@@ -32,7 +32,7 @@ class ParamTable(Callback):
             table.add_column("split by")
         for name, members in _groups(list(params)).items():
             arrays = [params[member] for member in members]
-            shape = str(list(arrays[0].shape)) if [name] == members else f"{len(arrays)} arrays"
+            shape = str(list(arrays[0].shape)) if len(arrays) == 1 else f"{len(arrays)} arrays"
             frozen = " (frozen)" * trainer.frozen.issuperset(members)
             dtypes = ", ".join(sorted({str(array.dtype) for array in arrays}))
             size = f"{sum(array.size for array in arrays):,}"

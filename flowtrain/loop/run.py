@@ -51,7 +51,12 @@ class Run:
     """Builds the model and every other part. It writes nothing, and restores nothing yet."""
 
     def __init__(
-        self, config: RunSettings, layout: Layout, folder: RunFolder, actions: Actions
+        self,
+        config: RunSettings,
+        layout: Layout,
+        folder: RunFolder,
+        actions: Actions,
+        to_train: bool,
     ) -> None:
         self.actions, self.timer, self.folder = actions, Timer(), folder
         self.progress = progress = Progress(config.max_epoch, config.max_steps)
@@ -62,7 +67,11 @@ class Run:
         self.stores = RunCheckpoints(self.folder)
         self.start = Start(self.folder, self.stores, config.session_init, config.resume)
         batch = self.reader.first_batch(training=True)
-        self.learner = learner = Learner(config, layout, batch, self.start.pretrained)
+        # A checkpoint or a StepCallback may yet change the step, which would waste the compiling.
+        is_final = not (self.start.checkpoint or self.start.parent or self.hooks.has_observers())
+        self.learner = learner = Learner(
+            config, layout, batch, self.start.pretrained, compile_ahead=to_train and is_final
+        )
         _check_split(sorted(learner.split_losses), self.start)
         self._settings = describe_experiment(learner, self.reader, digests)
         self._dataflow = config.dataflow

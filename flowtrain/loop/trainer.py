@@ -100,7 +100,8 @@ class Trainer(TrainerHandle):
     def _begin(self, ending: contextlib.ExitStack) -> Run:
         """Sets the callbacks up and makes the folder ready. A failure here is a "failed_start"."""
         try:
-            run = self._set_up(ending)
+            run = self._built(to_train=True)
+            self._set_up(ending)
             run.learner.observe(run.hooks.observers())
             if self.is_chief:
                 run.stores.check_unchanged()
@@ -230,22 +231,25 @@ class Trainer(TrainerHandle):
 
     @property
     def _run(self) -> Run:
+        return self._built(to_train=False)
+
+    def _built(self, to_train: bool) -> Run:
         if self._assembled is None:
             try:
                 with self._log.collecting():
-                    return self._assemble()
+                    return self._assemble(to_train)
             except BaseException:
                 self._assembled = None
                 raise
         return self._assembled
 
-    def _assemble(self) -> Run:
+    def _assemble(self, to_train: bool) -> Run:
         """Builds and checks everything, and loads the state. It writes nothing."""
         config = self.config
         self._check_config()
         read = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
         self._read = {name: [*x] if isinstance(x, list) else x for name, x in read.items()}
-        run = self._assembled = Run(config, self._layout, self._folder(), self._actions)
+        run = self._assembled = Run(config, self._layout, self._folder(), self._actions, to_train)
         for callback in run.hooks.callbacks.values():
             self._attach(callback)
         if run.start.checkpoint is not None:

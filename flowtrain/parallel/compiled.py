@@ -1,6 +1,7 @@
 """The training step as the devices run it: alone, or several in one call."""
 
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +16,7 @@ from .layout import Layout
 
 
 class CompiledStep:
-    """Traces the step, which finds mistakes now. XLA compiles it at its first call.
+    """Traces the step, which finds mistakes now. XLA compiles it ahead, or at its first call.
 
     `example` has placeholders for the state to donate, the constant parameters and a batch.
 
@@ -52,6 +53,13 @@ class CompiledStep:
         self._span = lru_cache(maxsize=1024)(
             lambda *span: layout.place(np.array(span, np.int32), layout.replicated)
         )
+        self._ahead: Future[Any] | None = None
+
+    def compile_ahead(self) -> None:
+        """Compiles `traced` on another thread. Its first call finds the program in JAX's cache."""
+        compiler = ThreadPoolExecutor(1, "flowtrain-compile")
+        self._ahead = compiler.submit(self.traced.lower().compile)
+        compiler.shutdown(wait=False)
 
     def flops(self, batch: Batch) -> float:
         """The operations in a step on a batch of these shapes, on all devices together."""
@@ -61,6 +69,8 @@ class CompiledStep:
         self, state: TrainState, constants: Params, batch: Batch, global_step: int
     ) -> tuple[TrainState, StepResults]:
         """Starts the step that follows `global_step`."""
+        if self._ahead is not None:
+            self._ahead.result()
         periodic = any((global_step + 1) % period == 0 for period in self._periods)
         result: tuple[TrainState, StepResults] = self._one_step(state, constants, batch, periodic)
         return result

@@ -33,7 +33,7 @@ from ..step import ema, fusing, late_starts, splitting
 from ..step.gradients import Gradients
 from ..step.optimizers import Optimizers, unrestricted_path
 from ..step.update import Observer, StepResults, TrainStep
-from . import memory
+from . import memory, processes
 from .compiled import CompiledStep
 from .creation import Creation, placeholders
 from .layout import Layout, Replicas
@@ -75,6 +75,7 @@ class Learner(LiveState):
         batch: The first batch, which gives the shapes.
         pretrained: Chooses the weights to load in place of the initial ones.
         is_dry: Traces the step and allocates nothing. The state then has only placeholders.
+        compile_ahead: Has XLA compile the step while the state is created or loaded.
 
     Attributes:
         compiled: The step for what is frozen at present.
@@ -90,6 +91,7 @@ class Learner(LiveState):
         batch: Batch,
         pretrained: Pretrained,
         is_dry: bool = False,
+        compile_ahead: bool = False,
     ) -> None:
         model, self.accumulate = settings.model, settings.accumulate
         self.batch_size, self.precision = datapoints.batch_size(batch), settings.precision
@@ -113,6 +115,10 @@ class Learner(LiveState):
         self._build_step(self.state, {})
         if self.freeze_batch_norm and not self.network.held:
             logger.warning("freeze_batch_norm holds no layer: none has all its parameters frozen.")
+        self.steps_per_call = settings.steps_per_call or self._automatic_steps()
+        # Several processes tune a GPU's kernels together, so they must compile in one order.
+        if compile_ahead and self.steps_per_call == 1 and processes.is_alone():
+            self.compiled.compile_ahead()
         split = splitting.Findings()
         if not is_dry:
             with self.explaining_out_of_memory():
@@ -121,13 +127,14 @@ class Learner(LiveState):
         if split.recomputed:
             self._recomputed = split.recomputed
             self._compile()
+            self.steps_per_call = settings.steps_per_call or self._automatic_steps()
         self.whole_values, self.split_losses = split.not_means, split.losses
-        traced = self.compiled.traced
-        self.metric_names: tuple[str, ...] = traced.out_info[1].names
-        self.steps_per_call = settings.steps_per_call or fusing.automatic_steps(
-            traced.jaxpr.jaxpr, inputs, layout.devices[0].platform
-        )
+        self.metric_names: tuple[str, ...] = self.compiled.traced.out_info[1].names
         self._in_flight: deque[jax.Array] = deque()
+
+    def _automatic_steps(self) -> int:
+        jaxpr = self.compiled.traced.jaxpr.jaxpr
+        return fusing.automatic_steps(jaxpr, self._example, self.layout.devices[0].platform)
 
     def _build_step(self, state: TrainState, averages: Mapping[str, Any]) -> None:
         """Makes the step for what is frozen now, and takes `state` with its constants set apart.

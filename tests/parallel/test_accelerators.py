@@ -2,6 +2,7 @@
 
 import gc
 import re
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,21 @@ import optax
 import pytest
 
 from flowtrain import FunctionalModel, ShardedTrainer, SyncMultiDeviceTrainer
-from flowtrain.callbacks import ModelSaver
+from flowtrain.callbacks import ModelSaver, StepCallback
 from flowtrain.step import fusing
-from tests.helpers import ROOT, Enormous, Mlp, config, flow, hooks, linear, python, trained, trainer
+from tests.helpers import (
+    ROOT,
+    Enormous,
+    Mlp,
+    config,
+    flow,
+    hooks,
+    linear,
+    python,
+    trained,
+    trainer,
+    validation,
+)
 
 TRAINERS = {
     "replicas": lambda settings: SyncMultiDeviceTrainer(settings, 4),
@@ -38,6 +51,37 @@ def test_the_step_lowers_for_accelerators_with_all_state_donated(kind, options):
     used = learner.compiled.traced.lower().compile().memory_analysis()
     shards = [x.addressable_shards[0].data for x in jax.tree.leaves(learner.donated)]
     assert used.alias_size_in_bytes == sum(shard.nbytes for shard in shards)
+
+
+@pytest.fixture
+def compiling_threads():
+    """For each time that XLA compiles a training step, whether the training thread waited."""
+    waited = []
+
+    def note(event, seconds, fun_name="", **_):
+        if event.endswith("backend_compile_duration") and "train_step" in fun_name:
+            waited.append(threading.current_thread() is threading.main_thread())
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield waited
+    jax.monitoring.unregister_event_duration_listener(note)
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_the_step_compiles_once_and_beside_the_start(kind, compiling_threads):
+    TRAINERS[kind](config(ModelSaver(), model=Mlp(), steps_per_call=1)).train()
+    assert compiling_threads == [False]
+
+
+def test_no_step_is_compiled_that_will_not_run(compiling_threads):
+    class Look(StepCallback):
+        def inside_step(self, step):
+            return step.params["head"]["kernel"].sum()
+
+    trainer(validation(), model=Mlp(), steps_per_call=1).evaluate()
+    assert compiling_threads == []
+    trained(Look(), model=Mlp(), steps_per_call=1)
+    assert compiling_threads == [True]
 
 
 def test_steps_are_fused_on_a_cpu_and_a_tpu_but_not_on_a_gpu():
