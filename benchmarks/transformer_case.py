@@ -20,7 +20,7 @@ BATCHES = token_batches(count=2, size=8, length=64, vocabulary=NET.vocabulary)
 def step(options):
     from contest import race
 
-    return race(NET, BATCHES, blocks=12, memory=True, **json.loads(options))
+    return race(NET, BATCHES, blocks=48, memory=True, **json.loads(options))
 
 
 def launch_bare():
