@@ -5,8 +5,9 @@
 
 The folder has train/, val/ and test/, each with one subfolder of images for each class. A new head
 is trained alone at first, and then the last stage with it.
-On 2,000 images of Fashion-MNIST, with 500 more to validate on and 1,000 to test on, expect a test
-accuracy of 86.8%, in five minutes on two CPU cores.
+On Fashion-MNIST's first 2,000 training images, with the next 500 to validate on and the first 1,000
+test images, expect a test accuracy of 83.0%, in five minutes on two CPU cores. So few validation
+images rank the epochs only roughly: the third ties with the last, whose weights score 86.5%.
 
 With --imagenet, nothing is trained: it scores the model as it came, on files whose names begin with
 their synset, such as n01440764_tench.JPEG. Expect a top-1 accuracy of 82.0% on the 167 samples.
