@@ -219,13 +219,13 @@ def write_script(text, name="script.py"):
     return name
 
 
-def python(*args, check=True, **env):
+def python(*args, check=True, timeout=300, **env):
     done = subprocess.run(
         [sys.executable, *map(str, args)],
         env=environment(**env),
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=timeout,
     )
     assert not (check and done.returncode), done.stdout + done.stderr
     return done
