@@ -102,6 +102,30 @@ class SplitReshapes(Rewrite):
         return equation.primitive.name in _CALLS
 
 
+@dataclass
+class WholeScatters(Rewrite):
+    """Gives each device all the indices and updates of a scatter, if the indices do not divide.
+
+    On a mesh with a "tensor" axis, the XLA of JAX 0.10 scatters its own padding too, so that
+    `bincount`, `segment_sum` and `x.at[i].add` would be wrong at index 0.
+    """
+
+    layout: Layout
+
+    def is_chosen(self, equation: Any) -> bool:
+        slices = self.layout.slices
+        if not equation.primitive.name.startswith("scatter") or self.layout.mesh.size == slices:
+            return False
+        return any(length > 1 and length % slices for length in equation.invars[1].aval.shape[:-1])
+
+    def replacement(self, equation: Any, *operands: Any) -> Any:
+        whole = jax.lax.with_sharding_constraint(operands[1:], self.layout.replicated)
+        return equation.primitive.bind(operands[0], *whole, **equation.params)
+
+    def enters(self, equation: Any) -> bool:
+        return equation.primitive.name in _CALLS
+
+
 def _split(layout: Layout, x: Any, axis: int) -> Any:
     """The other dimensions are left to the compiler, which may split them by "tensor"."""
     is_compiled = isinstance(x, jax.core.Tracer)  # it is not under `jax.disable_jit`
