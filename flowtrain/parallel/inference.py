@@ -3,7 +3,6 @@
 import contextlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -40,8 +39,7 @@ class Inference:
             batch = transfer.received(layout, inputs)
             size = datapoints.batch_size(batch)
             if size > 1 and size % layout.slices:
-                exact = partial(transfer.WholeScatters(layout), as_one)
-                results = transfer.SplitReshapes(layout, size)(exact, shared, batch)
+                results = transfer.UnevenBatch(layout, size)(as_one, shared, batch)
             else:
                 results = as_one(shared, batch)
             return *jax.tree.map(

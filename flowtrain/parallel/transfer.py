@@ -77,50 +77,38 @@ def returned(layout: Layout, x: Any, axis: int | None) -> Any:
 
 
 @dataclass
-class SplitReshapes(Rewrite):
-    """Keeps a batch that does not divide among the devices split through `x.reshape(-1, width)`.
+class UnevenBatch(Rewrite):
+    """Steers XLA where it mishandles a batch that does not divide among the devices.
 
-    XLA would gather all of `x` on each device, unless it is told that the result is split too. The
-    same holds on the way back. A wrong guess at the batch's axis costs only traffic.
+    The batch stays split through `x.reshape(-1, width)`. XLA would gather all of `x` on each
+    device, unless it is told that the result is split too. The same holds on the way back. A wrong
+    guess at the batch's axis costs only traffic.
+
+    On a mesh with a "tensor" axis, each device gets all the indices and updates of a scatter whose
+    indices do not divide. There the XLA of JAX 0.10 scatters its own padding too, so that
+    `bincount`, `segment_sum` and `x.at[i].add` would be wrong at index 0.
     """
 
     layout: Layout
     batch_size: int
 
     def is_chosen(self, equation: Any) -> bool:
-        if equation.primitive.name != "reshape":
-            return False
-        ends = equation.invars[0], equation.outvars[0]
-        fewer, more = sorted((*end.aval.shape, 0)[0] for end in ends)
-        return bool(fewer == self.batch_size < more and more % fewer == 0)
+        name, slices = equation.primitive.name, self.layout.slices
+        if name == "reshape":
+            ends = equation.invars[0], equation.outvars[0]
+            fewer, more = sorted((*end.aval.shape, 0)[0] for end in ends)
+            return bool(fewer == self.batch_size < more and more % fewer == 0)
+        if name.startswith("scatter") and self.layout.mesh.size != slices:
+            indices = equation.invars[1].aval
+            return any(length > 1 and length % slices for length in indices.shape[:-1])
+        return False
 
     def replacement(self, equation: Any, *operands: Any) -> Any:
-        array = _split(self.layout, operands[0], 0)
-        return _split(self.layout, equation.primitive.bind(array, **equation.params), 0)
-
-    def enters(self, equation: Any) -> bool:
-        return equation.primitive.name in _CALLS
-
-
-@dataclass
-class WholeScatters(Rewrite):
-    """Gives each device all the indices and updates of a scatter, if the indices do not divide.
-
-    On a mesh with a "tensor" axis, the XLA of JAX 0.10 scatters its own padding too, so that
-    `bincount`, `segment_sum` and `x.at[i].add` would be wrong at index 0.
-    """
-
-    layout: Layout
-
-    def is_chosen(self, equation: Any) -> bool:
-        slices = self.layout.slices
-        if not equation.primitive.name.startswith("scatter") or self.layout.mesh.size == slices:
-            return False
-        return any(length > 1 and length % slices for length in equation.invars[1].aval.shape[:-1])
-
-    def replacement(self, equation: Any, *operands: Any) -> Any:
-        whole = jax.lax.with_sharding_constraint(operands[1:], self.layout.replicated)
-        return equation.primitive.bind(operands[0], *whole, **equation.params)
+        array, *others = operands
+        operation = partial(equation.primitive.bind, **equation.params)
+        if equation.primitive.name == "reshape":
+            return _split(self.layout, operation(_split(self.layout, array, 0)), 0)
+        return operation(array, *jax.lax.with_sharding_constraint(others, self.layout.replicated))
 
     def enters(self, equation: Any) -> bool:
         return equation.primitive.name in _CALLS
