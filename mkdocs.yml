@@ -4,6 +4,7 @@ nav:
   - index.md
   - models.md
   - dataflow.md
+  - images.md
   - callbacks.md
   - evaluation.md
   - writing-callbacks.md
