@@ -1,6 +1,7 @@
 """Sources of columns: arrays in memory, arrays on disk, sparse matrices and DataFrames."""
 
 import importlib
+import math
 import os
 import sys
 from typing import Any
@@ -32,14 +33,25 @@ def is_frame(value: Any) -> bool:
 def table_of(arrays: Any) -> Table:
     """The node that reads the rows of a dict, list or tuple of columns."""
     columns = datapoints.map_fields(_column, arrays)
-    shapes = {path: array.shape for path, array in datapoints.fields(columns).items()}
+    flat = datapoints.fields(columns)
+    shapes = {path: array.shape for path, array in flat.items()}
     sizes = {shape[:1] for shape in shapes.values()}
     if len(sizes) != 1 or () in sizes:
         found = ", ".join(f"{field_name(path)} is {shape}" for path, shape in shapes.items())
         raise ValueError(f"The arrays must have one row for each example, but {found}.")
-    return Table(
-        sizes.pop()[0], lambda rows: datapoints.take(columns, rows), Arrays(columns), stacked=True
-    )
+
+    def load(rows: Indices) -> Any:
+        return datapoints.map_fields(lambda _, column: _gathered(column, rows), columns)
+
+    table = Table(sizes.pop()[0], load, Arrays(columns), stacked=True)
+    table.nbytes = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in flat.values())
+    return table
+
+
+def _gathered(column: Any, rows: Indices) -> Any:
+    """`take` is quicker than indexing, but would first copy all of an array that has gaps."""
+    is_plain = type(column) is np.ndarray and column.flags.c_contiguous and column.flags.aligned
+    return column.take(rows, axis=0) if is_plain else column[rows]
 
 
 def _column(path: Path, array: Any) -> Any:

@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 Keys = NDArray[np.uint64]
@@ -64,7 +65,23 @@ def permute(indices: Indices, size: int, key: int) -> Indices:
 
 @lru_cache(maxsize=8)
 def _whole_order(size: int, key: int) -> Indices:
-    return _feistel(np.arange(size), size, key)
+    """`_feistel` of every index, found more quickly by rotating whole lines of the grid."""
+    rows, columns = _grid(size)
+    ends = np.arange(rows * columns, dtype=np.int32).reshape(rows, columns)
+    for table in reversed(_round_tables(rows, columns, key)):  # where each cell's index will end
+        windows = sliding_window_view(np.concatenate([ends, ends], axis=1), ends.shape[1], axis=1)
+        ends = windows[np.arange(len(table)), table].T
+    order = ends.ravel().astype(np.int64)
+    outside = np.flatnonzero(order[:size] >= size)
+    while len(outside):
+        order[outside] = order[order[outside]]
+        outside = outside[order[outside] >= size]
+    return order[:size]
+
+
+def _grid(size: int) -> tuple[int, int]:
+    columns = math.isqrt(size - 1) + 1
+    return -(-size // columns), columns
 
 
 @lru_cache(maxsize=8)
@@ -86,8 +103,7 @@ def _feistel(indices: Indices, size: int, key: int) -> Indices:
 
     Grain's shuffle is not used because it is not a permutation at some sizes, such as 65,537.
     """
-    columns = math.isqrt(size - 1) + 1
-    rows = -(-size // columns)
+    rows, columns = _grid(size)
     moved, other = np.divmod(indices, columns)
     for number, table in enumerate(_round_tables(rows, columns, key)):
         modulus = columns if number % 2 else rows

@@ -15,6 +15,7 @@ from .origins import Origin
 from .warn import logger
 
 WHOLE = Share()
+_CHUNK_BYTES = 1 << 20  # of batches: enough to hide Python's overhead, and to stay in the cache
 
 
 class WorkerPool(Protocol):
@@ -30,7 +31,7 @@ class WorkerPools(Protocol):
 class Context(NamedTuple):
     """The settings for reading one pass, handed from each node to its parents.
 
-    The first four fields decide the data. The last two only affect the speed.
+    The pools only affect the speed. The other fields decide the data.
 
     Attributes:
         seed: The seed of all shuffles and random augmentations.
@@ -39,6 +40,7 @@ class Context(NamedTuple):
         share: The part of each batch that this process needs, in a run on several hosts.
         pools: The reader's worker pools. If None, `PrefetchData` is ignored.
         pool: The pool to run on. A `Prefetch` node sets it for the nodes before it.
+        for_shapes: Whether the data is only wanted to build the model from, and not to train on.
     """
 
     seed: int = 0
@@ -47,6 +49,7 @@ class Context(NamedTuple):
     share: Share = WHOLE
     pools: WorkerPools | None = None
     pool: WorkerPool | None = None
+    for_shapes: bool = False
 
     def key(self, salt: int) -> int:
         """Returns the random key for this pass of the node with the given `Node.salt`."""
@@ -88,6 +91,7 @@ class Node:
         batched: Its datapoints are batches, and it obeys `Context.full_batches`.
         shareable: It can load just one process's `Part` of each batch, as `Context.share` asks.
         vectorised: It runs no Python code for each example, so large chunks are cheap.
+        nbytes: Roughly the size of a datapoint, or infinity if that is unknown.
         salt: The number of random stages up to and including this one. It is mixed into the random
             key, so that successive stages draw different numbers.
     """
@@ -102,6 +106,7 @@ class Node:
     batched = False
     shareable = False
     vectorised = False
+    nbytes = math.inf
     salt = 0
 
     def __init__(self, *parents: "Node") -> None:
@@ -113,6 +118,7 @@ class Node:
             self.counted = any(parent.counted for parent in parents)
             self.batched = all(parent.batched for parent in parents)
             self.vectorised = all(parent.vectorised for parent in parents)
+            self.nbytes = max(parent.nbytes for parent in parents)
             self.salt = max(parent.salt for parent in parents)
 
     def count(self, ctx: Context) -> int:
@@ -133,7 +139,9 @@ class Node:
     @property
     def width(self) -> int:
         """The number of datapoints in a chunk when the consumer does not ask for another."""
-        return 1 if self.batched else 32
+        if not self.batched:
+            return 32
+        return int(max(1, min(32, _CHUNK_BYTES / (self.nbytes + 1)))) if self.vectorised else 1
 
     def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Any]:
         """Yields the inputs of `work` from `cursor` on. By default, arrays of `width` positions."""

@@ -121,6 +121,7 @@ class Batch(Node):
         self.batched, self.indexed, self.dense = True, parent.indexed, parent.dense
         self.shareable = parent.indexed and collate is None
         self.vectorised &= collate is None
+        self.nbytes *= size
         self.work = self._work if self.indexed else None
 
     def _keeps_tail(self, ctx: Context) -> bool:
