@@ -21,6 +21,10 @@ _ADVICE = {
         "Put PrefetchData last in the dataflow, with more workers or processes=True. "
         "TestDataSpeed times the flow alone.",
     ),
+    "live data": (
+        "making live batches",
+        "LiveData is never prefetched, so only a quicker function helps.",
+    ),
     "compiling": (
         "compiling again",
         "The batch's shape keeps changing. Pad to a few fixed shapes, as BucketByLength does.",

@@ -13,8 +13,10 @@ from .combine import ConcatData, FixedSizeData, JoinData, RandomChooseData, Repe
 from .debug import PrintData, TestDataSpeed
 from .images import ImageFolder, ImageFromFile
 from .imgaug.stage import AugmentImageComponent
+from .live import LiveData
 from .records import DataFromArrayRecord, write_array_record
 from .sources import DataFromArrays, DataFromGenerator, DataFromList, DataFromPasses, FakeData
+from .splits import k_fold, random_split
 from .stages import (
     BatchData,
     MapData,
@@ -23,6 +25,7 @@ from .stages import (
     RandomMapData,
     SelectComponent,
 )
+from .tables import ImageFromTable
 
 __all__ = [
     "AugmentImageComponent",
@@ -40,7 +43,9 @@ __all__ = [
     "FixedSizeData",
     "ImageFolder",
     "ImageFromFile",
+    "ImageFromTable",
     "JoinData",
+    "LiveData",
     "LocallyShuffleData",
     "MapData",
     "MapDataComponent",
@@ -53,5 +58,7 @@ __all__ = [
     "TestDataSpeed",
     "dataset",
     "imgaug",
+    "k_fold",
+    "random_split",
     "write_array_record",
 ]

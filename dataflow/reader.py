@@ -6,6 +6,7 @@ therefore cannot affect a run, and a checkpoint only has to store a `Position`.
 
 import itertools
 from collections.abc import Generator, Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from .base import node_of
@@ -13,6 +14,7 @@ from .core import datapoints
 from .core.chunk import START, Cursor
 from .core.node import WHOLE, Context
 from .core.pool import Pools
+from .live import is_live
 
 
 class Position(NamedTuple):
@@ -51,6 +53,11 @@ class Reader:
         self._pools = Pools()
         self._first: dict[bool, Any] = {}
 
+    @cached_property
+    def is_live(self) -> bool:
+        """Whether each training batch must be read only just before its step."""
+        return is_live(self._node)
+
     @property
     def must_count(self) -> bool:
         """Whether `steps_per_pass` has to read a whole pass, as it does after a filter."""
@@ -74,6 +81,8 @@ class Reader:
         Args:
             position: The position from the checkpoint.
         """
+        if self.is_live:
+            return position._replace(cursor=Cursor(position.taken))
         start = Position(position.pass_num)
         places = itertools.chain([start], (place for _, place in self.training_batches(start)))
         return next(itertools.islice(places, position.taken, None))
@@ -104,7 +113,7 @@ class Reader:
             training: Whether to skip short batches, as `training_batches` does.
         """
         if training not in self._first:
-            ctx = self._context(0, training)._replace(pools=None)
+            ctx = self._context(0, training)._replace(pools=None, for_shapes=training)
             chunk = next(filter(len, self._node.read(ctx, START, 1)), None)
             if chunk is None:
                 raise _empty(training)
@@ -136,7 +145,7 @@ class Reader:
             width: How many batches to load in one go, if the pipeline is vectorised. This only
                 affects the speed.
         """
-        width = width if self._node.vectorised else 1
+        width = max(width, self._node.width) if self._node.vectorised else 1
         for pass_num in itertools.count(start.pass_num):
             _, begin, taken = start if pass_num == start.pass_num else BEGINNING
             batches = self._one_pass(self._context(pass_num, True), begin, width)

@@ -58,7 +58,8 @@ def describe_data(dataflow: Any, reader: Reader, learner: Learner) -> dict[str, 
     """The sources' fingerprint, and a digest of what the stages make of them in this process."""
     share = "/".join(map(str, learner.layout.share[:2]))
     sources = identity.fingerprint(dataflow, processes.is_alone())  # a host loads only its share
-    return {**sources, "first_batch": {share: _digest([reader.first_batch(training=True)])}}
+    first = {} if reader.is_live else {share: _digest([reader.first_batch(training=True)])}
+    return {**sources, "first_batch": first}
 
 
 def _digest(batches: Sequence[Batch], size: int | None = None) -> str:
@@ -78,7 +79,7 @@ def begins_alike(before: Mapping[str, Any], now: Mapping[str, Any], reader: Read
     """Whether the data begins with the same examples in two experiments, or None if unknown."""
     was = before["data"]["first_batch"] if before["data"] else {}
     it_is, size = now["data"]["first_batch"], before["batch_size"]
-    if was.keys() != it_is.keys():
+    if not it_is or was.keys() != it_is.keys():
         return None
     if size == now["batch_size"]:
         return bool(was == it_is)

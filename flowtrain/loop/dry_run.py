@@ -33,9 +33,10 @@ def report(config: RunSettings, layout: Layout, folder: RunFolder, limit: int | 
         held = learner.held_between_steps()
         sizes |= {name: memory.bytes_per_device(arrays) for name, arrays in held.items()}
         _say(f"Memory on each device:\n{memory.listing(sizes, limit)}")
-        rate = _batches_per_second(reader, learner.steps_per_call)
-        examples = rate * learner.batch_size
-        _say(f"The loader gives {rate:,.1f} batches, or {examples:,.0f} examples, a second.")
+        if not reader.is_live:  # which may need the model and the callbacks
+            rate = _batches_per_second(reader, learner.steps_per_call)
+            examples = rate * learner.batch_size
+            _say(f"The loader gives {rate:,.1f} batches, or {examples:,.0f} examples, a second.")
     if limit and sum(sizes.values()) > limit:
         _say(f"It does not fit. {memory.advice(sizes, step, config.precision, bool(config.remat))}")
         return False

@@ -1,4 +1,4 @@
-"""Training batches on their way to the devices, read and sent by another thread."""
+"""Training batches on their way to the devices, read and sent by another thread unless live."""
 
 import time
 from collections.abc import Iterator
@@ -32,11 +32,9 @@ class Feed:
 
     def __init__(self, reader: Reader, learner: Learner, start: Position) -> None:
         self._learner = learner
-        self._stacks = map_ahead(
-            self._sent,
-            self._grouped(reader.training_batches(start, learner.steps_per_call)),
-            threads=1,
-        )
+        groups = self._grouped(reader.training_batches(start, learner.steps_per_call))
+        when_asked = (self._sent(group) for group in groups)
+        self._stacks = when_asked if reader.is_live else map_ahead(self._sent, groups, threads=1)
         self._stack, self._used = Stack(None, [], None), 0
 
     def take(self, most: int) -> tuple[Stack, int, int]:

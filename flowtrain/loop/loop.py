@@ -12,7 +12,7 @@ from .actions import Action
 from .feed import Feed
 from .handle import report_divergence
 from .run import Interrupted, Run
-from .timer import COMPILING, DATA, DEVICE, SAVING
+from .timer import COMPILING, DATA, DEVICE, LIVE_DATA, SAVING
 
 
 class Loop:
@@ -49,7 +49,7 @@ class Loop:
         run, progress, timer = self._run, self._progress, self._run.timer
         round_end = run.learner.layout.round_end(progress.step)
         most = progress.steps_until(min(run.hooks.next_step(), round_end))
-        timer.switch(DATA)
+        timer.switch(LIVE_DATA if run.reader.is_live else DATA)
         self._feed = self._feed or Feed(run.reader, run.learner, progress.position)
         for _ in range(progress.batches_to_skip):
             self._feed.take(1)
@@ -70,7 +70,9 @@ class Loop:
         return run.stats.put_steps(results, start, stop)
 
     def _run_hooks(self, metrics: Mapping[str, float]) -> None:
-        run, has_hooks = self._run, bool(self._progress.pending_hooks)
+        run = self._run
+        # A live batch may depend on what `after_step` made of the step before.
+        has_hooks = bool(self._progress.pending_hooks or (run.reader.is_live and run.learner.every))
         if run.actions.is_exchange_due(run.progress.step, has_hooks):
             run.learner.pool_metrics()
         if has_hooks:

@@ -67,12 +67,19 @@ class Run:
         self.reader = Reader(config.dataflow, int(config.seed), layout.share)
         self.stores = RunCheckpoints(self.folder)
         self.start = Start(self.folder, self.stores, config.session_init, config.resume)
+        if self.reader.is_live and (config.steps_per_call or 1) > 1:
+            raise ValueError(
+                "LiveData makes each batch after the step before it, so steps cannot be fused. "
+                "Leave steps_per_call out."
+            )
         batch = self.reader.first_batch(training=True)
         # A checkpoint or a StepCallback may yet change the step, which would waste the compiling.
         is_final = not (self.start.checkpoint or self.start.parent or self.hooks.has_observers())
         self.learner = learner = learner_class(layout)(
             config, layout, batch, self.start.pretrained, compile_ahead=to_train and is_final
         )
+        if self.reader.is_live:
+            learner.steps_per_call = 1
         actions.round_end = layout.round_end
         _check_split(sorted(learner.split_losses), self.start)
         self._settings = describe_experiment(learner, self.reader, digests)

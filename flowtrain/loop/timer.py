@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 DATA, DEVICE, COMPILING, SAVING = "data", "device", "compiling", "saving"
+LIVE_DATA = "live data"
 
 
 class Timings(NamedTuple):
@@ -16,8 +17,8 @@ class Timings(NamedTuple):
 
     Attributes:
         steps: The steps taken in that time.
-        seconds: The time spent waiting for "data", on the "device", "compiling" for new shapes,
-            "saving", and in each callback, under its `state_key`.
+        seconds: The time spent waiting for "data" or making "live data", on the "device",
+            "compiling" for new shapes, "saving", and in each callback, under its `state_key`.
     """
 
     steps: int
