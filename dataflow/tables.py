@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -171,12 +172,12 @@ class _Table:
         names = sorted(set(map(str, values)))
         if values.dtype.kind in "biuf" or any(map(_LIKE_A_NUMBER.fullmatch, names)):
             return None
-        spellings = {name.strip().casefold(): name for name in names}
+        spellings = {normalize("NFKC", name).casefold().strip(" .\0"): name for name in names}
         if len(spellings) < len(names):
             self._refuse(
                 column,
                 ~values.astype(str).isin(spellings.values()),
-                "differs from another class only in case or spaces. Spell them alike, or if they "
+                "differs from another class only in how it is typed. Spell them alike, or if they "
                 "are two classes, list all in classes=",
             )
         return names

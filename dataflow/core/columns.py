@@ -1,7 +1,6 @@
 """Sources of columns: arrays in memory, arrays on disk, sparse matrices and DataFrames."""
 
 import importlib
-import math
 import os
 import sys
 from typing import Any
@@ -44,7 +43,8 @@ def table_of(arrays: Any) -> Table:
         return datapoints.map_fields(lambda _, column: _gathered(column, rows), columns)
 
     table = Table(sizes.pop()[0], load, Arrays(columns), stacked=True)
-    table.nbytes = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in flat.values())
+    if all(isinstance(x, np.ndarray) for x in flat.values()):  # others gain nothing by large reads
+        table.nbytes = sum(x[:1].nbytes for x in flat.values())
     return table
 
 

@@ -128,7 +128,8 @@ def test_any_column_can_group_a_split():
         (lambda: with_labels(1, 2, "n/a", 3), "example 3, 'n/a', is not a plain number"),
         (lambda: with_labels("1,5", "2,5", "3,5", "4,5"), "'1,5', is not a plain number"),
         (lambda: with_labels("5%", "6%", "7%", "8%"), "'5%', is not a plain number"),
-        (lambda: with_labels("cat", "Cat", "dog", "dog"), "'Cat', differs .* only in case"),
+        (lambda: with_labels("cat", "Cat", "dog", "dog"), "'Cat', differs .* how it is typed"),
+        (lambda: with_labels("\xe9", "e\u0301.", "A+", "A-"), "differs .* how it is typed"),
     ],
 )
 def test_any_other_file_gets_a_message_that_names_the_cause(make, message):
