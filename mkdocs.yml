@@ -4,7 +4,9 @@ nav:
   - index.md
   - models.md
   - dataflow.md
+  - splits.md
   - images.md
+  - live-data.md
   - callbacks.md
   - evaluation.md
   - writing-callbacks.md
