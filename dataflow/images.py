@@ -3,13 +3,14 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from .base import Stage
+from .core import datapoints
 from .core.chunk import Chunk, Cursor
-from .core.decoding import MAX_PIXELS, EncodedImage, ImageError
+from .core.decoding import MAX_PIXELS, EncodedImage, EncodedMask, ImageError
 from .core.keys import Indices
 from .core.node import Context, Node
 from .core.origins import Classes, Files
@@ -63,6 +64,14 @@ class ImageFromFile(Stage):
             then takes one pass over the files.
         max_pixels: The largest width times height to accept. It is checked in the file's header,
             before decoding can use up the memory.
+        masks: One mask file for each path, read into an int32 (H, W) field "mask". A pixel's id is
+            its grey value, of up to 16 bits, or its index in the palette. Colour and JPEG files
+            are refused.
+        masks_drawn_on: For a photo that its EXIF tag turns, whether a mask without such a tag
+            shows it "upright", as viewers do, or as it is "stored". By default the mask's shape
+            decides, and it is an error if both would fit.
+        fields: Maps the names of more fields to a list with a value for each path, such as the
+            image's boxes and their labels.
 
     Examples:
         >>> from PIL import Image
@@ -83,30 +92,41 @@ class ImageFromFile(Stage):
         labels: Any = None,
         skip_damaged: bool = False,
         max_pixels: int = MAX_PIXELS,
+        masks: Iterable[StrPath] | None = None,
+        masks_drawn_on: Literal["upright", "stored"] | None = None,
+        fields: Mapping[str, Any] | None = None,
     ) -> None:
-        if isinstance(paths, str | os.PathLike):
+        if isinstance(paths, str | os.PathLike) or isinstance(masks, str | os.PathLike):
             raise TypeError("ImageFromFile takes a list of paths. For a folder, use ImageFolder.")
+        if masks_drawn_on not in (None, "upright", "stored"):
+            raise ValueError(f"masks_drawn_on is 'upright' or 'stored', not {masks_drawn_on!r}.")
+        paired = labels is not None or masks is not None or fields
+        if paired and isinstance(paths, set | frozenset):
+            in_order("Paths with labels", paths)
         targets = None
         if labels is not None:
-            if isinstance(paths, set | frozenset):
-                in_order("Paths with labels", paths)
             targets = as_numbers(as_array(("label",), in_order("The labels", labels)))
             if not targets.ndim:
                 raise TypeError(f"labels must be a list or an array, not {type(labels).__name__}.")
         names = [os.path.abspath(path) for path in repeatable(paths)]
-        if targets is not None and len(targets) != len(names):
-            raise ValueError(
-                f"Got {len(names)} paths but {len(targets)} labels: give one for each."
-            )
-
-        origin = Files(names, targets, self._classes)
+        mask_names = None
+        if masks is not None:
+            mask_names = [os.path.abspath(path) for path in in_order("The masks", masks)]
+        columns = {key: _column(key, values) for key, values in (fields or {}).items()}
+        _check_columns(len(names), targets, mask_names, columns)
+        origin = Files(names, targets, self._classes, mask_names, columns)
 
         def open_one(index: int) -> dict[str, Any]:
-            with open(names[index], "rb") as file:
-                image = EncodedImage(file.read(), names[index], max_pixels)
-            return (
-                {"image": image} if targets is None else {"image": image, "label": targets[index]}
-            )
+            image = EncodedImage(_read(names[index]), names[index], max_pixels)
+            row: dict[str, Any] = {"image": image}
+            if targets is not None:
+                row["label"] = targets[index]
+            if mask_names is not None:
+                mask = EncodedMask(_read(mask_names[index]), mask_names[index], max_pixels)
+                row["mask"] = mask.ids(image, masks_drawn_on)
+            if columns:
+                row |= datapoints.private_copy({key: x[index] for key, x in columns.items()})
+            return row
 
         def decode_one(index: int) -> Any:
             try:
@@ -130,6 +150,32 @@ class ImageFromFile(Stage):
     def skipped(self) -> dict[str, str]:
         """Maps the path of each file that was skipped so far to the reason."""
         return dict(getattr(self._node, "skipped", {}))
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
+
+
+def _column(name: str, values: Any) -> Any:
+    """Returns the values of a field as something that is indexed by position, unlike a Series."""
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise TypeError(f"Field {name!r} needs a list with a value for each path, not {values!r}.")
+    if hasattr(values, "to_numpy"):
+        return as_array((name,), values)
+    return (
+        values if isinstance(values, np.ndarray) else list(in_order(f"Values of {name!r}", values))
+    )
+
+
+def _check_columns(count: int, labels: Any, masks: Any, fields: Mapping[str, Any]) -> None:
+    own = {"image": True, "label": labels is not None, "mask": masks is not None}
+    if taken := [name for name in fields if own.get(name)]:
+        raise ValueError(f"fields has {taken[0]!r}, which this source makes itself. Rename it.")
+    described = {f"values of {name!r}": column for name, column in fields.items()}
+    for what, column in {"labels": labels, "masks": masks, **described}.items():
+        if column is not None and len(column) != count:
+            raise ValueError(f"Got {count} paths but {len(column)} {what}: give one for each.")
 
 
 class ImageFolder(ImageFromFile):

@@ -1,32 +1,43 @@
 """ArrayRecord files: many small datapoints in one file, with random access.
 
-Each record is one datapoint, encoded as MessagePack, so reading runs no pickled code. Three
+Each record is one datapoint, encoded as MessagePack, so reading runs no pickled code. Four
 MessagePack extension types are used: 1 is an array, stored as `[dtype, shape, bytes]`; 2 is a NumPy
-scalar in the same form; 3 is a tuple.
+scalar in the same form; 3 is a tuple; 4 is the bytes of an image file, which is read as RGB.
 """
 
 import contextlib
 import os
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgpack
 import numpy as np
 
+from flowtrain._util import checks
+
 from .base import Stage, node_of
 from .core import datapoints
+from .core.datapoints import Field
+from .core.decoding import EncodedImage
 from .core.keys import Indices
-from .core.node import Context
+from .core.node import Context, Node
 from .core.origins import Records
-from .core.pool import Pools
+from .core.pool import Pools, map_ahead
 from .core.primitives import Table, shuffled
 from .core.values import Path as FieldPath
 from .core.values import unwrapped
+from .image_packing import ImagePacker
 from .images import StrPath, repeatable
+from .imgaug.boxes import BoxFields
+from .imgaug.stage import with_encoded_images
 
-_ARRAY, _SCALAR, _TUPLE = 1, 2, 3
+_ARRAY, _SCALAR, _TUPLE, _IMAGE = 1, 2, 3, 4
+
+
+class _ImageFile(bytes):
+    """The content of an image file that was packed, as opposed to a user's field of bytes."""
 
 
 def _storable(path: FieldPath, value: Any) -> Any:
@@ -41,6 +52,8 @@ def _pack(value: Any) -> Any:
 
 
 def _extension(value: Any) -> Any:
+    if isinstance(value, EncodedImage):
+        return msgpack.ExtType(_IMAGE, value.data)
     if isinstance(value, tuple):
         return msgpack.ExtType(_TUPLE, _pack(list(value)))
     if isinstance(value, Mapping):
@@ -65,6 +78,8 @@ def _unpack(record: bytes) -> Any:
 
 
 def _from_extension(code: int, data: bytes) -> Any:
+    if code == _IMAGE:
+        return _ImageFile(data)
     if code == _TUPLE:
         return tuple(_unpack(data))
     dtype, shape, content = _unpack(data)
@@ -72,7 +87,17 @@ def _from_extension(code: int, data: bytes) -> Any:
     return flat[0] if code == _SCALAR else flat.reshape(shape)
 
 
-def write_array_record(ds: Any, path: StrPath) -> int:
+def write_array_record(
+    ds: Any,
+    path: StrPath,
+    *,
+    max_side: int | None = None,
+    quality: int = 90,
+    masks: Sequence[Field] = (),
+    points: Sequence[Field] = (),
+    boxes: BoxFields | None = None,
+    unchanged: Sequence[Field] = (),
+) -> int:
     """Writes one pass of a dataflow to a new ArrayRecord file, for `DataFromArrayRecord` to read.
 
     Use it to pack many small files into one, or to do costly preprocessing only once. The file gets
@@ -83,6 +108,16 @@ def write_array_record(ds: Any, path: StrPath) -> int:
             bytes and NumPy arrays, or lists, tuples and dicts of those. A PIL image is stored as
             the array that `BatchData` would make of it.
         path: The file to create. Missing parent folders are created too.
+        max_side: Stores each datapoint's image compressed, and at most this many pixels high and
+            wide, which makes it quicker to decode. The image is the field "image", or 0 in a list
+            or tuple, and is read back as RGB. A file that is small enough is stored as it is, if it
+            comes as bytes or straight from an image source without `skip_damaged`.
+        quality: With `max_side`, the JPEG quality of the other images, from 1 to 100.
+        masks: With `max_side`, the masks to shrink with the image, as in `AugmentImageComponent`.
+        points: Likewise, the fields of points.
+        boxes: Likewise, the fields of boxes and their labels, as in `{"boxes": ["labels"]}`.
+        unchanged: With `max_side`, fields that do not depend on the image's size. Each field with
+            more than a single number or text must be named here or above.
 
     Returns:
         The number of datapoints written.
@@ -98,6 +133,11 @@ def write_array_record(ds: Any, path: StrPath) -> int:
     from array_record.python.array_record_module import ArrayRecordWriter
 
     target, count = Path(path).expanduser(), 0
+    if max_side is None and (masks or points or boxes or unchanged or quality != 90):
+        raise ValueError("Images are packed only with max_side. Pass it too, as in max_side=256.")
+    packer = None
+    if max_side is not None:
+        packer = ImagePacker(max_side, quality, masks, points, boxes, unchanged)
     if target.exists():
         raise FileExistsError(f"{target} exists already. Remove it, or choose another name.")
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -105,9 +145,12 @@ def write_array_record(ds: Any, path: StrPath) -> int:
     try:
         writer = ArrayRecordWriter(str(partial), "group_size:1")
         with contextlib.closing(writer), contextlib.closing(Pools()) as pools:
-            for point in node_of(ds).rows(Context(pools=pools)):
-                writer.write(_pack(datapoints.map_fields(_storable, point)))
-                count += 1
+            rows = (with_encoded_images if packer else node_of)(ds).rows(Context(pools=pools))
+            rows = map_ahead(packer, rows, min(16, checks.usable_cores())) if packer else rows
+            with contextlib.closing(rows):
+                for point in rows:
+                    writer.write(_pack(datapoints.map_fields(_storable, point)))
+                    count += 1
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
@@ -117,7 +160,8 @@ def write_array_record(ds: Any, path: StrPath) -> int:
 class DataFromArrayRecord(Stage):
     """Reads datapoints from ArrayRecord files, such as those that `write_array_record` makes.
 
-    Records are read from disk as they are needed, so the files may be larger than memory.
+    Records are read from disk as they are needed, so the files may be larger than memory. Images
+    that were packed with `max_side` arrive decoded, as from `ImageFromFile`.
 
     Args:
         paths: One file, or several that are read as one dataset.
@@ -147,10 +191,30 @@ class DataFromArrayRecord(Stage):
             _check_readable(name)
         source = ArrayRecordDataSource(names)
 
-        def load(indices: Indices) -> list[Any]:
-            return [(decode or _unpack_own)(source[index]) for index in indices.tolist()]
+        def table(decoded: bool) -> Node:
+            def load(indices: Indices) -> list[Any]:
+                numbers = indices.tolist()
+                if decode is not None:
+                    return [decode(source[number]) for number in numbers]
+                return [_opened(_unpack_own(source[number]), number, decoded) for number in numbers]
 
-        super().__init__(shuffled(Table(len(source), load, Records(source)), shuffle))
+            return shuffled(Table(len(source), load, Records(source)), shuffle)
+
+        super().__init__(table(decoded=True))
+        self._encoded = table(decoded=False)
+
+
+def _opened(point: Any, number: int, decoded: bool) -> Any:
+    """Opens the image of a record that was packed with `max_side`. Others stay as they are."""
+    key: Field
+    if isinstance(point, dict):
+        key, image = "image", point.get("image")
+    else:
+        key, image = 0, point[0] if isinstance(point, list | tuple) and point else None
+    if not isinstance(image, _ImageFile):
+        return point
+    image = EncodedImage(image, f"in record {number}")
+    return datapoints.with_fields(point, {key: image.decode() if decoded else image})
 
 
 def _check_readable(name: str) -> None:

@@ -1,4 +1,4 @@
-"""Turning an image file's bytes into upright 8-bit RGB."""
+"""Turning an image file's bytes into upright 8-bit RGB, or a mask file's into ids."""
 
 import contextlib
 import io
@@ -17,6 +17,7 @@ MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 _ORIENTATION = 0x0112
 _BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339  # TIFF tags
+_PNG_BITS = 24  # the byte of a PNG file that holds its bit depth
 # libjpeg treats these as warnings and fills the rest of the image with grey. Here they are errors.
 _LOST_DATA = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
 
@@ -33,7 +34,7 @@ class EncodedImage:
     """
 
     def __init__(self, data: bytes, name: str, max_pixels: int = MAX_PIXELS) -> None:
-        self._data, self._name, self._max_pixels = data, name, max_pixels
+        self.data, self._name, self._max_pixels = data, name, max_pixels
         self._jpeg = optional_import("simplejpeg", "images")
         with self._errors_named():
             self._plain_jpeg, self._size, orientation = self._jpeg_header() or self._any_header()
@@ -47,13 +48,13 @@ class EncodedImage:
 
     @cached_property
     def _image(self) -> Any:
-        return optional_import("PIL.Image", "images").open(io.BytesIO(self._data), formats=_FORMATS)
+        return optional_import("PIL.Image", "images").open(io.BytesIO(self.data), formats=_FORMATS)
 
     def _jpeg_header(self) -> tuple[bool, Any, int] | None:
         """Like `_any_header` but quicker, for a JPEG without EXIF data. None for other files."""
-        if self._data.startswith(b"\xff\xd8") and not _may_have_metadata(self._data):
+        if self.data.startswith(b"\xff\xd8") and not _may_have_metadata(self.data):
             with contextlib.suppress(ValueError):
-                height, width, colours, _ = self._jpeg.decode_jpeg_header(self._data)
+                height, width, colours, _ = self._jpeg.decode_jpeg_header(self.data)
                 return colours in ("YCbCr", "Gray", "RGB"), (height, width), 1
         return None
 
@@ -67,7 +68,7 @@ class EncodedImage:
         return plain, image.size[::-1], image.getexif().get(_ORIENTATION, 1) if may_turn else 1
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._data, self._name, self._max_pixels)
+        return type(self), (self.data, self._name, self._max_pixels)
 
     @contextlib.contextmanager
     def _errors_named(self) -> Iterator[None]:
@@ -94,7 +95,7 @@ class EncodedImage:
         height, width = (-(-side // shrink) for side in self._size)
         smaller = {"min_width": width, "min_height": height} if shrink > 1 else {}
         try:
-            return self._jpeg.decode_jpeg(self._data, **smaller)
+            return self._jpeg.decode_jpeg(self.data, **smaller)
         except ValueError as error:
             if any(sign in str(error).lower() for sign in _LOST_DATA):
                 raise
@@ -119,6 +120,60 @@ class EncodedImage:
         return np.repeat(grey[..., None], 3, axis=2)
 
 
+class EncodedMask(EncodedImage):
+    """A file of class or instance ids, one for each pixel of an image."""
+
+    def ids(self, image: EncodedImage, drawn_on: str | None) -> NDArray[np.int32]:
+        """Returns the (H, W) ids, in line with the upright `image`.
+
+        `drawn_on` is "upright" or "stored": which view of a turned image the mask shows, if it has
+        no EXIF orientation of its own.
+        """
+        self._check_holds_ids()
+        with self._errors_named():
+            ids = self._stored_ids()
+        own = self._orientation
+        turns = {"upright": own, "stored": image._orientation if own == 1 else own}
+        views = [_upright(ids, turn) for turn in {turns[x] for x in turns if drawn_on in (x, None)}]
+        fitting = [view for view in views if view.shape == image.shape]
+        if not fitting:
+            raise ValueError(
+                f"The mask {self._name} is {views[0].shape}, but its image {image._name} is "
+                f"{image.shape}. Check that the paths and the masks are in the same order."
+            )
+        if len(fitting) > 1:
+            raise ValueError(
+                f"The image {image._name} is turned or mirrored by its EXIF tag, and its mask "
+                f"{self._name} has none. Say how the masks were drawn: masks_drawn_on='upright' "
+                "for the photo as viewers show it, or 'stored' for its pixels as they are stored."
+            )
+        return fitting[0]
+
+    def _check_holds_ids(self) -> None:
+        image = self._image
+        compression = image.info.get("compression") if image.format == "TIFF" else ""
+        if image.format not in ("PNG", "TIFF", "GIF", "BMP") or "jpeg" in compression:
+            problem = f"it is a {image.format} file, whose values need not be those that were saved"
+        elif image.mode not in ("1", "L", "P") and not image.mode.startswith("I"):
+            problem = f"its pixels are {image.mode}, not one whole number each"
+        else:
+            return
+        raise ValueError(
+            f"Cannot read the mask {self._name} as ids: {problem}. Save the ids as a grey or "
+            "palette PNG, or load the file and look up its colours in a MapData."
+        )
+
+    def _stored_ids(self) -> Any:
+        image = self._image
+        ids = np.asarray(image).astype(np.int32)
+        if image.mode != "L" or image.format not in ("PNG", "TIFF"):
+            return ids
+        # Undo what Pillow does for display: it stretches 2 or 4 bits to 8, and may invert a TIFF.
+        tags = image.tag_v2 if image.format == "TIFF" else {_BITS: (self.data[_PNG_BITS],)}
+        ids = 255 - ids if tags.get(_PHOTOMETRIC) == 0 else ids
+        return ids // (255 // (2 ** tags[_BITS][0] - 1))
+
+
 def _is_8_bit(floats: Any) -> bool:
     """True for floats that were clearly made from 8 bits: whole, up to 255, and not all 0 or 1."""
     return bool(np.isin(floats, np.arange(256)).all() and floats.max() > 1)
@@ -134,7 +189,7 @@ def _may_have_metadata(jpeg: bytes) -> bool:
     return True
 
 
-def _upright(pixels: Any, orientation: int) -> NDArray[np.uint8]:
+def _upright(pixels: Any, orientation: int) -> NDArray[Any]:
     if orientation > 4:
         pixels = pixels.swapaxes(0, 1)
     rows = -1 if orientation in (3, 4, 7, 8) else 1

@@ -38,8 +38,17 @@ def digests(origin: Origin | None, sources: int, load_items: bool) -> dict[str, 
             return _of_user_items(items, _USER_SECONDS / sources)
         case Records(records):
             return {"records": _digest([_plain(x) for x in sample(records, _FROM_DISK)])}
-        case Files(paths, labels, _):
-            return _of_files(paths, labels)
+        case Files(paths, labels, _, masks, fields):
+            of_masks = _of_files(masks, None) if masks else {}
+            columns = {
+                name: _digest([_plain(x) for x in sample(column, _FROM_MEMORY)])
+                for name, column in (fields or {}).items()
+            }
+            return {
+                **_of_files(paths, labels),
+                **{f"mask {key}": digest for key, digest in of_masks.items()},
+                **_covering("fields", columns),
+            }
     return {}
 
 

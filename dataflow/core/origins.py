@@ -1,6 +1,6 @@
 """What a source reads from. Each source declares one, so that a run can recognise its data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 
@@ -30,11 +30,16 @@ class Classes(NamedTuple):
 
 
 class Files(NamedTuple):
-    """One file for each datapoint. `labels` is an array or None."""
+    """One file for each datapoint. `labels` is an array or None.
+
+    `masks` has a second file for each datapoint, and `fields` has further columns of values.
+    """
 
     paths: Sequence[str]
     labels: Any
     classes: Classes | None
+    masks: Sequence[str] | None = None
+    fields: Mapping[str, Any] | None = None
 
 
 Origin = Arrays | Items | Records | Files

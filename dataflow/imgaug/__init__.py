@@ -24,7 +24,8 @@ from .colour import (
     RandomCutout,
     Saturation,
 )
-from .geometry import CenterCrop, CenterPaste, Flip, RandomCrop
+from .geometry import CenterCrop, CenterPaste, Flip, PadToSize, RandomCrop
+from .policies import RandAugment
 from .resampling import GoogleNetRandomCropAndResize, Resize, ResizeShortestEdge, Rotation
 
 __all__ = [
@@ -40,6 +41,8 @@ __all__ = [
     "MapImage",
     "MeanVarianceNormalize",
     "Normalize",
+    "PadToSize",
+    "RandAugment",
     "RandomApplyAug",
     "RandomCrop",
     "RandomCutout",

@@ -9,6 +9,7 @@ from flowtrain._util import checks
 
 from ..core.keys import Indices, Keys, generator, spread, uniform
 from ..core.values import as_array
+from .boxes import around_corners
 from .sample import Array, Sample, merge
 
 
@@ -53,7 +54,7 @@ def probability(value: float) -> float:
     return value
 
 
-def _by_group(groups: Array, run: Callable[[int, Indices], Sample]) -> Sample:
+def by_group(groups: Array, run: Callable[[int, Indices], Sample]) -> Sample:
     """Calls `run(group, indices)` for each distinct group, and merges the results back in order."""
     members = {group: np.flatnonzero(groups == group) for group in np.unique(groups).tolist()}
     return merge([(indices, run(group, indices)) for group, indices in members.items()])
@@ -64,7 +65,8 @@ class ImageAugmentor(Augmentor):
 
     Make the random choices in `draw` and use them in `apply`. The two are separate so that an
     image, its masks and its points can all be changed in the same way. Only `apply` is required. An
-    augmentor that moves pixels should also define `apply_mask` and `apply_points`.
+    augmentor that moves pixels should also define `apply_mask` and `apply_points`. Boxes then
+    follow their corners.
 
     Examples:
         >>> import numpy as np
@@ -89,7 +91,7 @@ class ImageAugmentor(Augmentor):
             rng: This image's random generator. Use no other, or runs cannot be reproduced.
 
         Returns:
-            Any value. It is passed as `drawn` to `apply`, `apply_mask` and `apply_points`.
+            Any value. It is passed as `drawn` to `apply` and the other `apply_` methods.
         """
         return None
 
@@ -120,6 +122,30 @@ class ImageAugmentor(Augmentor):
         """
         return points
 
+    def apply_boxes(self, boxes: Array, drawn: Any) -> Array:
+        """Returns the boxes, moved as the image was. By default they enclose their moved corners.
+
+        Define it if `apply_points` does not suit corners, as when it swaps left and right joints.
+        Return every row: boxes are clipped, and dropped with their labels, afterwards.
+
+        Args:
+            boxes: A float array of (x1, y1, x2, y2) rows.
+            drawn: What `draw` returned for the boxes' image.
+        """
+        return around_corners(boxes, lambda xy: np.asarray(self.apply_points(xy, drawn)))
+
+    def _defines(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(ImageAugmentor, method)
+
+    def _moved_boxes(self, boxes: Array, drawn: Any) -> Array:
+        new = np.asarray(self.apply_boxes(boxes.copy(), drawn), np.float64)
+        if new.shape != boxes.shape:
+            raise ValueError(
+                f"{type(self).__name__} turned boxes of shape {boxes.shape} into {new.shape}. "
+                "Return every row, so that they stay aligned with their labels."
+            )
+        return around_corners(new, lambda xy: xy)  # puts the corners in order
+
     def _run(self, sample: Sample, keys: Keys) -> Sample:
         def run(index: int, indices: Indices) -> Sample:
             one = sample.take(indices)
@@ -132,13 +158,24 @@ class ImageAugmentor(Augmentor):
                 new: Array = as_array(("image",), result, picture=not is_mask)
                 return np.atleast_3d(new)[None]
 
-            return one.moved(pixels, lambda _, xy: np.asarray(self.apply_points(xy.copy(), drawn)))
+            done = one.moved(
+                pixels,
+                lambda _, xy: np.asarray(self.apply_points(xy.copy(), drawn)),
+                lambda _, boxes: self._moved_boxes(boxes, drawn),
+            )
+            moves = done.shape != one.shape or self._defines("apply_mask")
+            if one.boxes and moves and not any(map(self._defines, ("apply_points", "apply_boxes"))):
+                raise ValueError(
+                    f"{type(self).__name__} moves pixels, but would leave the boxes where they "
+                    "were. Define apply_points or apply_boxes in a subclass of ImageAugmentor."
+                )
+            return done
 
-        return _by_group(np.arange(len(sample)), run)
+        return by_group(np.arange(len(sample)), run)
 
 
 class MapImage(ImageAugmentor):
-    """Applies a function to each image. Masks and points stay as they are.
+    """Applies a function to each image. Masks, points and boxes stay as they are.
 
     For a change that is random or that moves pixels, subclass `ImageAugmentor` instead.
 
@@ -191,7 +228,7 @@ class RandomApplyAug(Augmentor):
         def run(chosen: int, indices: Indices) -> Sample:
             return run_all(self._augmentors if chosen else [], sample.take(indices), keys[indices])
 
-        return _by_group(uniform(keys, 1)[0] < self._prob, run)
+        return by_group(uniform(keys, 1)[0] < self._prob, run)
 
 
 class RandomOrderAug(Augmentor):
@@ -221,5 +258,5 @@ class RandomOrderAug(Augmentor):
             return self._augmentors[number]._run(part, subkeys(keys[indices], number))
 
         for turn in np.argsort(uniform(keys, len(self._augmentors)), axis=0):
-            sample = _by_group(turn, run)
+            sample = by_group(turn, run)
         return sample

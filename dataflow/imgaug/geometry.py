@@ -7,6 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from flowtrain._util import checks
 
+from ..core.fills import checked_fill
 from ..core.keys import Keys, uniform
 from .base import Augmentor, probability
 from .sample import Array, Sample
@@ -77,7 +78,28 @@ class Flip(Augmentor):
             mirrored = np.arange(2) == 2 - axis
             return np.where(mirrored & chosen[index], sample.images.shape[axis] - xy, xy)
 
-        return sample.moved(pixels, points)
+        return sample.moved(pixels, points, owned=sample.owned)
+
+
+def _padded(
+    sample: Sample, shape: tuple[int, int], top: int, left: int, fills: tuple[float, float]
+) -> Sample:
+    """Places each image on a background of `shape`. `fills` is for images, then for masks."""
+    height, width = sample.shape
+
+    def pixels(array: Array, is_mask: bool) -> Array:
+        result = np.full((len(array), *shape, array.shape[3]), fills[is_mask], array.dtype)
+        result[:, top : top + height, left : left + width] = array
+        return result
+
+    return sample.moved(pixels, lambda _, xy: xy + np.array([left, top]), owned=True)
+
+
+def check_fills(sample: Sample, fills: tuple[float, float]) -> None:
+    """Refuses a fill that the images cannot hold, or a mask fill that the masks cannot."""
+    checked_fill(fills[0], sample.images.dtype, "the image")
+    for mask in sample.masks:
+        checked_fill(fills[1], mask.dtype, "a mask")
 
 
 class CenterPaste(Augmentor):
@@ -111,15 +133,39 @@ class CenterPaste(Augmentor):
                 f"CenterPaste cannot fit an image of {sample.shape} into {self._shape}. "
                 "Resize or crop it first."
             )
-        top, left = (rows - height) // 2, (columns - width) // 2
+        return _padded(
+            sample, self._shape, (rows - height) // 2, (columns - width) // 2, self._fills
+        )
 
-        def pixels(array: Array, is_mask: bool) -> Array:
-            shape = (len(array), rows, columns, array.shape[3])
-            result = np.full(shape, self._fills[is_mask], array.dtype)
-            result[:, top : top + height, left : left + width] = array
-            return result
 
-        return sample.moved(pixels, lambda _, xy: xy + np.array([left, top]))
+class PadToSize(Augmentor):
+    """Pads each image below and to the right, until it is at least a given size.
+
+    A side that is long enough already stays as it is. Follow it with `RandomCrop` to take crops of
+    one size from images of any size, as is usual in segmentation.
+
+    Args:
+        shape: The least size, as `(height, width)` or one number for a square.
+        fill: The value of the image's new pixels.
+        mask_fill: The value of the masks' new pixels, such as a label that the loss ignores.
+
+    Examples:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> ds = [{"image": np.array([[7, 8, 9]], np.uint8), "mask": np.array([[0, 1, 1]])}]
+        >>> pad = imgaug.PadToSize(2, mask_fill=255)
+        >>> (point,) = AugmentImageComponent(ds, [pad], masks=["mask"])
+        >>> point["image"].tolist(), point["mask"].tolist()
+        ([[7, 8, 9], [0, 0, 0]], [[0, 1, 1], [255, 255, 255]])
+    """
+
+    def __init__(self, shape: Shape, fill: float = 0, mask_fill: float = 0) -> None:
+        self._shape, self._fills = height_and_width("shape", shape), (fill, mask_fill)
+
+    def _run(self, sample: Sample, keys: Keys) -> Sample:
+        check_fills(sample, self._fills)
+        height, width = map(max, sample.shape, self._shape)
+        return _padded(sample, (height, width), 0, 0, self._fills)
 
 
 class CenterCrop(Augmentor):
@@ -158,7 +204,7 @@ class CenterCrop(Augmentor):
             windows = sliding_window_view(array, (1, *self._shape, array.shape[3]))
             return np.asarray(windows[np.arange(len(array)), tops, lefts, 0, 0])
 
-        return sample.moved(pixels, lambda i, xy: xy - np.array([lefts[i], tops[i]]))
+        return sample.moved(pixels, lambda i, xy: xy - np.array([lefts[i], tops[i]]), owned=True)
 
 
 class RandomCrop(CenterCrop):

@@ -17,8 +17,8 @@ from .base import Augmentor
 from .geometry import Shape, height_and_width
 from .sample import Array, Sample
 
-Box = tuple[int, int, int, int]
-"""Top, left, height and width."""
+Window = tuple[int, int, int, int]
+"""The top, left, height and width of a crop."""
 
 _METHODS = {
     "nearest": "INTER_NEAREST_EXACT",
@@ -46,30 +46,52 @@ def _each(array: Array, fn: Callable[[int, Array], Array]) -> Array:
     return stacked.astype(array.dtype, copy=False)
 
 
+def _zoom(windows: Sequence[Sequence[float]], shape: tuple[int, int]) -> Callable[..., Array]:
+    """Returns the function that moves points when each example's window is resized to `shape`."""
+
+    def points(index: int, xy: Array) -> Any:
+        top, left, height, width = windows[index]
+        return (xy - np.array([left, top])) * [shape[1] / width, shape[0] / height]
+
+    return points
+
+
+def warped(sample: Sample, matrices: Sequence[Array], fills: tuple[float, float]) -> Sample:
+    """Applies one of OpenCV's 2 x 3 affine matrices to each example, keeping its shape."""
+    cv2, size = _opencv(), sample.shape[::-1]
+
+    def pixels(array: Array, is_mask: bool) -> Array:
+        flags = cv2.INTER_NEAREST if is_mask else cv2.INTER_LINEAR
+        options = {"flags": flags, "borderValue": (fills[is_mask],) * 4}
+        return _each(array, lambda i, x: cv2.warpAffine(x, matrices[i], size, **options))
+
+    def points(index: int, xy: Array) -> Any:
+        # OpenCV puts a pixel's centre at whole coordinates; ours is half a pixel further.
+        return (xy - 0.5) @ matrices[index][:, :2].T + matrices[index][:, 2] + 0.5
+
+    return sample.moved(pixels, points, owned=True)
+
+
 class _Resampler(Augmentor):
     def __init__(self, interp: str) -> None:
         if interp not in _METHODS:
             raise ValueError(f"There is no interp {interp!r}. {checks.choices(interp, _METHODS)}")
         self._method = getattr(_opencv(), _METHODS[interp])
 
-    def _resized(self, sample: Sample, boxes: Sequence[Box], shape: tuple[int, int]) -> Sample:
-        """Crops each example to its box, and resizes the crop to `shape`."""
+    def _resized(self, sample: Sample, windows: Sequence[Window], shape: tuple[int, int]) -> Sample:
+        """Crops each example to its window, and resizes the crop to `shape`."""
         cv2 = _opencv()
 
         def pixels(array: Array, is_mask: bool) -> Array:
             def resize(index: int, image: Array) -> Any:
-                top, left, height, width = boxes[index]
+                top, left, height, width = windows[index]
                 part = image[top : top + height, left : left + width]
                 method = cv2.INTER_NEAREST_EXACT if is_mask else self._method
                 return cv2.resize(part, shape[::-1], interpolation=method)
 
             return _each(array, resize)
 
-        def points(index: int, xy: Array) -> Any:
-            top, left, height, width = boxes[index]
-            return (xy - np.array([left, top])) * [shape[1] / width, shape[0] / height]
-
-        return sample.moved(pixels, points)
+        return sample.moved(pixels, _zoom(windows, shape), owned=True)
 
 
 class Resize(_Resampler):
@@ -124,6 +146,20 @@ class ResizeShortestEdge(_Resampler):
         return self._resized(sample, [(0, 0, *sample.shape)] * len(sample), (height, width))
 
 
+class ShrinkToFit(_Resampler):
+    """Shrinks each image whose longer side is over `size`, averaging its pixels. For packing."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__("area")
+        self._size = size
+
+    def _run(self, sample: Sample, keys: Keys) -> Sample:
+        if (scale := self._size / max(sample.shape)) >= 1:
+            return sample
+        height, width = (max(1, round(side * scale)) for side in sample.shape)
+        return self._resized(sample, [(0, 0, *sample.shape)] * len(sample), (height, width))
+
+
 class GoogleNetRandomCropAndResize(_Resampler):
     """Crops a box of random area and aspect ratio, and resizes it: the Inception crop.
 
@@ -167,10 +203,10 @@ class GoogleNetRandomCropAndResize(_Resampler):
             )
         self._shape = height_and_width("target_shape", target_shape)
 
-    def _boxes(self, shape: tuple[int, int], keys: Keys) -> list[Box]:
-        return [self._box(*shape, draws) for draws in uniform(keys, 22).T.tolist()]
+    def _windows(self, shape: tuple[int, int], keys: Keys) -> list[Window]:
+        return [self._window(*shape, draws) for draws in uniform(keys, 22).T.tolist()]
 
-    def _box(self, rows: int, columns: int, draws: list[float]) -> Box:
+    def _window(self, rows: int, columns: int, draws: list[float]) -> Window:
         """Chooses a box from 22 uniform draws: two for its position, then two for each attempt."""
         (small, large), (narrow, wide) = self._area, self._ratio
         for first, second in zip(draws[2::2], draws[3::2], strict=True):
@@ -184,23 +220,27 @@ class GoogleNetRandomCropAndResize(_Resampler):
         return (rows - side) // 2, (columns - side) // 2, side, side
 
     def _run(self, sample: Sample, keys: Keys) -> Sample:
-        return self._resized(sample, self._boxes(sample.shape, keys), self._shape)
+        return self._resized(sample, self._windows(sample.shape, keys), self._shape)
 
-    def _run_encoded(self, images: Sequence[EncodedImage], keys: Keys) -> Sample:
-        """Like `_run`, but decodes each file at the lowest resolution that its box allows."""
+    def _run_encoded(
+        self, images: Sequence[EncodedImage], boxes: Sequence[Sequence[Array]], keys: Keys
+    ) -> Sample:
+        """Like `_run`, but decodes each file at the lowest resolution that its crop allows."""
         result = np.empty((len(images), *self._shape, 3), np.uint8)
-        resize = _opencv().resize
+        resize, windows = _opencv().resize, []
         for image, draws, out in zip(images, uniform(keys, 22).T.tolist(), result, strict=True):
-            top, left, height, width = self._box(*image.shape, draws)
+            top, left, height, width = self._window(*image.shape, draws)
             spare = min(height // self._shape[0], width // self._shape[1])
             pixels = image.decode(shrink=max(n for n in (1, 2, 4, 8) if n <= max(spare, 1)))
             scale = len(pixels) / image.shape[0]
-            part = pixels[
-                round(top * scale) : round((top + height) * scale),
-                round(left * scale) : round((left + width) * scale),
-            ]
+            y1, x1, y2, x2 = (round(x * scale) for x in (top, left, top + height, left + width))
+            part = pixels[y1:y2, x1:x2]
             resize(part, self._shape[::-1], dst=out, interpolation=self._method)
-        return Sample(result, owned=True)
+            # Boxes follow the pixels that were really cut, which rounding has moved a little.
+            windows.append([side / scale for side in (y1, x1, *part.shape[:2])])
+        return Sample(result, boxes=boxes).moved(
+            lambda done, _: done, _zoom(windows, self._shape), owned=True
+        )
 
 
 class Rotation(Augmentor):
@@ -225,18 +265,10 @@ class Rotation(Augmentor):
         self._max_deg, self._fills = max_deg, (fill, mask_fill)
 
     def _run(self, sample: Sample, keys: Keys) -> Sample:
-        cv2, size = _opencv(), sample.shape[::-1]
-        centre = ((size[0] - 1) / 2, (size[1] - 1) / 2)
         angles = (2 * uniform(keys, 1)[0] - 1) * self._max_deg
-        matrices = [cv2.getRotationMatrix2D(centre, angle, 1) for angle in angles]
+        return warped(sample, [rotation(sample.shape, angle) for angle in angles], self._fills)
 
-        def pixels(array: Array, is_mask: bool) -> Array:
-            flags = cv2.INTER_NEAREST if is_mask else cv2.INTER_LINEAR
-            options = {"flags": flags, "borderValue": (self._fills[is_mask],) * 4}
-            return _each(array, lambda i, x: cv2.warpAffine(x, matrices[i], size, **options))
 
-        def points(index: int, xy: Array) -> Any:
-            # OpenCV puts a pixel's centre at whole coordinates; ours is half a pixel further.
-            return (xy - 0.5) @ matrices[index][:, :2].T + matrices[index][:, 2] + 0.5
-
-        return sample.moved(pixels, points)
+def rotation(shape: tuple[int, int], degrees: float) -> Any:
+    """The matrix that turns an image of `shape` anticlockwise about its centre."""
+    return _opencv().getRotationMatrix2D(((shape[1] - 1) / 2, (shape[0] - 1) / 2), degrees, 1)

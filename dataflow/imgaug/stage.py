@@ -1,24 +1,16 @@
 """The stage that runs augmentors on the images of a dataflow."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ..base import Stage, node_of
-from ..core import datapoints
-from ..core.chunk import Chunk
 from ..core.datapoints import Field
-from ..core.decoding import EncodedImage
-from ..core.keys import Keys, spread
+from ..core.node import Node
+from ..core.origins import Files
 from ..core.primitives import Transform
-from ..core.values import as_array
-from .base import Augmentor, ImageAugmentor, as_list, run_all, subkeys
-from .resampling import GoogleNetRandomCropAndResize
-from .sample import Array, Ragged, Sample
-
-Columns = dict[Field, Any]
-"""For each field, its value in each example: a stacked array or a list."""
+from .base import Augmentor, ImageAugmentor, as_list
+from .boxes import BoxFields
+from .recipe import Recipe
 
 
 class AugmentImageComponent(Stage):
@@ -40,6 +32,11 @@ class AugmentImageComponent(Stage):
         points: Fields that hold (x, y) rows, such as keypoints, to move with the image. They come
             out as floats. Pixel [i, j] covers x from j to j + 1 and y from i to i + 1, so the
             centre of the top left pixel is (0.5, 0.5).
+        boxes: Maps a field of (x1, y1, x2, y2) rows, in pixels, to the fields that have an entry
+            for each box, as in `{"boxes": ["labels"]}`. Boxes come out as float32, clipped to the
+            image. Those with no area left are dropped, and so are their entries. After a rotation,
+            a box is the upright one that encloses it. With boxes, augment before batching.
+        min_visible: Also drops a box if less than this share of its area, from 0 to 1, is left.
 
     Examples:
         >>> import numpy as np
@@ -60,122 +57,32 @@ class AugmentImageComponent(Stage):
         *,
         masks: Sequence[Field] = (),
         points: Sequence[Field] = (),
+        boxes: BoxFields | None = None,
+        min_visible: float = 0,
     ) -> None:
-        node = node_of(ds)
-        if isinstance(ds, Stage) and node is ds._node and index in (None, "image"):
-            node = ds._encoded or node
-        recipe = _Recipe(as_list(augmentors), index, _listed(masks), _listed(points))
+        node = with_encoded_images(ds) if index in (None, "image") else node_of(ds)
+        recipe = Recipe(as_list(augmentors), index, masks, points, boxes, min_visible)
+        if boxes and node.batched:
+            raise ValueError(
+                "Boxes must be augmented before batching, since their number changes. Put "
+                "AugmentImageComponent first, and PaddedBatchData after it."
+            )
+        if index in (None, "image") and "mask" not in recipe.masks and _reads_masks(node):
+            recipe.forgotten_mask = "mask"
         apply = recipe.on_batches if node.batched else recipe.on_examples
         stock = not any(isinstance(each, ImageAugmentor) for each in recipe.augmentors)
-        super().__init__(Transform(node, apply, random=True, vectorised=stock))
+        super().__init__(Transform(node, apply, random=True, vectorised=stock and not boxes))
 
 
-def _listed(keys: Field | Sequence[Field]) -> list[Field]:
-    return [keys] if isinstance(keys, str | int) else list(keys)
+def with_encoded_images(ds: Any) -> Node:
+    """Returns the node of `ds`, which leaves the "image" field undecoded if its source can."""
+    node = node_of(ds)
+    return ds._encoded or node if isinstance(ds, Stage) and node is ds._node else node
 
 
-class _Recipe:
-    """Takes the image, masks and points out of datapoints, augments them and puts them back."""
-
-    def __init__(
-        self,
-        augmentors: list[Augmentor],
-        index: Field | None,
-        masks: list[Field],
-        points: list[Field],
-    ) -> None:
-        self.augmentors, self.index, self.masks, self.points = augmentors, index, masks, points
-
-    def _fields(self, point: Any) -> list[Field]:
-        default = "image" if isinstance(point, Mapping) else 0
-        return [default if self.index is None else self.index, *self.masks, *self.points]
-
-    def on_batches(self, chunk: Chunk, keys: Keys) -> Chunk:
-        """Augments a chunk whose datapoints are batches. Each example gets its own random key."""
-        batches = []
-        for batch, key in zip(chunk.rows(), keys, strict=True):
-            positions = np.arange(datapoints.batch_size(batch))
-            done = self.on_examples(Chunk(positions, batch, True), spread(int(key), positions))
-            batches.append(done.data if done.stacked else datapoints.stack(done.data))
-        return chunk.holding(batches)
-
-    def on_examples(self, chunk: Chunk, keys: Keys) -> Chunk:
-        """Augments a chunk of examples: all at once if their shapes agree, else one at a time."""
-        if chunk.stacked:
-            given = {key: datapoints.get_field(chunk.data, key) for key in self._fields(chunk.data)}
-        else:
-            names = self._fields(chunk.data[0])
-            given = {key: [datapoints.get_field(row, key) for row in chunk.data] for key in names}
-        try:
-            new = self._augment(given, keys)
-            if chunk.stacked:
-                arrays = {key: np.asarray(column) for key, column in new.items()}
-                return chunk.holding(datapoints.with_fields(chunk.data, arrays), stacked=True)
-        except Ragged:
-            singles = [
-                self._augment({key: column[i : i + 1] for key, column in given.items()}, keys[[i]])
-                for i in range(len(chunk))
-            ]
-            new = {key: [single[key][0] for single in singles] for key in given}
-        rows = [
-            datapoints.with_fields(row, {key: column[i] for key, column in new.items()})
-            for i, row in enumerate(chunk.rows())
-        ]
-        return chunk.holding(rows)
-
-    def _augment(self, given: Columns, keys: Keys) -> Columns:
-        image_key = next(iter(given))
-        images = given[image_key]
-        if not isinstance(images, np.ndarray) or images.ndim == 1:
-            images = [_opened(image_key, image) for image in images]
-            if len({isinstance(image, EncodedImage) for image in images}) > 1:
-                raise Ragged
-        if isinstance(images[0], EncodedImage):
-            crop = self.augmentors[0] if self.augmentors else None
-            if isinstance(crop, GoogleNetRandomCropAndResize) and len(given) == 1:
-                sample = crop._run_encoded(images, subkeys(keys, 0))
-                return {image_key: run_all(self.augmentors, sample, keys, first=1).images}
-            if len(images) > 1:
-                raise Ragged
-            images = images[0].decode()[None]
-        planes = {image_key: images, **{key: given[key] for key in self.masks}}
-        stacks = {key: _stacked(key, column, key == image_key) for key, column in planes.items()}
-        image, *masks = (s if s.ndim == 4 else s[..., None] for s in stacks.values())
-        for key, mask in zip(self.masks, masks, strict=True):
-            if mask.shape[1:3] != image.shape[1:3]:
-                raise ValueError(
-                    f"The mask {key!r} is {mask.shape[1:3]}, but its image is {image.shape[1:3]}."
-                )
-        points = [[_points(key, xy) for xy in given[key]] for key in self.points]
-        done = run_all(self.augmentors, Sample(image, masks, points), keys)
-        new: Columns = dict(zip(self.points, done.points, strict=True))
-        for (key, stack), result in zip(stacks.items(), [done.images, *done.masks], strict=True):
-            new[key] = result[..., 0] if stack.ndim == 3 and result.shape[3] == 1 else result
-        return new
-
-
-def _opened(key: Field, image: Any) -> Any:
-    is_file = isinstance(image, bytes | bytearray)
-    return EncodedImage(bytes(image), f"in field {key!r}") if is_file else image
-
-
-def _stacked(key: Field, column: Any, picture: bool) -> Array:
-    if not isinstance(column, np.ndarray) or column.dtype == object:
-        column = [as_array((key,), image, picture) for image in column]
-        if len({(image.shape, image.dtype) for image in column}) > 1:
-            raise Ragged
-        column = column[0][None] if len(column) == 1 else np.stack(column)
-    if column.ndim not in (3, 4):
-        raise ValueError(
-            f"Field {key!r} must be an image of shape (H, W, C) or (H, W), but it has shape "
-            f"{column.shape[1:]}. Reshape it, or name the image's field with index=."
-        )
-    return np.asarray(as_array((key,), column))
-
-
-def _points(key: Field, given: Any) -> Array:
-    xy: Array = as_array((key,), given)
-    xy = xy.astype(xy.dtype if xy.dtype.kind == "f" else np.float32)
-    if xy.size and xy.shape[-1:] != (2,):
-        raise ValueError(f"Field {key!r} must hold (x, y) rows, but it has shape {xy.shape}.")
-    return xy if xy.size else xy.reshape(0, 2)
+def _reads_masks(node: Node) -> bool:
+    """Whether the source reads mask files, and no function of the user's has come in between."""
+    if isinstance(node.origin, Files):
+        return node.origin.masks is not None
+    by_user = isinstance(node, Transform) and node.by_user
+    return not by_user and any(map(_reads_masks, node.parents))

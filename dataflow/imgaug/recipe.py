@@ -1,0 +1,183 @@
+"""Taking images and their annotations out of datapoints, and putting them back augmented."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core import datapoints
+from ..core.chunk import Chunk
+from ..core.datapoints import Field
+from ..core.decoding import EncodedImage
+from ..core.keys import Keys, spread
+from ..core.values import as_array
+from .base import Augmentor, run_all, subkeys
+from .boxes import BoxFields, kept_entries, parsed
+from .resampling import GoogleNetRandomCropAndResize
+from .sample import Array, Ragged, Sample
+
+Columns = dict[Field, Any]
+"""For each field, its value in each example: a stacked array or a list."""
+
+
+def listed(keys: Field | Sequence[Field]) -> list[Field]:
+    return [keys] if isinstance(keys, str | int) else list(keys)
+
+
+class Recipe:
+    """A list of augmentors, and the fields that they change. See `AugmentImageComponent`."""
+
+    forgotten_mask: Field | None = None  # a mask of the source's that is not among `masks`
+
+    def __init__(
+        self,
+        augmentors: list[Augmentor],
+        index: Field | None,
+        masks: Sequence[Field],
+        points: Sequence[Field],
+        boxes: BoxFields | None,
+        min_visible: float = 0,
+    ) -> None:
+        if boxes and not isinstance(boxes, Mapping):
+            raise TypeError(
+                "boxes must be a dict, so that labels can be dropped with their boxes: "
+                f'boxes={{"boxes": ["labels"]}}, or {{"boxes": []}} without labels. Got {boxes!r}.'
+            )
+        if not 0 <= min_visible <= 1:
+            raise ValueError(f"min_visible must be between 0 and 1, but it is {min_visible}.")
+        self.augmentors, self.index, self.min_visible = augmentors, index, min_visible
+        self.masks, self.points = listed(masks), listed(points)
+        self.boxes = {key: listed(entries) for key, entries in (boxes or {}).items()}
+        self.of_boxes = [name for key, entries in self.boxes.items() for name in (key, *entries)]
+        for name in self.of_boxes:
+            if [*self.of_boxes, *self.masks].count(
+                name
+            ) > 1 or name in self.boxes.keys() & self.points:
+                raise ValueError(
+                    f"Field {name!r} is named twice in boxes, masks and points. Only a box's "
+                    "keypoints may be in two. For instance masks, use one mask of instance ids, "
+                    "and a field with each box's id."
+                )
+
+    def fields(self, point: Any) -> list[Field]:
+        """Returns the fields of a datapoint that are changed, starting with the image's."""
+        named = isinstance(point, Mapping)
+        if self.forgotten_mask and named and self.forgotten_mask in point:
+            raise ValueError(
+                "The source reads masks, which would no longer match the augmented images. "
+                f"Pass masks=[{self.forgotten_mask!r}] to AugmentImageComponent."
+            )
+        image = ("image" if named else 0) if self.index is None else self.index
+        return [image, *self.masks, *self.points, *self.of_boxes]
+
+    def on_batches(self, chunk: Chunk, keys: Keys) -> Chunk:
+        """Augments a chunk whose datapoints are batches. Each example gets its own random key."""
+        batches = []
+        for batch, key in zip(chunk.rows(), keys, strict=True):
+            positions = np.arange(datapoints.batch_size(batch))
+            done = self.on_examples(Chunk(positions, batch, True), spread(int(key), positions))
+            batches.append(done.data if done.stacked else datapoints.stack(done.data))
+        return chunk.holding(batches)
+
+    def on_examples(self, chunk: Chunk, keys: Keys) -> Chunk:
+        """Augments a chunk of examples: all at once if their shapes agree, else one at a time."""
+        if chunk.stacked:
+            given = {key: datapoints.get_field(chunk.data, key) for key in self.fields(chunk.data)}
+        else:
+            names = self.fields(chunk.data[0])
+            given = {key: [datapoints.get_field(row, key) for row in chunk.data] for key in names}
+        try:
+            new = self._augment(given, keys)
+            if chunk.stacked and not self.boxes:
+                arrays = {key: np.asarray(column) for key, column in new.items()}
+                return chunk.holding(datapoints.with_fields(chunk.data, arrays), stacked=True)
+        except Ragged:
+            singles = [
+                self._augment({key: column[i : i + 1] for key, column in given.items()}, keys[[i]])
+                for i in range(len(chunk))
+            ]
+            new = {key: [single[key][0] for single in singles] for key in given}
+        rows = [
+            datapoints.with_fields(row, {key: column[i] for key, column in new.items()})
+            for i, row in enumerate(chunk.rows())
+        ]
+        return chunk.holding(rows)
+
+    def _augment(self, given: Columns, keys: Keys) -> Columns:
+        image_key = next(iter(given))
+        images = given[image_key]
+        if not isinstance(images, np.ndarray) or images.ndim == 1:
+            images = [opened(image_key, image) for image in images]
+            if len({isinstance(image, EncodedImage) for image in images}) > 1:
+                raise Ragged
+        if isinstance(images[0], EncodedImage):
+            crop = self.augmentors[0] if self.augmentors else None
+            if isinstance(crop, GoogleNetRandomCropAndResize) and not (self.masks or self.points):
+                boxes = self._parsed_boxes(given, [image.shape for image in images])
+                sample = crop._run_encoded(images, boxes, subkeys(keys, 0))
+                done = run_all(self.augmentors, sample, keys, first=1)
+                return {image_key: done.images, **self._kept_boxes(given, done)}
+            if len(images) > 1:
+                raise Ragged
+            images = images[0].decode()[None]
+        planes = {image_key: images, **{key: given[key] for key in self.masks}}
+        stacks = {key: _stacked(key, column, key == image_key) for key, column in planes.items()}
+        image, *masks = (s if s.ndim == 4 else s[..., None] for s in stacks.values())
+        for key, mask in zip(self.masks, masks, strict=True):
+            if mask.shape[1:3] != image.shape[1:3]:
+                raise ValueError(
+                    f"The mask {key!r} is {mask.shape[1:3]}, but its image is {image.shape[1:3]}."
+                )
+        points = [[_points(key, xy) for xy in given[key]] for key in self.points]
+        boxes = self._parsed_boxes(given, [image.shape[1:3]] * len(image))
+        done = run_all(self.augmentors, Sample(image, masks, points, boxes), keys)
+        new: Columns = dict(zip(self.points, done.points, strict=True))
+        for (key, stack), result in zip(stacks.items(), [done.images, *done.masks], strict=True):
+            new[key] = result[..., 0] if stack.ndim == 3 and result.shape[3] == 1 else result
+        return {**new, **self._kept_boxes({**given, **new}, done)}
+
+    def _parsed_boxes(self, given: Columns, shapes: list[tuple[int, int]]) -> list[list[Array]]:
+        return [
+            [parsed(key, rows, shape) for rows, shape in zip(given[key], shapes, strict=True)]
+            for key in self.boxes
+        ]
+
+    def _kept_boxes(self, columns: Columns, done: Sample) -> Columns:
+        """Returns the boxes that are still visible, and their labels and other entries."""
+        new: Columns = {}
+        for (key, others), boxes in zip(self.boxes.items(), done.boxes, strict=True):
+            # The margin keeps a box that only rounding has made overhang, as after a resize.
+            keeps = [rows[:, 4] > max(0, self.min_visible - 1e-6) for rows in boxes]
+            pairs = zip(boxes, keeps, strict=True)
+            new[key] = [rows[keep, :4].astype(np.float32) for rows, keep in pairs]
+            for other in others:
+                entries = zip(columns[other], keeps, strict=True)
+                new[other] = [kept_entries(key, other, *pair) for pair in entries]
+        return new
+
+
+def opened(key: Field, image: Any) -> Any:
+    is_file = isinstance(image, bytes | bytearray)
+    return EncodedImage(bytes(image), f"in field {key!r}") if is_file else image
+
+
+def _stacked(key: Field, column: Any, picture: bool) -> Array:
+    if not isinstance(column, np.ndarray) or column.dtype == object:
+        column = [as_array((key,), image, picture) for image in column]
+        if len({(image.shape, image.dtype) for image in column}) > 1:
+            raise Ragged
+        column = column[0][None] if len(column) == 1 else np.stack(column)
+    if column.ndim not in (3, 4):
+        raise ValueError(
+            f"Field {key!r} must be an image of shape (H, W, C) or (H, W), but it has shape "
+            f"{column.shape[1:]}. Reshape it, or name the image's field with index=."
+        )
+    return np.asarray(as_array((key,), column))
+
+
+def _points(key: Field, given: Any) -> Array:
+    xy: Array = as_array((key,), given)
+    xy = xy.astype(xy.dtype if xy.dtype.kind == "f" else np.float32)
+    if xy.size and xy.shape[-1:] != (2,):
+        raise ValueError(f"Field {key!r} must hold (x, y) rows, but it has shape {xy.shape}.")
+    return xy if xy.shape[-1:] == (2,) else xy.reshape(0, 2)
