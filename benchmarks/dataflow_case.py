@@ -1,13 +1,17 @@
 """One library on one data pipeline: dataflow_case.py LIBRARY WORK WORKERS DATA. Prints examples/s.
 
 WORK is "arrays" (shuffle, batch 128), "augment" (and pad, random crop, flip) or "jpeg" (Inception
-crop to 224, flip). DATA is an .npz file, or a folder of JPEGs.
+crop to 224, flip). DATA is an .npz file, or a folder of JPEGs. The library "packed" is flowtrain on
+records of those JPEGs, at most 256 pixels a side. "paired" prints flowtrain's ratios to NumPy.
 """
 
+import atexit
 import itertools
 import math
 import random
+import shutil
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -21,13 +25,13 @@ def forever(make_pass):
         yield from make_pass()
 
 
-def flowtrain(work, workers, data):
+def flowtrain(work, workers, data, source=None):
     from flowtrain import dataflow as df
     from flowtrain.dataflow import imgaug
 
     if work == "jpeg":
         recipe = [imgaug.GoogleNetRandomCropAndResize(), imgaug.Flip(horiz=True)]
-        ds = df.AugmentImageComponent(df.ImageFromFile(data, shuffle=True), recipe)
+        ds = df.AugmentImageComponent(source or df.ImageFromFile(data, shuffle=True), recipe)
     else:
         ds = df.DataFromArrays(data, shuffle=True)
     if work == "augment":
@@ -35,6 +39,17 @@ def flowtrain(work, workers, data):
         ds = df.AugmentImageComponent(ds, recipe)
     ds = df.RepeatedData(df.BatchData(ds, BATCH, remainder=False), -1)
     return iter(df.PrefetchData(ds, workers) if workers else ds)
+
+
+def packed(work, workers, data):
+    from flowtrain import dataflow as df
+
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    path = Path(folder, "images.array_record")
+    count = df.write_array_record(df.ImageFromFile(sorted(set(data))), path, max_side=256)
+    source = df.DataFromArrayRecord([path] * (len(data) // count), shuffle=True)
+    return flowtrain(work, workers, data, source)
 
 
 def pad(image):
@@ -129,6 +144,59 @@ def grain(work, workers, data):
     return iter(ds.to_iter_dataset(grain.ReadOptions(workers, 2 * workers)))
 
 
+def spdl(work, workers, data):
+    """SPDL's threads, with its FFmpeg decoder, which also crops, scales and flips."""
+    import spdl.io
+    from PIL import Image
+
+    def load(path):
+        with Image.open(path) as header:
+            left, top, right, bottom = inception_box(*header.size[::-1])
+        crop = f"crop={right - left}:{bottom - top}:{left}:{top}"
+        steps = [crop, "scale=224:224:flags=fast_bilinear", *["hflip"] * (random.random() < 0.5)]
+        filters = ",".join([*steps, "format=pix_fmts=rgb24"])
+        return spdl.io.decode_packets(spdl.io.demux_image(path), filter_desc=filters)
+
+    def batch(paths):
+        return spdl.io.to_numpy(spdl.io.convert_frames([load(path) for path in paths]))
+
+    return spdl_pipeline(batch, workers, data)
+
+
+def spdl_opencv(work, workers, data):
+    """SPDL's threads, with the same OpenCV code as Grain runs."""
+    examples = Examples(work, data, pillow=False)
+    return spdl_pipeline(
+        lambda indices: np.stack([examples[i][0] for i in indices]), workers, range(len(data))
+    )
+
+
+def spdl_pipeline(make_batch, workers, items):
+    from spdl.pipeline import PipelineBuilder
+
+    builder = PipelineBuilder().add_source(forever(lambda: random.sample(items, len(items))))
+    builder = builder.aggregate(BATCH).pipe(make_batch, concurrency=workers).add_sink(2)
+    pipeline = builder.build(num_threads=workers)
+    with pipeline.auto_stop():
+        yield from pipeline
+
+
+def dali(work, workers, data):
+    """DALI on the CPU. Its decoder is given the crop, and decodes only that part of the file."""
+    from nvidia.dali import fn, pipeline_def
+
+    @pipeline_def(batch_size=BATCH, num_threads=workers, device_id=None, seed=0)
+    def images():
+        files, _ = fn.readers.file(files=data, random_shuffle=True)
+        crops = fn.decoders.image_random_crop(files, device="cpu", random_area=[0.08, 1.0])
+        resized = fn.resize(crops, size=[224, 224], antialias=False)
+        return fn.flip(resized, horizontal=fn.random.coin_flip())
+
+    pipeline = images()
+    while True:
+        yield pipeline.run()[0].as_array()
+
+
 def numpy(work, workers, data):
     rng, rows = np.random.default_rng(0), np.arange(BATCH)
     while True:
@@ -144,10 +212,27 @@ def numpy(work, workers, data):
             yield images, data["label"][indices]
 
 
+def paired(work, data):
+    """flowtrain's speed over NumPy's, a pass each in turn, so that noise falls on both alike."""
+    rivals, ratios = (numpy(work, 0, data), flowtrain(work, 0, data)), []
+    for _ in range(21):
+        seconds = []
+        for batches in rivals:
+            began = time.perf_counter()
+            for _ in itertools.islice(batches, len(data["label"]) // BATCH):
+                pass
+            seconds.append(time.perf_counter() - began)
+        ratios.append(seconds[0] / seconds[1])
+    return ratios[1:]
+
+
 def main(library, work, workers, source):
     data = (
         sorted(map(str, Path(source).iterdir())) * 30 if work == "jpeg" else dict(np.load(source))
     )
+    if library == "paired":
+        print("result:", paired(work, data))
+        return
     batches = globals()[library](work, int(workers), data)
     for _ in itertools.islice(batches, 4):
         pass
@@ -156,6 +241,8 @@ def main(library, work, workers, source):
         next(batches)
         count += 1
     print("result:", count * BATCH / elapsed, flush=True)
+    if library.startswith("spdl"):
+        batches.close()  # its threads would keep the process alive
 
 
 if __name__ == "__main__":

@@ -26,29 +26,45 @@ def fashion_mnist(scratch):
     return path
 
 
+def dataflow_table(args, work, data, libraries):
+    """`libraries` maps each library to the numbers of workers to try."""
+    contestants = {}
+    for library, counts in libraries.items():
+        python = sys.executable if library in ("flowtrain", "packed") else args.peers
+        for workers in counts:
+            case = "dataflow_case.py", library, work, workers, data
+            contestants[library, workers] = partial(measure, *case, python=python)
+    results = interleave(contestants, args.rounds)
+    medians = {name: statistics.median(values) for name, values in results.items()}
+    bests = [
+        max(median for (library, _), median in medians.items() if library == reference)
+        for reference in ("tensorpack", "flowtrain")
+    ]
+    rows = [
+        [*name, summary(values), *(f"{medians[name] / best:.2f}" for best in bests)]
+        for name, values in results.items()
+    ]
+    header = ["Library", "Workers", "Examples/s", "Over Tensorpack's best", "Over flowtrain's"]
+    table(f"Dataflow: {work}", header, rows)
+
+
 def dataflow(args, scratch):
-    arrays = fashion_mnist(scratch)
-    for work, data in {"arrays": arrays, "augment": arrays, "jpeg": args.jpegs}.items():
-        if data is None:
-            print("\nNo JPEG benchmark: pass --jpegs with a folder of ImageNet files.")
-            continue
-        contestants = {}
-        for library in ["flowtrain", "tensorpack", "pytorch", "grain"] + ["numpy"] * (
-            work != "jpeg"
-        ):
-            python = sys.executable if library == "flowtrain" else args.peers
-            for workers in [0] * (work != "jpeg") + [2] * (library != "numpy"):
-                case = "dataflow_case.py", library, work, workers, data
-                contestants[library, workers] = partial(measure, *case, python=python)
-        results = interleave(contestants, args.rounds)
-        medians = {name: statistics.median(values) for name, values in results.items()}
-        best = max(median for (library, _), median in medians.items() if library == "tensorpack")
-        rows = [[*name, summary(results[name]), f"{medians[name] / best:.2f}"] for name in results]
-        table(
-            f"Dataflow: {work}",
-            ["Library", "Workers", "Examples/s", "Ratio to Tensorpack's best"],
-            rows,
-        )
+    arrays, usual = fashion_mnist(scratch), ["flowtrain", "tensorpack", "pytorch", "grain"]
+    works = "arrays", "augment"
+    for work in works:
+        dataflow_table(args, work, arrays, {**dict.fromkeys(usual, (0, 2)), "numpy": (0,)})
+    paired = [measure("dataflow_case.py", "paired", work, 0, arrays) for work in works]
+    table("Dataflow: over NumPy, in turns in one process", works, [[summary(x, 2) for x in paired]])
+    if args.jpegs is None:
+        print("\nNo JPEG benchmark: pass --jpegs with a folder of ImageNet files.")
+        return
+    libraries = [*usual, "spdl", "spdl_opencv", "dali", "packed"]
+    try:
+        measure("dataflow_case.py", "spdl", "jpeg", 2, args.jpegs, python=args.peers)
+    except RuntimeError as error:
+        print(f"\nSPDL's decoder does not run here: {str(error).splitlines()[-1]}", flush=True)
+        libraries.remove("spdl")
+    dataflow_table(args, "jpeg", args.jpegs, dict.fromkeys(libraries, (2,)))
 
 
 def memory(args, scratch):

@@ -44,7 +44,7 @@ class ImagePacker:
         # Decode even a file that is kept as it is, so that damage shows now and not in training.
         pixels = image.decode() if is_file else _checked_pixels(key, image)
         one = Chunk(np.zeros(1, np.int64), [datapoints.with_fields(point, {key: pixels})])
-        (shrunk,) = self.recipe.on_examples(one, np.zeros(1, np.uint64)).data
+        (shrunk,) = self.recipe.on_examples(one, np.zeros(1, np.uint64)).rows()
         if not is_file or max(image.shape) > self.max_side:
             image = self._compressed(np.ascontiguousarray(np.atleast_3d(shrunk[key])))
         return datapoints.with_fields(shrunk, {key: image})

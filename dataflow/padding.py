@@ -103,7 +103,9 @@ def _shapes(name: str, given: Any) -> list[Shape]:
 class _Group:
     """Fields whose leading axes have the same size in each example, and are padded alike."""
 
-    def __init__(self, fields: str | tuple[str, ...], shapes: Any, fills: Mapping[str, Any]) -> None:
+    def __init__(
+        self, fields: str | tuple[str, ...], shapes: Any, fills: Mapping[str, Any]
+    ) -> None:
         self.names = list(fields) if isinstance(fields, tuple) else [fields]
         self.shapes, self.fills = _shapes(self.names[0], shapes), fills
         self.axes, self.valid = len(self.shapes[0]), f"{self.names[0]}_valid"

@@ -24,16 +24,17 @@ class Augmentor:
         raise NotImplementedError
 
 
-def subkeys(keys: Keys, number: int) -> Keys:
-    """Derives random keys for the augmentor at index `number`, independent of the others'."""
+def subkeys(keys: Keys, count: int) -> Keys:
+    """Derives independent random keys for `count` augmentors, as a (count, len(keys)) array."""
     # `uniform` derives its draws from the same keys with counters 0, 1, ..., so start far above.
-    return spread(keys, np.array([(1 << 32) + number]))
+    return spread(keys, np.arange(1 << 32, (1 << 32) + count)[:, None])
 
 
 def run_all(augmentors: Sequence[Augmentor], sample: Sample, keys: Keys, first: int = 0) -> Sample:
     """Applies the augmentors in order, starting at index `first`."""
+    own_keys = subkeys(keys, len(augmentors))
     for number in range(first, len(augmentors)):
-        sample = augmentors[number]._run(sample, subkeys(keys, number))
+        sample = augmentors[number]._run(sample, own_keys[number])
     return sample
 
 
@@ -253,9 +254,10 @@ class RandomOrderAug(Augmentor):
         self._augmentors = as_list(augs)
 
     def _run(self, sample: Sample, keys: Keys) -> Sample:
+        own_keys = subkeys(keys, len(self._augmentors))
+
         def run(number: int, indices: Indices) -> Sample:
-            part = sample.take(indices)
-            return self._augmentors[number]._run(part, subkeys(keys[indices], number))
+            return self._augmentors[number]._run(sample.take(indices), own_keys[number, indices])
 
         for turn in np.argsort(uniform(keys, len(self._augmentors)), axis=0):
             sample = by_group(turn, run)

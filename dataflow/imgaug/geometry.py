@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from numpy.lib.stride_tricks import as_strided
 
 from flowtrain._util import checks
 
@@ -21,6 +21,19 @@ def height_and_width(name: str, shape: Shape) -> tuple[int, int]:
     if len(sides) != 2:
         raise ValueError(f"{name} must be a number or (height, width), but it is {shape}.")
     return checks.whole_number(name, sides[0]), checks.whole_number(name, sides[1])
+
+
+def _lines(images: Array) -> Array:
+    """Reshapes (N, H, W, C) images to contiguous (N, H, W * C)."""
+    count, height, width, channels = images.shape
+    return np.ascontiguousarray(images).reshape(count, height, width * channels)
+
+
+def _as_items(lines: Array) -> Array:
+    """Views each line of pixels as one item, which halves the time to copy small images."""
+    if lines.dtype.hasobject or not lines.size:
+        return lines
+    return lines.view(f"V{lines.shape[-1] * lines.itemsize}")
 
 
 def _mirrored(images: Array, axis: int) -> Array:
@@ -88,8 +101,10 @@ def _padded(
     height, width = sample.shape
 
     def pixels(array: Array, is_mask: bool) -> Array:
-        result = np.full((len(array), *shape, array.shape[3]), fills[is_mask], array.dtype)
-        result[:, top : top + height, left : left + width] = array
+        channels = array.shape[3]
+        result = np.full((len(array), *shape, channels), fills[is_mask], array.dtype)
+        inside = _lines(result)[:, top : top + height, left * channels : (left + width) * channels]
+        _as_items(inside)[...] = _as_items(_lines(array))
         return result
 
     return sample.moved(pixels, lambda _, xy: xy + np.array([left, top]), owned=True)
@@ -192,17 +207,25 @@ class CenterCrop(Augmentor):
         return np.repeat(room // 2, len(keys), axis=1)
 
     def _run(self, sample: Sample, keys: Keys) -> Sample:
-        room = np.subtract(sample.shape, self._shape)
-        if room.min() < 0:
+        height, width = self._shape
+        room = sample.shape[0] - height, sample.shape[1] - width
+        if min(room) < 0:
             raise ValueError(
                 f"{type(self).__name__} cannot cut {self._shape} out of an image of "
                 f"{sample.shape}. Put ResizeShortestEdge or CenterPaste before it."
             )
-        tops, lefts = self._corners(room[:, None], keys)
+        tops, lefts = self._corners(np.array(room)[:, None], keys)
 
         def pixels(array: Array, _: bool) -> Array:
-            windows = sliding_window_view(array, (1, *self._shape, array.shape[3]))
-            return np.asarray(windows[np.arange(len(array)), tops, lefts, 0, 0])
+            lines, count, channels = _lines(array), len(array), array.shape[3]
+            image, line, item = lines.strides
+            windows = as_strided(  # indexed by image, top and left
+                lines,
+                (count, room[0] + 1, room[1] + 1, height, width * channels),
+                (image, line, item * channels, line, item),
+            )
+            crops = _as_items(windows)[np.arange(count), tops, lefts]
+            return crops.view(array.dtype).reshape(count, height, width, channels)
 
         return sample.moved(pixels, lambda i, xy: xy - np.array([lefts[i], tops[i]]), owned=True)
 

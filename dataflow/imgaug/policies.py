@@ -104,8 +104,8 @@ class RandAugment(Augmentor):
                 f"{sample.images.dtype} with {sample.images.shape[3]}. Put it before Normalize."
             )
         check_fills(sample, self._fills)
-        for number in range(self._count):
-            sample = self._one_operation(sample, subkeys(keys, number))
+        for own_keys in subkeys(keys, self._count):
+            sample = self._one_operation(sample, own_keys)
         return sample
 
     def _one_operation(self, sample: Sample, keys: Keys) -> Sample:

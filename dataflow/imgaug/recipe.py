@@ -19,6 +19,8 @@ from .sample import Array, Ragged, Sample
 Columns = dict[Field, Any]
 """For each field, its value in each example: a stacked array or a list."""
 
+_SCALARS = frozenset(np.dtype(code).type for code in "?bhilqBHILQefd")
+
 
 def listed(keys: Field | Sequence[Field]) -> list[Field]:
     return [keys] if isinstance(keys, str | int) else list(keys)
@@ -97,6 +99,8 @@ class Recipe:
                 for i in range(len(chunk))
             ]
             new = {key: [single[key][0] for single in singles] for key in given}
+        if not chunk.stacked and (stack := _stacked_rows(chunk.data, new)) is not None:
+            return chunk.holding(stack, stacked=True)
         rows = [
             datapoints.with_fields(row, {key: column[i] for key, column in new.items()})
             for i, row in enumerate(chunk.rows())
@@ -114,7 +118,7 @@ class Recipe:
             crop = self.augmentors[0] if self.augmentors else None
             if isinstance(crop, GoogleNetRandomCropAndResize) and not (self.masks or self.points):
                 boxes = self._parsed_boxes(given, [image.shape for image in images])
-                sample = crop._run_encoded(images, boxes, subkeys(keys, 0))
+                sample = crop._run_encoded(images, boxes, subkeys(keys, 1)[0])
                 done = run_all(self.augmentors, sample, keys, first=1)
                 return {image_key: done.images, **self._kept_boxes(given, done)}
             if len(images) > 1:
@@ -154,6 +158,23 @@ class Recipe:
                 entries = zip(columns[other], keeps, strict=True)
                 new[other] = [kept_entries(key, other, *pair) for pair in entries]
         return new
+
+
+def _stacked_rows(rows: list[Any], new: Columns) -> dict[Field, Any] | None:
+    """Stacks dicts around their `new` fields, so that batching need not copy the images again.
+
+    Returns None unless the same datapoints could be taken out again: the new fields must be stacks,
+    and each other field NumPy numbers of one type, as the labels of an image folder are.
+    """
+    if not all(type(row) is dict and row.keys() == rows[0].keys() for row in rows):
+        return None
+    others = {key: [row[key] for row in rows] for key in rows[0] if key not in new}
+    kinds = [set(map(type, column)) for column in others.values()]
+    if not all(len(kind) == 1 and kind.pop() in _SCALARS for kind in kinds):
+        return None
+    if not all(isinstance(column, np.ndarray) for column in new.values()):
+        return None
+    return {key: new[key] if key in new else np.array(others[key]) for key in rows[0]}
 
 
 def opened(key: Field, image: Any) -> Any:
