@@ -237,7 +237,8 @@ class GoogleNetRandomCropAndResize(_Resampler):
             part = pixels[y1:y2, x1:x2]
             resize(part, self._shape[::-1], dst=out, interpolation=self._method)
             # Boxes follow the pixels that were really cut, which rounding has moved a little.
-            windows.append([side / scale for side in (y1, x1, *part.shape[:2])])
+            y, x = image.shape[0] / pixels.shape[0], image.shape[1] / pixels.shape[1]
+            windows.append((y1 * y, x1 * x, part.shape[0] * y, part.shape[1] * x))
         return Sample(result, boxes=boxes).moved(
             lambda done, _: done, _zoom(windows, self._shape), owned=True
         )
