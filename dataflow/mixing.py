@@ -24,7 +24,8 @@ Array = NDArray[Any]
 class _Mixer:
     """Mixes examples 0 and 1 of a batch with each other, then 2 and 3, and so on.
 
-    With neighbours as partners, a host needs only its own part of the batch.
+    With neighbours as partners, a host needs only its own part of the batch. Partners share their
+    draws, so each gives the other as much as it takes, and no example is lost or doubled.
     """
 
     def __init__(
@@ -66,8 +67,9 @@ class _Mixer:
 
         # Draw for the whole batch, so that a part gets the same numbers on any number of hosts.
         rng, first = generator(key), part_number * count if count < total else 0
-        draws = np.column_stack([rng.beta(self.alpha, self.alpha, total), rng.random((total, 3))])
-        draws = draws[first : first + count]
+        pairs = (total + 1) // 2
+        draws = np.column_stack([rng.beta(self.alpha, self.alpha, pairs), rng.random((pairs, 3))])
+        draws = draws[np.arange(first, first + count) // 2]
         weights = np.where(draws[:, 1] < self.prob, draws[:, 0], 1)
         partners = np.arange(count) ^ 1
         partners[partners == count] = 0  # the odd one out
@@ -173,8 +175,8 @@ class Mixup(Stage):
     Args:
         ds: A dataflow of batches. Labels are integers, or rows of probabilities already.
         num_classes: The number of classes.
-        alpha: Each image keeps a share of itself that is drawn from Beta(alpha, alpha). A small
-            alpha leaves most images nearly unmixed.
+        alpha: The share that the images of a pair keep of themselves is drawn from
+            Beta(alpha, alpha). A small alpha leaves most images nearly unmixed.
         prob: The probability, from 0 to 1, that an image is mixed.
         smoothing: Label smoothing: the probability to spread evenly over all classes.
         index: The field of the images: by default "image" in a dict, or 0 in a list or tuple.

@@ -97,6 +97,8 @@ def _shapes(name: str, given: Any) -> list[Shape]:
     ]
     if len({len(shape) for shape in shapes}) > 1 or not shapes[0]:
         raise ValueError(f"The shapes of {name!r} need the same axes, one or more: got {given}.")
+    if (largest := tuple(np.max(shapes, axis=0).tolist())) not in shapes:
+        raise ValueError(f"A batch of {name!r} may fit none of the shapes {given}. Add {largest}.")
     return sorted(shapes, key=np.prod)
 
 

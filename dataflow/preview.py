@@ -102,7 +102,8 @@ def _pillow(module: str) -> Any:
 
 
 def _examples(batch: Any, count: int) -> list[Any]:
-    if isinstance(batch, DataFlow):
+    is_listed = isinstance(batch, list) and all(isinstance(x, Mapping) for x in batch)
+    if is_listed or isinstance(batch, DataFlow):
         node = node_of(batch)
         with contextlib.closing(node.rows(Context())) as rows:
             first = list(itertools.islice(rows, 1 if node.batched else count))

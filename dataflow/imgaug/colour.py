@@ -1,4 +1,4 @@
-"""Augmentors that change pixel values, a batch at a time. Masks and points stay as they are.
+"""Augmentors that change pixel values, a batch at a time. Masks, points and boxes stay as they are.
 
 Integer images keep their type, rounded and clipped. Float images are not clipped.
 """
@@ -253,7 +253,7 @@ class MeanVarianceNormalize(Augmentor):
 
 
 class RandomCutout(Augmentor):
-    """Erases one random rectangle of each image. Masks and points stay as they are.
+    """Erases one random rectangle of each image. Masks, points and boxes stay as they are.
 
     The rectangle always lies fully inside the image, and is shrunk if it would not fit.
 

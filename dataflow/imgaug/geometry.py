@@ -224,7 +224,7 @@ class CenterCrop(Augmentor):
                 (count, room[0] + 1, room[1] + 1, height, width * channels),
                 (image, line, item * channels, line, item),
             )
-            crops = _as_items(windows)[np.arange(count), tops, lefts]
+            crops: Array = _as_items(windows)[np.arange(count), tops, lefts]
             return crops.view(array.dtype).reshape(count, height, width, channels)
 
         return sample.moved(pixels, lambda i, xy: xy - np.array([lefts[i], tops[i]]), owned=True)

@@ -93,6 +93,11 @@ class _Resampler(Augmentor):
 
         return sample.moved(pixels, _zoom(windows, shape), owned=True)
 
+    def _scaled(self, sample: Sample, new: float, old: int) -> Sample:
+        """Resizes whole examples by the factor `new / old`."""
+        height, width = (max(1, round(side * new / old)) for side in sample.shape)
+        return self._resized(sample, [(0, 0, *sample.shape)] * len(sample), (height, width))
+
 
 class Resize(_Resampler):
     """Resizes each image to a fixed shape, which may change its aspect ratio.
@@ -127,6 +132,8 @@ class ResizeShortestEdge(_Resampler):
     Args:
         size: The new length of the shorter side, in pixels.
         interp: The interpolation: "nearest", "linear", "cubic" or "area".
+        max_size: The most pixels for the longer side. An image that would exceed it is scaled less,
+            as is usual in detection.
 
     Examples:
         >>> import numpy as np
@@ -137,13 +144,15 @@ class ResizeShortestEdge(_Resampler):
         (256, 512, 3)
     """
 
-    def __init__(self, size: int, interp: str = "linear") -> None:
+    def __init__(self, size: int, interp: str = "linear", max_size: int | None = None) -> None:
         super().__init__(interp)
         self._size = checks.whole_number("size", size)
+        self._most = math.inf if max_size is None else checks.whole_number("max_size", max_size)
 
     def _run(self, sample: Sample, keys: Keys) -> Sample:
-        height, width = (round(side * self._size / min(sample.shape)) for side in sample.shape)
-        return self._resized(sample, [(0, 0, *sample.shape)] * len(sample), (height, width))
+        if max(sample.shape) * self._size / min(sample.shape) > self._most:
+            return self._scaled(sample, self._most, max(sample.shape))
+        return self._scaled(sample, self._size, min(sample.shape))
 
 
 class ShrinkToFit(_Resampler):
@@ -154,10 +163,8 @@ class ShrinkToFit(_Resampler):
         self._size = size
 
     def _run(self, sample: Sample, keys: Keys) -> Sample:
-        if (scale := self._size / max(sample.shape)) >= 1:
-            return sample
-        height, width = (max(1, round(side * scale)) for side in sample.shape)
-        return self._resized(sample, [(0, 0, *sample.shape)] * len(sample), (height, width))
+        longer = max(sample.shape)
+        return self._scaled(sample, self._size, longer) if longer > self._size else sample
 
 
 class GoogleNetRandomCropAndResize(_Resampler):

@@ -33,6 +33,7 @@ def test_a_label_is_the_share_of_each_class_in_the_pixels(stage, dtype, bright, 
 def test_mixup_draws_from_the_beta_distribution_with_the_given_probability(alpha):
     (batch,) = Mixup(one_hot_images(4000, 4000), 3, alpha)
     own = batch["label"][np.arange(4000), np.arange(4000) % 3]
+    assert_close(batch["label"].sum(0), np.bincount(np.arange(4000) % 3), 0.01)
     assert own.mean() == pytest.approx(0.5, abs=0.02)
     assert own.var() == pytest.approx(1 / (4 * (2 * alpha + 1)), rel=0.06)
     (batch,) = Mixup(one_hot_images(4000, 4000), 3, 2, prob=0.3)

@@ -68,7 +68,7 @@ def test_the_step_compiles_once_and_validation_sees_every_box():
     (_, few), (trainer, many) = train(8), train(43)
     assert (trainer.global_step, many) == (5, few)
     expected = np.mean([len(point["labels"]) for point in scenes(43)])
-    assert trainer.monitors.get_latest("val-loss") == pytest.approx(expected)
+    assert trainer.monitors.get_latest("validation_loss") == pytest.approx(expected)
 
 
 def test_pad_to_size_pads_only_the_short_sides():
@@ -78,6 +78,12 @@ def test_pad_to_size_pads_only_the_short_sides():
         widths = [(0, max(0, x)) for x in np.subtract((20, 24), point["mask"].shape)]
         assert_identical(out["mask"], np.pad(point["mask"], widths, constant_values=-1))
         assert_identical(out["image"], np.pad(point["image"], [*widths, (0, 0)], constant_values=9))
+
+
+def test_max_size_bounds_the_longer_side_of_a_resize():
+    points = [[np.zeros(shape, np.uint8)] for shape in ((10, 12), (10, 40), (400, 1))]
+    ds = AugmentImageComponent(points, [imgaug.ResizeShortestEdge(20, max_size=32)])
+    assert [image.shape for (image,) in ds] == [(20, 24), (8, 32), (32, 1)]
 
 
 def padded(points, shapes, **options):
@@ -92,6 +98,7 @@ BAD = {
     "whole row": lambda: padded([{"x": []}, {"x": [[1, 2]]}], {"x": 2}, fill={"x": 0}),
     "'x' with -1, which does not fit": lambda: padded([{"x": BYTES}], {"x": 3}, fill={"x": -1}),
     "leading axes": lambda: padded([{"x": [1]}], {"x": (2, 2)}),
+    r"Add \(3, 3\)": lambda: padded([], {"x": [(2, 3), (3, 2)]}),
     "same axes": lambda: padded([], {"x": [(2,), (2, 2)]}),
     "Did you mean 'mask'": lambda: padded([], {"mask": 2}, fill={"masks": 1}),
     "twice": lambda: padded([], {"x": 2, ("x", "y"): 2}),

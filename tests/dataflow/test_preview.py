@@ -47,6 +47,7 @@ def test_a_dataflow_is_shown_without_using_up_a_pass_and_floats_are_stretched():
     first = next(iter(ds))["image"]
     assert picture == show_batch((first[:4] - 120.0) / 64) == show_batch(ds, count=4)
     assert picture == show_batch(DataFromArrays({"image": first}), count=4)
+    assert picture == show_batch([{"image": image} for image in first[:4]])
     assert_identical(np.asarray(picture)[236:460:28, 6:230:28, 0], first[2])
     with Image.open("batch.png") as saved:
         assert_identical(np.asarray(saved), np.asarray(picture))
