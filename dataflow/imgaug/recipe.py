@@ -1,6 +1,6 @@
 """Taking images and their annotations out of datapoints, and putting them back augmented."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,11 @@ from .sample import Array, Ragged, Sample
 Columns = dict[Field, Any]
 """For each field, its value in each example: a stacked array or a list."""
 
+HOW_TO_NAME = {
+    "mask": 'masks=["mask"]',
+    "points": 'points=["points"]',
+    "boxes": 'boxes={"boxes": ["labels"]}',
+}
 _SCALARS = frozenset(np.dtype(code).type for code in "?bhilqBHILQefd")
 
 
@@ -29,7 +34,7 @@ def listed(keys: Field | Sequence[Field]) -> list[Field]:
 class Recipe:
     """A list of augmentors, and the fields that they change. See `AugmentImageComponent`."""
 
-    forgotten_mask: Field | None = None  # a mask of the source's that is not among `masks`
+    annotations: Collection[str] = ()  # keys of `HOW_TO_NAME` that must move with the image
 
     def __init__(
         self,
@@ -64,13 +69,15 @@ class Recipe:
     def fields(self, point: Any) -> list[Field]:
         """Returns the fields of a datapoint that are changed, starting with the image's."""
         named = isinstance(point, Mapping)
-        if self.forgotten_mask and named and self.forgotten_mask in point:
-            raise ValueError(
-                "The source reads masks, which would no longer match the augmented images. "
-                f"Pass masks=[{self.forgotten_mask!r}] to AugmentImageComponent."
-            )
         image = ("image" if named else 0) if self.index is None else self.index
-        return [image, *self.masks, *self.points, *self.of_boxes]
+        fields = [image, *self.masks, *self.points, *self.of_boxes]
+        for key in self.annotations:
+            if named and key in point and key not in fields:
+                raise ValueError(
+                    f"The source gives {key!r}, which would no longer match the augmented image. "
+                    f"Name it to AugmentImageComponent, as in {HOW_TO_NAME[key]}."
+                )
+        return fields
 
     def on_batches(self, chunk: Chunk, keys: Keys) -> Chunk:
         """Augments a chunk whose datapoints are batches. Each example gets its own random key."""

@@ -10,7 +10,7 @@ from ..core.origins import Files
 from ..core.primitives import Transform
 from .base import Augmentor, ImageAugmentor, as_list
 from .boxes import BoxFields
-from .recipe import Recipe
+from .recipe import HOW_TO_NAME, Recipe
 
 
 class AugmentImageComponent(Stage):
@@ -67,8 +67,8 @@ class AugmentImageComponent(Stage):
                 "Boxes must be augmented before batching, since their number changes. Put "
                 "AugmentImageComponent first, and PaddedBatchData after it."
             )
-        if index in (None, "image") and "mask" not in recipe.masks and _reads_masks(node):
-            recipe.forgotten_mask = "mask"
+        if index in (None, "image") and not node.batched:
+            recipe.annotations = _annotations(node)
         apply = recipe.on_batches if node.batched else recipe.on_examples
         stock = not any(isinstance(each, ImageAugmentor) for each in recipe.augmentors)
         super().__init__(Transform(node, apply, random=True, vectorised=stock and not boxes))
@@ -80,9 +80,10 @@ def with_encoded_images(ds: Any) -> Node:
     return ds._encoded or node if isinstance(ds, Stage) and node is ds._node else node
 
 
-def _reads_masks(node: Node) -> bool:
-    """Whether the source reads mask files, and no function of the user's has come in between."""
-    if isinstance(node.origin, Files):
-        return node.origin.masks is not None
+def _annotations(node: Node) -> set[str]:
+    """The fields that an image source ties to its pixels, unless a user's function came since."""
+    if isinstance(origin := node.origin, Files):
+        given = {*(origin.fields or ()), *["mask"] * (origin.masks is not None)}
+        return given & HOW_TO_NAME.keys()
     by_user = isinstance(node, Transform) and node.by_user
-    return not by_user and any(map(_reads_masks, node.parents))
+    return set() if by_user else {key for parent in node.parents for key in _annotations(parent)}

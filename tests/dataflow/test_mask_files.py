@@ -80,13 +80,15 @@ def test_a_mask_lines_up_with_a_turned_photo(orientation):
                 load("mask.png", photo)
 
 
-def test_a_mask_must_be_augmented_with_its_image():
+def test_a_sources_masks_and_boxes_must_be_augmented_with_its_images():
     source = ImageFromFile([save("a.png", IDS)], masks=["a.png"])
     flip = [imgaug.Flip(horiz=True, prob=1)]
     (point,) = AugmentImageComponent(source, flip, masks=["mask"])
     assert_identical(point["mask"], IDS[:, ::-1])
-    with pytest.raises(ValueError, match=r"masks=\['mask'\]"):
+    with pytest.raises(ValueError, match=r'masks=\["mask"\]'):
         list(AugmentImageComponent(source, flip))
+    with pytest.raises(ValueError, match="gives 'boxes'"):
+        list(AugmentImageComponent(ImageFromFile(["a.png"], fields={"boxes": [[]]}), flip))
     (point,) = AugmentImageComponent(SelectComponent(source, "image"), flip)
     assert list(point) == ["image"]
 
