@@ -6,6 +6,7 @@ nav:
   - dataflow.md
   - splits.md
   - images.md
+  - detection.md
   - live-data.md
   - callbacks.md
   - evaluation.md

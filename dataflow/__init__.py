@@ -14,6 +14,9 @@ from .debug import PrintData, TestDataSpeed
 from .images import ImageFolder, ImageFromFile
 from .imgaug.stage import AugmentImageComponent
 from .live import LiveData
+from .mixing import CutMix, Mixup
+from .padding import PaddedBatchData
+from .preview import show_batch
 from .records import DataFromArrayRecord, write_array_record
 from .sources import DataFromArrays, DataFromGenerator, DataFromList, DataFromPasses, FakeData
 from .splits import k_fold, random_split
@@ -33,6 +36,7 @@ __all__ = [
     "BucketByLength",
     "CacheData",
     "ConcatData",
+    "CutMix",
     "DataFlow",
     "DataFromArrayRecord",
     "DataFromArrays",
@@ -49,6 +53,8 @@ __all__ = [
     "LocallyShuffleData",
     "MapData",
     "MapDataComponent",
+    "Mixup",
+    "PaddedBatchData",
     "PrefetchData",
     "PrintData",
     "RandomChooseData",
@@ -60,5 +66,6 @@ __all__ = [
     "imgaug",
     "k_fold",
     "random_split",
+    "show_batch",
     "write_array_record",
 ]

@@ -106,8 +106,8 @@ def _explain_shapes(path: Path, values: Sequence[Any]) -> None:
     if len(shapes) > 1:
         raise ValueError(
             f"Cannot batch {field_name(path)}: it has shape {shapes[0]} in one datapoint and "
-            f"{shapes[1]} in another. Resize or pad it first, use BucketByLength, or give "
-            "BatchData a collate function."
+            f"{shapes[1]} in another. Resize or pad it first, use BucketByLength or "
+            "PaddedBatchData, or give BatchData a collate function."
         ) from None
 
 
