@@ -16,6 +16,7 @@ import numpy as np
 from .core import datapoints
 from .core.chunk import Chunk
 from .core.columns import is_frame, named_columns, table_of
+from .core.foreign import ForeignStream, is_foreign
 from .core.keys import Indices, generator
 from .core.node import Context, Node, Stream, in_chunks
 from .core.origins import Items
@@ -107,11 +108,13 @@ class Stage(DataFlow):
 
 
 def node_of(ds: Any) -> Node:
-    """Returns the node for `ds`, which is a stage, a user's stream or an indexable object."""
+    """Returns the node for `ds`, which is a stage, a stream or an indexable object."""
     if isinstance(ds, DataFlow) and type(ds).__iter__ is not DataFlow.__iter__:
         return UserStream(ds)
     if isinstance(ds, Stage):
         return ds._node
+    if is_foreign(ds) and not (hasattr(ds, "__len__") and hasattr(ds, "__getitem__")):
+        return ForeignStream(lambda seed: ds)
     return indexable(ds)
 
 
@@ -126,9 +129,13 @@ def indexable(items: Any, allow_none: bool = False) -> Table:
             f"A sparse {type(items).__name__} is not a dataflow. To read its rows, name it: "
             'DataFromArrays({"x": matrix}).'
         )
-    if isinstance(items, Mapping | str | bytes | type) or not (
-        hasattr(items, "__len__") and hasattr(items, "__getitem__")
-    ):
+    by_position = hasattr(items, "__len__") and hasattr(items, "__getitem__")
+    if is_foreign(items) and not by_position:
+        raise TypeError(
+            f"A {type(items).__name__} can only be read in order. "
+            "Use DataFromStream(stream, shuffle=...)."
+        )
+    if isinstance(items, Mapping | str | bytes | type) or not by_position:
         raise TypeError(
             f"Expected a DataFlow or an object with __len__ and __getitem__, but got a "
             f"{type(items).__name__}. Use DataFromArrays for a dict of arrays and "

@@ -10,7 +10,9 @@ from flowtrain._util import checks
 
 from .base import Stage, node_of
 from .core.combinators import Concat, Interleave, Repeat, Window, Zip
+from .core.mixture import Mixture
 from .core.node import Node
+from .core.schedule import Schedule, Weight
 
 
 def _nodes(stage: str, flows: Sequence[Any]) -> list[Node]:
@@ -130,8 +132,14 @@ class RandomChooseData(Stage):
     continues where it stopped, as in `FixedSizeData`, so none of its datapoints is repeated until
     all the others have been used.
 
+    To change the mixture during a run, give a function as a weight. It takes the number of
+    datapoints drawn so far, from all inputs and in all passes, and must depend on nothing else. It
+    is read every 64 datapoints, or a thousandth of those drawn if that is more. A switch to or from
+    0 takes effect at its very datapoint.
+
     Args:
-        flows: A list of `(dataflow, weight)` pairs. The weights need not add up to 1.
+        flows: A list of `(dataflow, weight)` pairs. A weight is a number or a function. The weights
+            need not add up to 1.
         size: The number of datapoints in a pass. By default, the sum of the inputs' lengths. It is
             required if an input has no length.
 
@@ -141,22 +149,31 @@ class RandomChooseData(Stage):
         >>> mixed = list(RandomChooseData([(web, 0.8), (books, 0.2)], size=10))
         >>> mixed.count("web"), mixed.count("book")
         (8, 2)
+        >>> phases = [(web, lambda drawn: drawn < 4), (books, lambda drawn: drawn >= 4)]
+        >>> ds = RandomChooseData(phases, size=3)
+        >>> list(ds), list(ds)
+        (['web', 'web', 'web'], ['web', 'book', 'book'])
     """
 
-    def __init__(self, flows: Sequence[tuple[Any, float]], size: int | None = None) -> None:
+    def __init__(self, flows: Sequence[tuple[Any, Weight]], size: int | None = None) -> None:
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in flows):
             raise TypeError("RandomChooseData takes pairs: RandomChooseData([(ds, weight), ...]).")
         nodes = _nodes("RandomChooseData", [flow for flow, _ in flows])
         weights = [weight for _, weight in flows]
-        if not all(math.isfinite(weight) and weight >= 0 for weight in weights) or not any(weights):
+        fixed = [weight for weight in weights if not callable(weight)]
+        schedule = Schedule(weights) if len(fixed) < len(weights) else None
+        if not (schedule or (all(math.isfinite(x) and x >= 0 for x in fixed) and any(fixed))):
             raise ValueError(f"Weights must be finite, at least 0 and not all 0, not {weights}.")
         if size is None:
             if not all(node.finite for node in nodes):
                 raise ValueError("One of the flows has no length, so RandomChooseData needs size=.")
             size = sum(len(Stage(node)) for node in nodes)
-        shares = _shares(weights, checks.whole_number("size", size))
-        parts = [Window(node, share) for node, share in zip(nodes, shares, strict=True) if share]
-        super().__init__(Interleave(parts))
+        size = checks.whole_number("size", size)
+        if schedule:
+            super().__init__(Mixture(nodes, schedule, size))
+        else:
+            shares = zip(nodes, _shares(fixed, size), strict=True)
+            super().__init__(Interleave([Window(node, share) for node, share in shares if share]))
 
 
 def _shares(weights: Sequence[float], size: int) -> list[int]:

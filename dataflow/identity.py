@@ -16,18 +16,18 @@ from .core.warn import logger
 _MOST_DIGESTED = 16  # sources; the others are known by their length
 
 
-def _sources(node: Node) -> Iterator[Node]:
+def sources_of(node: Node) -> Iterator[Node]:
     """Yields the sources of a pipeline in order, with those that a user's stream holds."""
     if not node.parents:
         yield node
     for parent in node.parents:
-        yield from _sources(parent)
+        yield from sources_of(parent)
     if isinstance(node, UserStream):
         for name, value in sorted(vars(node.flow).items()):
             if isinstance(value, Stage):
-                yield from _sources(node_of(value))
+                yield from sources_of(node_of(value))
             elif name == "_node" and isinstance(node.flow, Stage):
-                yield from _sources(value)
+                yield from sources_of(value)
 
 
 def fingerprint(ds: Any, load_items: bool = True) -> dict[str, Any]:
@@ -40,12 +40,12 @@ def fingerprint(ds: Any, load_items: bool = True) -> dict[str, Any]:
         ds: A dataflow.
         load_items: Whether a user's `__getitem__` may be called for a few items.
     """
-    sources = list(_sources(node_of(ds)))
+    sources = list(sources_of(node_of(ds)))
     digested = sample(range(len(sources)), _MOST_DIGESTED)
     return {
         "sources": [
             {
-                "size": int(source.count(Context())) if source.finite else None,
+                "size": _known_size(source),
                 "digests": digests(source.origin, len(digested), load_items)
                 if number in digested
                 else {},
@@ -53,6 +53,10 @@ def fingerprint(ds: Any, load_items: bool = True) -> dict[str, Any]:
             for number, source in enumerate(sources)
         ]
     }
+
+
+def _known_size(source: Node) -> int | None:
+    return int(source.count(Context())) if source.finite and not source.counted else None
 
 
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -108,7 +112,7 @@ def check_same_classes(train_ds: Any, other_ds: Any) -> None:
 
 
 def _folders(ds: Any) -> list[Classes]:
-    origins = [source.origin for source in _sources(node_of(ds))]
+    origins = [source.origin for source in sources_of(node_of(ds))]
     return [origin.classes for origin in origins if isinstance(origin, Files) and origin.classes]
 
 

@@ -46,9 +46,11 @@ class Block(nnx.Module):
         self.mlp = nnx.Dict(c_fc=linear(width, 4 * width), c_proj=linear(4 * width, width))
         self.dropout = nnx.Dropout(config["resid_pdrop"], rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, mask: Any = None) -> jax.Array:
         heads = self.attn.c_attn(self.ln_1(x)).reshape(*x.shape[:2], 3 * self.heads, -1)
-        mixed = jax.nn.dot_product_attention(*jnp.split(heads, 3, axis=2), is_causal=True)
+        mixed = jax.nn.dot_product_attention(
+            *jnp.split(heads, 3, axis=2), mask=mask, is_causal=True
+        )
         x += self.dropout(self.attn.c_proj(mixed.reshape(x.shape)))
         return x + self.dropout(self.mlp.c_proj(nnx.gelu(self.mlp.c_fc(self.ln_2(x)))))
 
@@ -60,10 +62,10 @@ class GPT2(nnx.Module):
         self.h = nnx.List([Block(config, rngs) for _ in range(config["n_layer"])])
         self.ln_f = nnx.LayerNorm(config["n_embd"], epsilon=config["layer_norm_epsilon"], rngs=rngs)
 
-    def features(self, ids: jax.Array) -> jax.Array:
-        x = self.wte(ids) + self.wpe(jnp.arange(ids.shape[1]))
+    def features(self, ids: jax.Array, positions: Any = None, mask: Any = None) -> jax.Array:
+        x = self.wte(ids) + self.wpe(jnp.arange(ids.shape[1]) if positions is None else positions)
         for block in self.h:
-            x = block(x)
+            x = block(x, mask)
         return self.ln_f(x)
 
 

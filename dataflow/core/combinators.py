@@ -13,6 +13,9 @@ import numpy as np
 from .chunk import START, Chunk, Cursor
 from .keys import Indices, fold, spread
 from .node import Context, Node, Stream, in_chunks
+from .places import placed_rows
+
+BLOCK = 1024  # positions of a mixture that are planned together
 
 
 class Combined(Stream):
@@ -114,7 +117,9 @@ class Repeat(Combined):
         return self.parents[0], ctx._replace(pass_num=ctx.pass_num * (self.times or 1) + number)
 
     def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
-        return np.divmod(positions, self.parents[0].count(ctx))
+        if not (length := self.parents[0].count(ctx)):
+            raise nothing_to_draw()
+        return np.divmod(positions, length)
 
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
         return self._in_turn(ctx, lambda first: range(first, self.times or 1 << 62), state, width)
@@ -140,31 +145,65 @@ class Window(Combined):
 
     def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
         if not (length := self.parents[0].count(ctx)):
-            raise _nothing_to_draw()
+            raise nothing_to_draw()
         return np.divmod(positions + ctx.pass_num * self.size, length)
 
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
-        return in_chunks(itertools.islice(self._endless(ctx), self.size), width)
+        """The saved state is how many datapoints were given, and the place in the input."""
+        given, *place = state or (0,)
+        placed = itertools.islice(self._endless(ctx, place), self.size - given)
+        while group := list(itertools.islice(placed, width)):
+            given += len(group)
+            _, number, cursor = group[-1]
+            rows = [row for row, _, _ in group]
+            yield Chunk(np.arange(len(rows)), rows), (given, number, tuple(cursor))
 
-    def _endless(self, ctx: Context) -> Iterator[Any]:
-        """Yields the input's datapoints for ever, from where this pass begins."""
-        parent, first, skip = self.parents[0], ctx.pass_num * self.size, 0
-        if parent.finite:
+    def _endless(self, ctx: Context, place: list[Any]) -> Iterator[tuple[Any, int, Cursor]]:
+        """Yields the input's datapoints for ever, each with its pass and the cursor after it."""
+        parent, first, skip, cursor = self.parents[0], ctx.pass_num * self.size, 0, START
+        if place:
+            first, cursor = place[0], Cursor(*place[1])
+        elif parent.finite and first:
             first, skip = (int(x[0]) for x in self.locate(ctx, np.zeros(1, np.int64)))
+            if parent.dense:
+                skip, cursor = 0, Cursor(skip)
         for number in itertools.count(first):
-            seek = skip if parent.dense else 0
-            rows = parent.rows(self.segment(ctx, number)[1], Cursor(seek))
-            empty = not skip
-            for row in itertools.islice(rows, skip - seek, None):
+            placed = placed_rows(parent, self.segment(ctx, number)[1], cursor)
+            empty = not (skip or cursor.position)
+            for row, after in itertools.islice(placed, skip, None):
                 empty = False
-                yield row
+                yield row, number, after
             if empty:
-                raise _nothing_to_draw()
-            skip = 0
+                raise nothing_to_draw()
+            skip, cursor = 0, START
 
 
-def _nothing_to_draw() -> ValueError:
+def nothing_to_draw() -> ValueError:
     return ValueError("Cannot draw a fixed number of datapoints from an empty dataflow.")
+
+
+def interleaved(sizes: Sequence[int], start: int, key: int) -> tuple[Indices, Indices]:
+    """Plans the block from `start` on of a random merge of inputs that have the given sizes.
+
+    Returns, for each position of the block, its input and its position in that input.
+    """
+    end = min(start + BLOCK, sum(sizes))
+    before, after = _taken(sizes, start), _taken(sizes, end)
+    order = np.argsort(spread(key, np.arange(end - start)))
+    segments = np.repeat(np.arange(len(sizes)), after - before)[order]
+    places = np.empty_like(segments)
+    for number in range(len(sizes)):
+        places[segments == number] = np.arange(before[number], after[number])
+    return segments, places
+
+
+def _taken(sizes: Sequence[int], position: int) -> Indices:
+    """How many datapoints each input has given by `position`, the start of a block."""
+    taken = []
+    for number, size in enumerate(sizes):
+        taken.append(size and position * size // sum(sizes[number:]))
+        position -= taken[-1]
+    return np.array(taken)
 
 
 class Interleave(Combined):
@@ -173,8 +212,6 @@ class Interleave(Combined):
     The output is planned in blocks of `BLOCK` positions, and each input gets its proportional share
     of each block. Finding a position therefore takes the plan of one block, not of the whole pass.
     """
-
-    BLOCK = 1024
 
     def __init__(self, windows: Sequence[Window]) -> None:
         super().__init__(*windows)
@@ -187,27 +224,11 @@ class Interleave(Combined):
     def segment(self, ctx: Context, number: int) -> tuple[Node, Context]:
         return self.parents[number], ctx.branch(number)
 
-    def _taken(self, position: int) -> Indices:
-        """How many datapoints each input has given by `position`, the start of a block."""
-        taken = []
-        for number, size in enumerate(self.sizes):
-            taken.append(position * size // sum(self.sizes[number:]))
-            position -= taken[-1]
-        return np.array(taken)
-
     def _block(self, ctx: Context, block: int) -> tuple[Indices, Indices]:
-        """Returns, for each position of a block, its input and its position in that input."""
-        start, end = block * self.BLOCK, min((block + 1) * self.BLOCK, self.count(ctx))
-        before, after = self._taken(start), self._taken(end)
-        order = np.argsort(spread(fold(ctx.key(self.salt), block), np.arange(end - start)))
-        segments = np.repeat(np.arange(len(self.sizes)), after - before)[order]
-        places = np.empty_like(segments)
-        for number in range(len(self.sizes)):
-            places[segments == number] = np.arange(before[number], after[number])
-        return segments, places
+        return interleaved(self.sizes, block * BLOCK, fold(ctx.key(self.salt), block))
 
     def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
-        blocks, offsets = np.divmod(positions, self.BLOCK)
+        blocks, offsets = np.divmod(positions, BLOCK)
         found = np.empty((2, len(positions)), np.int64)
         for block in np.unique(blocks).tolist():
             inside = blocks == block
@@ -215,10 +236,20 @@ class Interleave(Combined):
         return found[0], found[1]
 
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
-        inputs = [parent.rows(ctx.branch(i)) for i, parent in enumerate(self.parents)]
-        blocks = range(-(-self.count(ctx) // self.BLOCK))
-        rows = (next(inputs[i]) for block in blocks for i in self._block(ctx, block)[0])
-        return in_chunks(rows, width)
+        """The saved state is the position, and a cursor into each input."""
+        position, saved = state or (0, [START] * len(self.parents))
+        cursors = [Cursor(*cursor) for cursor in saved]
+        inputs = [placed_rows(*self.segment(ctx, i), cursor) for i, cursor in enumerate(cursors)]
+        blocks = range(position // BLOCK, -(-self.count(ctx) // BLOCK))
+        plan = (number for block in blocks for number in self._block(ctx, block)[0].tolist())
+        numbers = itertools.islice(plan, position % BLOCK, None)
+        while group := list(itertools.islice(numbers, width)):
+            rows = []
+            for number in group:
+                row, cursors[number] = next(inputs[number])
+                rows.append(row)
+            position += len(rows)
+            yield Chunk(np.arange(len(rows)), rows), (position, [*map(tuple, cursors)])
 
 
 class Zip(Stream):

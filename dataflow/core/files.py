@@ -1,0 +1,102 @@
+"""Listing a corpus's files, and the node that reads them one after another."""
+
+import itertools
+import os
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flowtrain._util.text import some
+
+from .chunk import Chunk
+from .keys import permute
+from .node import Context, Stream
+from .origins import Files
+from .warn import warn_once
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+ReadFile = Callable[[str, int], Iterator[tuple[Any, int]]]
+"""`read(path, skip)` skips lines or rows, then yields each datapoint with the next `skip`."""
+
+_HIDDEN = (".", "__MACOSX", "@eaDir")
+
+
+def list_files(paths: Paths, suffixes: tuple[str, ...]) -> list[str]:
+    """The given files, and those with one of `suffixes` in the given folders, sorted by path."""
+    found: list[str] = []
+    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        path = os.path.abspath(os.path.expanduser(given))
+        if not os.path.exists(path):
+            hint = " For a pattern, pass glob.glob(pattern)." if set(path) & set("*?") else ""
+            raise FileNotFoundError(f"There is no file or folder {path}.{hint}")
+        found += _in_folder(path, suffixes) if os.path.isdir(path) else [path]
+    if not found:
+        raise ValueError("The list of files is empty. Check the pattern that made it.")
+    # Some file systems store an accented letter as two characters.
+    return sorted(found, key=lambda path: unicodedata.normalize("NFC", path).split(os.sep))
+
+
+def _in_folder(folder: str, suffixes: tuple[str, ...]) -> list[str]:
+    wanted: list[str] = []
+    others: list[str] = []
+    for path in _walk(folder):
+        name = os.path.basename(path).lower()
+        if name.endswith(suffixes):
+            wanted.append(path)
+        elif not name.startswith("_"):  # such as Spark's _SUCCESS
+            others.append(os.path.relpath(path, folder))
+    names, endings = some(sorted(others)), ", ".join(x for x in suffixes if x.count(".") == 1)
+    fix = f"To read other files, list them, as in Path({folder!r}).rglob('*.md')."
+    if not wanted:
+        instead = f" It has {names}. {fix}" if others else ""
+        raise FileNotFoundError(f"{folder} has no file that ends in {endings}.{instead}")
+    if others:
+        warn_once(f"Only the {endings} files of {folder} are read, and not {names}. {fix}")
+    return wanted
+
+
+def _walk(folder: str) -> Iterator[str]:
+    for path in Path(folder).iterdir():
+        if not path.name.startswith(_HIDDEN):
+            yield from _walk(str(path)) if path.is_dir() else [str(path)]
+
+
+class FileStream(Stream):
+    """Reads files one after another. A resume opens only the file that it stopped in.
+
+    Attributes:
+        settings: The arguments that decide what `read` makes of a file.
+        size: The number of datapoints, if it is known without reading them.
+    """
+
+    def __init__(
+        self,
+        paths: list[str],
+        read: ReadFile,
+        shuffle: bool,
+        settings: Any,
+        size: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.paths, self.read_file, self.shuffle, self.size = paths, read, shuffle, size
+        self.origin, self.settings = Files(paths, None, None), (settings, shuffle)
+        self.counted, self.salt = size is None, 1
+
+    def count(self, ctx: Context) -> int:
+        return super().count(ctx) if self.size is None else self.size
+
+    def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
+        placed = self._placed(ctx, *(state or (0, 0)))
+        while group := list(itertools.islice(placed, width)):
+            yield Chunk(np.arange(len(group)), [point for point, _ in group]), group[-1][1]
+
+    def _placed(self, ctx: Context, first: int, skip: int) -> Iterator[tuple[Any, tuple[int, int]]]:
+        order = np.arange(first, len(self.paths))
+        if self.shuffle:
+            order = permute(order, len(self.paths), ctx.key(self.salt))
+        for number, index in enumerate(order, first):
+            for point, after in self.read_file(self.paths[index], skip if number == first else 0):
+                yield point, (number, after)

@@ -1,0 +1,236 @@
+"""Packing documents of any length into rows of one length."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from flowtrain._util import checks
+
+from .base import Stage, node_of
+from .core import datapoints, rows
+from .core.chunk import START, Chunk, Cursor
+from .core.keys import Indices
+from .core.node import Context, Node, Stream
+from .core.warn import warn_once
+
+# Checkpoints rely on it: another number would pack a resumed run's documents differently.
+_GROUP_ROWS = 128
+_READ_WIDTH = 256
+_ADDED = ("segment_ids", "positions")
+
+Columns = dict[str, list[Any]]
+
+
+class _Pack(Stream):
+    """Takes about `_GROUP_ROWS` rows' worth of tokens at a time, and packs each group by itself.
+
+    Nothing is carried between groups, so the state is only where the next begins: a cursor into the
+    input, and how many tokens of the document there were already taken.
+    """
+
+    def __init__(self, parent: Node, length: int, key: str, fill: bool, pad: Mapping[str, Any]):
+        super().__init__(parent)
+        self.parent, self.length, self.key, self.fill, self.pad = parent, length, key, fill, pad
+        self.settings = length, key, fill, pad
+        self.counted, self.vectorised = True, False
+
+    def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
+        cursor, used = (Cursor(*state[0]), state[1]) if state else (START, 0)
+        for columns, lengths, after in self._groups(ctx.of_examples(), cursor, used):
+            packed = self._packed(columns, lengths)
+            count = len(packed[self.key])
+            if after and lengths.sum() < 0.8 * count * self.length:
+                warn_once(
+                    f"Over a fifth of PackSequences' rows is padding, as the documents fit badly "
+                    f"in {self.length} tokens. Choose another length, or pass fill=True."
+                )
+            for start in range(0, count, width):
+                end = min(start + width, count)
+                data = {name: array[start:end] for name, array in packed.items()}
+                yield Chunk(np.arange(end - start), data, True), after if end == count else None
+
+    def _groups(
+        self, ctx: Context, cursor: Cursor, used: int
+    ) -> Iterator[tuple[Columns, Indices, Any]]:
+        """Yields each group's documents by field, their lengths, and the state after it."""
+        room = whole = _GROUP_ROWS * self.length
+        held: Columns = {}
+        for chunk in self.parent.read(ctx, cursor, _READ_WIDTH):
+            if len(chunk):
+                columns, lengths = self._columns(chunk.rows(), held)
+                held = held or {name: [] for name in columns}
+                ends = np.cumsum(lengths)
+                first, used = 0, min(used, int(lengths[0]))
+                while True:
+                    taken = int(ends[first] - lengths[first]) + used
+                    last = min(int(np.searchsorted(ends, taken + room)), len(chunk) - 1)
+                    spare = int(ends[last]) - taken - room
+                    cut = int(lengths[last]) - max(spare, 0)
+                    if not self.fill:  # finish the piece, since only long documents may be cut
+                        cut = min(cut + -cut % self.length, int(lengths[last]))
+                    for name, column in columns.items():
+                        held[name].append(column[first][used : cut if first == last else None])
+                        if first < last:
+                            held[name] += [*column[first + 1 : last], column[last][:cut]]
+                    if spare < 0:
+                        room, used = -spare, 0
+                        break
+                    place = int(chunk.positions[last]), cursor.anchor
+                    yield *_without_empty(held, self.key), (place, cut)
+                    held, room, first, used = {name: [] for name in held}, whole, last, cut
+            cursor = cursor.after(chunk)
+        if room < whole:
+            yield *_without_empty(held, self.key), None
+
+    def _columns(self, points: list[Any], like: Columns) -> tuple[Columns, Indices]:
+        """Returns the documents by field, and their lengths, if every field is per token."""
+        names = list(like) or self._names(points[0])
+        try:
+            columns = {name: [point[name] for point in points] for name in names}
+            lengths = [list(map(len, column)) for column in columns.values()]
+            aligned = all(x == lengths[0] for x in lengths) and {*map(len, points)} == {len(names)}
+        except (LookupError, TypeError):
+            aligned = False
+        if not aligned:
+            for point in points:
+                if set(own := self._names(point)) != set(names):
+                    raise ValueError(
+                        f"Cannot pack documents with the fields {names} together with one that has "
+                        f"{own}. Give all the same fields."
+                    )
+        return columns, np.array(lengths[0])
+
+    def _names(self, point: Any) -> list[str]:
+        """Checks one document, and returns the names of its fields."""
+        if not isinstance(point, Mapping):
+            raise TypeError(
+                f"PackSequences takes dicts, but got a {type(point).__name__}. Name the tokens: "
+                f"MapData(ds, lambda ids: {{{self.key!r}: ids}}, drops=False)."
+            )
+        size = _tokens_in(datapoints.get_field(point, self.key))
+        if size is None:
+            raise TypeError(_not_ids(self.key, f"a {type(point[self.key]).__name__}"))
+        for name, value in point.items():
+            if name in _ADDED:
+                raise ValueError(f"PackSequences adds the field {name!r}, but it is there already.")
+            if (own := _tokens_in(value)) != size:
+                what = f"is a {type(value).__name__}" if own is None else f"has {own} entries"
+                raise ValueError(
+                    f"Cannot pack field {name!r}: it {what}, in a document of {size} tokens. Give "
+                    "it one entry for each token, or leave it out with SelectComponent."
+                )
+        for name in self.pad.keys() - point.keys():
+            raise ValueError(f"There is no field {name!r} to pad. {checks.choices(name, point)}")
+        return list(point)
+
+    def _packed(self, columns: Columns, lengths: Indices) -> dict[str, Any]:
+        layout = (rows.end_to_end if self.fill else rows.best_fit)(lengths, self.length)
+        starts, segments = rows.places(layout, self.length)
+        sizes, count = layout.sizes, int(layout.rows.max()) + 1
+        positions = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        targets = np.repeat(starts, sizes) + positions
+        fields = {name: self._joined(name, column) for name, column in columns.items()}
+        fields["segment_ids"] = np.repeat(segments.astype(np.int32), sizes)
+        fields["positions"] = positions.astype(np.int32)
+        packed = {}
+        for name, values in fields.items():
+            each = values.shape[1:]
+            array = np.full((count * self.length, *each), self._padding(name, values.dtype))
+            array[targets] = values
+            packed[name] = array.reshape(count, self.length, *each)
+        return packed
+
+    def _joined(self, name: str, column: list[Any]) -> Any:
+        try:
+            values = np.concatenate(column)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"Cannot pack field {name!r}: {error}.") from None
+        if name != self.key:
+            if values.dtype.kind in "OSUT":
+                raise TypeError(
+                    f"Cannot pack field {name!r}: it holds text or objects. Make it numbers, or "
+                    "leave it out with SelectComponent."
+                )
+            return values
+        if values.dtype.kind not in "iu" or values.ndim != 1:
+            raise TypeError(_not_ids(name, f"a {values.ndim}-dimensional array of {values.dtype}"))
+        ids = values.astype(np.int32, copy=False)
+        if ids is not values and not np.array_equal(ids, values):
+            raise ValueError(f"Field {name!r} has token ids that do not fit in int32.")
+        return ids
+
+    def _padding(self, name: str, dtype: Any) -> Any:
+        wanted = self.pad.get(name, 0)
+        padding = np.asarray(wanted).astype(dtype)
+        if dtype.kind in "biu" and padding.tolist() != wanted:
+            raise ValueError(
+                f"Field {name!r} is {dtype}, which cannot hold the padding {wanted!r}. Choose "
+                "another value, or convert the field with MapData."
+            )
+        return padding
+
+
+def _tokens_in(value: Any) -> int | None:
+    is_sequence = isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+    return len(value) if is_sequence else None
+
+
+def _not_ids(key: str, what: str) -> str:
+    return (
+        f"Field {key!r} must be the token ids of one document, but it is {what}. Put PackSequences "
+        "after TokenizeData and before BatchData."
+    )
+
+
+def _without_empty(columns: Columns, key: str) -> tuple[Columns, Indices]:
+    """NumPy takes an empty list for floats, which would change the type of its neighbours."""
+    lengths = np.array(list(map(len, columns[key])))
+    if not lengths.all():
+        columns = {name: list(filter(len, column)) for name, column in columns.items()}
+    return columns, lengths[lengths > 0]
+
+
+class PackSequences(Stage):
+    """Packs several documents into each row of `length` tokens, so that little is padding.
+
+    A document that fits in a row stays whole, and a longer one is split. No token is lost. Each row
+    has the int32 fields `ids`, `segment_ids` and `positions`. The segments of a row are numbered
+    from 1, and its padding is 0. Positions count from 0 in each segment.
+
+    Any other field must have one entry for each token, as a loss mask does, and is packed alike.
+    Documents move only among neighbours, within about 128 rows, so shuffle them first.
+
+    Args:
+        ds: The input dataflow, of dicts with one document each.
+        length: The number of tokens in a row.
+        key: The field with the token ids. It keeps its name.
+        fill: Whether to lay the documents end to end, and cut any of them where a row ends. Only
+            the last row of a pass then has padding.
+        pad: The padding of the fields for which it is not 0, such as `{"labels": -100}`.
+
+    Examples:
+        >>> from flowtrain.dataflow import PackSequences
+        >>> documents = [{"ids": [1, 2, 3, 4, 5, 6]}, {"ids": [7, 8, 9]}, {"ids": [10, 11]}]
+        >>> for row in PackSequences(documents, 4):
+        ...     print(*(row[name].tolist() for name in ("ids", "segment_ids", "positions")))
+        [1, 2, 3, 4] [1, 1, 1, 1] [0, 1, 2, 3]
+        [5, 6, 10, 11] [1, 1, 2, 2] [0, 1, 0, 1]
+        [7, 8, 9, 0] [1, 1, 1, 0] [0, 1, 2, 0]
+    """
+
+    def __init__(
+        self,
+        ds: Any,
+        length: int,
+        key: str = "ids",
+        *,
+        fill: bool = False,
+        pad: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(pad, Mapping | None):
+            raise TypeError(f"pad names each field and its padding: pad={{{key!r}: {pad!r}}}.")
+        node, length = node_of(ds), checks.whole_number("length", length)
+        if node.batched:
+            raise ValueError("PackSequences takes single documents. Put BatchData after it.")
+        super().__init__(_Pack(node, length, key, fill, dict(pad or {})))
