@@ -40,7 +40,10 @@ def _opened(stream: Any, epoch: int, state: Any) -> Iterator[tuple[Any, Callable
                 iterator.set_state(copy.deepcopy(state))
             yield iterator, iterator.get_state
     elif _is_a(stream, "datasets", "IterableDataset"):
-        own = copy.deepcopy(stream)  # the state lies in the dataset, and a shallow copy shares it
+        # The state lies in the dataset's parts, so each reader needs its own. Its dicts may be
+        # shared, and one of them is a global cache that changes when it is copied.
+        shared = {id(value): value for value in vars(stream).values() if isinstance(value, dict)}
+        own = copy.deepcopy(stream, shared)
         own.set_epoch(epoch)
         own.load_state_dict(copy.deepcopy(state))
         with contextlib.closing(iter(own)) as iterator:

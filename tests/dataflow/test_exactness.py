@@ -3,7 +3,9 @@
 import collections
 import contextlib
 import itertools
+import json
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,23 +18,27 @@ from flowtrain.dataflow import (
     DataFlow,
     DataFromArrays,
     DataFromGenerator,
+    DataFromJsonLines,
     DataFromList,
     DataFromPasses,
+    DataFromStream,
     FixedSizeData,
     JoinData,
     LocallyShuffleData,
     MapData,
     MapDataComponent,
+    PackSequences,
     PrefetchData,
     RandomChooseData,
     RandomMapData,
     RepeatedData,
     SelectComponent,
+    TokenizeData,
     imgaug,
+    packing,
 )
 from flowtrain.dataflow.core.datapoints import Share
 from flowtrain.dataflow.reader import BEGINNING, Reader
-from tests.helpers import assert_identical
 
 
 def numbers(size, shuffle=True):
@@ -141,6 +147,40 @@ class Wrapping(DataFlow):
             yield draw(point, self.rng)
 
 
+def in_files(points):
+    folder = Path(f"{len(points)}-points")
+    folder.mkdir(exist_ok=True)
+    for part in range(3):
+        lines = [json.dumps(point) + "\n" for point in points[part::3]]
+        (folder / f"{part}.jsonl").write_text("".join(lines))
+    return DataFromJsonLines(folder, shuffle_files=True)
+
+
+def from_grain(points, shuffle):
+    import grain  # late, since worker processes import this module
+
+    def build(seed):
+        serial = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
+        return grain.MapDataset.source(points).shuffle(seed).to_iter_dataset(serial)
+
+    return DataFromStream(build, shuffle, buffer_size=5)
+
+
+def as_document(point):
+    count = 3 + point["id"] % 7
+    return {"ids": point["id"] + np.arange(count), "draws": np.full(count, point["draw"])}
+
+
+def as_point(document):
+    weights = 1 + np.arange(len(document["ids"]))
+    return {"id": int(document["ids"] @ weights), "draw": float(document["draws"] @ weights)}
+
+
+def packed(ds, fill=False):
+    rows = PackSequences(MapData(ds, as_document, drops=False), 3, fill=fill)
+    return MapData(rows, as_point, drops=False)
+
+
 def random_pipeline(rng, prefetch, depth):
     """`prefetch` is offered every stage, and draws nothing from `rng`."""
     size = rng.randint(8, 40)
@@ -156,6 +196,8 @@ def random_pipeline(rng, prefetch, depth):
         lambda: DataFromGenerator(lambda own: (draw(point, own) for point in points), size),
         lambda: Counting(size),
         lambda: DataFromPasses(lambda number: numbers(size + number % 3)),
+        lambda: in_files(points),
+        lambda: from_grain(points, shuffle=bool(size % 2)),
     ]
     stages = [
         lambda: RandomMapData(below(), draw, drops=False),
@@ -173,13 +215,18 @@ def random_pipeline(rng, prefetch, depth):
         lambda: RandomChooseData([(below(), 1), (below(), 2)], size),
         lambda: LocallyShuffleData(below(), 5),
         lambda: CacheData(below(), shuffle=True),
-        lambda: Wrapping(below()),
+        lambda: Wrapping(SelectComponent(below(), ["id", "draw"])),
+        lambda: RandomChooseData([(below(), lambda n: n % 50 > 20), (below(), 0.5)], size),
+        lambda: packed(below(), fill=bool(size % 2)),
+        lambda: MapData(TokenizeData(below(), as_document, None, shuffle=True), as_point),
     ]
     return prefetch(rng.choice(stages if depth else sources)())
 
 
 @pytest.mark.parametrize("seed", range(120))
-def test_random_pipelines_ignore_workers_and_seek_exactly(seed):
+def test_random_pipelines_ignore_workers_and_seek_exactly(seed, monkeypatch):
+    monkeypatch.setattr(packing, "_GROUP_ROWS", 5)  # so that these short passes have several
+
     def build(prefetch):
         rng = random.Random(seed)
         ds = prefetch(
@@ -203,6 +250,23 @@ def test_random_pipelines_ignore_workers_and_seek_exactly(seed):
     for cut in other.sample(range(39), 2):
         resumed = read(parallel, 39 - cut, seed, expected[cut][1])
         assert [batch for batch, _ in resumed] == [batch for batch, _ in expected[cut + 1 :]]
+
+
+TEXT_STAGES = {
+    "files": lambda: RandomMapData(in_files([{"id": i, "draw": 0.0} for i in range(90)]), draw),
+    "stream": lambda: RandomMapData(from_grain([{"id": 1, "draw": 0.0}] * 90, True), draw),
+    "cache": lambda: MapData(TokenizeData(numbers(90), as_document, None, shuffle=True), as_point),
+    "packing": lambda: packed(RandomMapData(numbers(90), draw)),
+    "mixture": lambda: RandomChooseData([(numbers(30), lambda n: n), (numbers(70), 50)]),
+}
+
+
+@pytest.mark.parametrize("name", TEXT_STAGES)
+def test_the_stages_for_text_ignore_worker_processes(name):
+    expected = read(BatchData(TEXT_STAGES[name](), 4), 90)
+    parallel = PrefetchData(BatchData(TEXT_STAGES[name](), 4), 1, processes=True)
+    resumed = read(parallel, 79, start=expected[10][1])
+    assert [batch for batch, _ in resumed] == [batch for batch, _ in expected[11:]]
 
 
 @pytest.mark.parametrize("size", [3, 50, 64])
@@ -239,6 +303,7 @@ SEEKABLE = [
     lambda ds: RepeatedData(BatchData(MapData(ds, dict), 4), -1),
     lambda ds: BatchData(FixedSizeData(ConcatData([ds, ds]), 700), 4),
     lambda ds: BatchData(RandomChooseData([(ds, 1), (ds, 3)]), 4),
+    lambda ds: BatchData(RandomChooseData([(ds, 1), (ds, lambda drawn: drawn / 500)], 700), 4),
 ]
 
 
@@ -279,6 +344,8 @@ def test_a_state_dict_that_cannot_resume_is_reported_at_once():
 
 
 def test_each_host_reads_only_its_share():
+    from tests.helpers import assert_identical  # it imports JAX, which worker processes need not
+
     def pipeline(spy):
         points = RandomMapData(DataFromList(spy, shuffle=True), draw, drops=False)
         return PrefetchData(BatchData(points, 12), 1)
