@@ -9,10 +9,11 @@ import numpy as np
 from flowtrain._util import checks
 
 from .base import Stage, node_of
+from .core.anchors import has_long_stream
 from .core.combinators import Concat, Interleave, Repeat, Window, Zip
 from .core.mixture import Mixture
 from .core.node import Node
-from .core.schedule import Schedule, Weight
+from .core.schedule import FixedShares, Schedule, Weight
 
 
 def _nodes(stage: str, flows: Sequence[Any]) -> list[Node]:
@@ -48,8 +49,8 @@ class FixedSizeData(Stage):
     """Makes each pass exactly `size` datapoints long.
 
     Each pass continues where the previous one stopped, and starts the input again when it runs out,
-    so all of the input is used in turn. The exception is a stream of unknown length, which starts
-    from its beginning for each pass.
+    so all of the input is used in turn. The exception is a generator or your own stream of unknown
+    length, which starts from its beginning for each pass.
 
     Args:
         ds: The input dataflow.
@@ -65,7 +66,11 @@ class FixedSizeData(Stage):
     """
 
     def __init__(self, ds: Any, size: int) -> None:
-        super().__init__(Window(node_of(ds), checks.whole_number("size", size)))
+        node, size = node_of(ds), checks.whole_number("size", size)
+        is_long = has_long_stream(node)
+        super().__init__(
+            Mixture([node], FixedShares([size]), size) if is_long else Window(node, size)
+        )
 
 
 class ConcatData(Stage):
@@ -128,7 +133,7 @@ def _merged(points: Sequence[Any]) -> Any:
 class RandomChooseData(Stage):
     """Mixes several dataflows in a random order, in proportion to their weights.
 
-    The proportions are exact in each pass, up to rounding, and not only on average. Each input
+    Fixed proportions are exact in each pass, up to rounding, and not only on average. Each input
     continues where it stopped, as in `FixedSizeData`, so none of its datapoints is repeated until
     all the others have been used.
 
@@ -171,6 +176,8 @@ class RandomChooseData(Stage):
         size = checks.whole_number("size", size)
         if schedule:
             super().__init__(Mixture(nodes, schedule, size))
+        elif any(map(has_long_stream, nodes)):
+            super().__init__(Mixture(nodes, FixedShares(_shares(fixed, size)), size))
         else:
             shares = zip(nodes, _shares(fixed, size), strict=True)
             super().__init__(Interleave([Window(node, share) for node, share in shares if share]))

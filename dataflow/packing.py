@@ -9,9 +9,10 @@ from flowtrain._util import checks
 
 from .base import Stage, node_of
 from .core import datapoints, rows
+from .core.anchors import LongStream
 from .core.chunk import START, Chunk, Cursor
 from .core.keys import Indices
-from .core.node import Context, Node, Stream
+from .core.node import Context, Node
 from .core.warn import warn_once
 
 # Checkpoints rely on it: another number would pack a resumed run's documents differently.
@@ -22,7 +23,7 @@ _ADDED = ("segment_ids", "positions")
 Columns = dict[str, list[Any]]
 
 
-class _Pack(Stream):
+class _Pack(LongStream):
     """Takes about `_GROUP_ROWS` rows' worth of tokens at a time, and packs each group by itself.
 
     Nothing is carried between groups, so the state is only where the next begins: a cursor into the
@@ -33,6 +34,7 @@ class _Pack(Stream):
         super().__init__(parent)
         self.parent, self.length, self.key, self.fill, self.pad = parent, length, key, fill, pad
         self.settings = length, key, fill, pad
+        self.tag = "packing"
         self.counted, self.vectorised = True, False
 
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:

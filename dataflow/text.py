@@ -14,9 +14,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from flowtrain._util import checks
+from flowtrain._util.text import some
 
 from .base import Stage
 from .core.files import FileStream, Paths, list_files
+from .core.warn import warn_once
 
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _PARQUET_ROWS = 256  # decoded at a time
@@ -24,8 +26,11 @@ _PARQUET_ROWS = 256  # decoded at a time
 Points = Iterator[tuple[Any, int]]
 
 
-def _maybe_compressed(*suffixes: str) -> tuple[str, ...]:
-    return tuple(suffix + packed for suffix in suffixes for packed in ("", *_OPENERS))
+def _text_files(paths: Paths, *suffixes: str) -> list[str]:
+    files = list_files(paths, tuple(x + packed for x in suffixes for packed in ("", *_OPENERS)))
+    if empty := [path for path in files if not os.path.getsize(path)]:
+        warn_once(f"These files are empty, as after a failed export: {some(empty, most=3)}.")
+    return files
 
 
 def _codec(encoding: str) -> str:
@@ -119,7 +124,7 @@ class DataFromText(Stage):
             raise ValueError(
                 f"DataFromText cannot split by {by!r}. {checks.choices(by, _DOCUMENTS)}"
             )
-        files, codec = list_files(paths, _maybe_compressed(".txt")), _codec(encoding)
+        files, codec = _text_files(paths, ".txt"), _codec(encoding)
         read = functools.partial(_DOCUMENTS[by], encoding=codec)
         super().__init__(FileStream(files, read, shuffle_files, (by, codec)))
 
@@ -167,7 +172,7 @@ class DataFromJsonLines(Stage):
     def __init__(
         self, paths: Paths, *, shuffle_files: bool = False, encoding: str = "utf-8"
     ) -> None:
-        files = list_files(paths, _maybe_compressed(".jsonl", ".ndjson", ".json"))
+        files = _text_files(paths, ".jsonl", ".ndjson", ".json")
         read = functools.partial(_json_objects, encoding=_codec(encoding))
         super().__init__(FileStream(files, read, shuffle_files, ("json", _codec(encoding))))
 

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from .anchors import Anchored, placed_rows
 from .chunk import START, Chunk, Cursor
 from .keys import Indices, fold, spread
 from .node import Context, Node, Stream, in_chunks
-from .places import placed_rows
 
 BLOCK = 1024  # positions of a mixture that are planned together
 
 
-class Combined(Stream):
+class Combined(Anchored):
     """The base of nodes that take each datapoint, unchanged, from one of several segments.
 
     A segment is one pass of one input. For example, `Concat` has a segment for each input, and
@@ -136,6 +136,7 @@ class Window(Combined):
         super().__init__(parent)
         self.size, self.shareable = size, parent.shareable
         self.finite, self.counted, self.endless = True, False, False
+        self.tag = f"window of {size}"
 
     def count(self, ctx: Context) -> int:
         return self.size
@@ -216,6 +217,7 @@ class Interleave(Combined):
     def __init__(self, windows: Sequence[Window]) -> None:
         super().__init__(*windows)
         self.sizes = [window.size for window in windows]
+        self.tag = f"interleave of {self.sizes}"
         self.salt += 1
 
     def count(self, ctx: Context) -> int:

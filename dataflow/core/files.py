@@ -11,9 +11,10 @@ import numpy as np
 
 from flowtrain._util.text import some
 
+from .anchors import LongStream
 from .chunk import Chunk
 from .keys import permute
-from .node import Context, Stream
+from .node import Context
 from .origins import Files
 from .warn import warn_once
 
@@ -64,7 +65,7 @@ def _walk(folder: str) -> Iterator[str]:
             yield from _walk(str(path)) if path.is_dir() else [str(path)]
 
 
-class FileStream(Stream):
+class FileStream(LongStream):
     """Reads files one after another. A resume opens only the file that it stopped in.
 
     Attributes:
@@ -84,6 +85,7 @@ class FileStream(Stream):
         self.paths, self.read_file, self.shuffle, self.size = paths, read, shuffle, size
         self.origin, self.settings = Files(paths, None, None), (settings, shuffle)
         self.counted, self.salt = size is None, 1
+        self.tag = f"files, {self.settings}"
 
     def count(self, ctx: Context) -> int:
         return super().count(ctx) if self.size is None else self.size

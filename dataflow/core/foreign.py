@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from . import datapoints
+from .anchors import LongStream
 from .chunk import Chunk
 from .contents import checksum
 from .keys import fold, spread
-from .node import Context, Stream
-from .warn import logger
+from .node import Context
+from .warn import logger, warn_once
 
 _BLOCK = 32  # datapoints between two saved states, if they are not shuffled
 _COMPARED = 8  # datapoints that must be the same after a state is restored
@@ -31,6 +32,19 @@ def is_foreign(value: Any) -> bool:
     return _is_a(value, "grain", "IterDataset") or _is_a(value, "datasets", "IterableDataset")
 
 
+def _is_cut_at_random(step: Any, is_cut: bool = False) -> bool:
+    """Whether a Hugging Face stream is a random subset, as `shuffle(0).skip(1000)` is.
+
+    Its library has no public way to ask, so this walks the steps that the stream is made of.
+    """
+    module = "datasets.iterable_dataset"
+    is_cut |= any(_is_a(step, module, f"{cut}ExamplesIterable") for cut in ("Skip", "Take"))
+    held = [x for value in vars(step).values() for x in (value if type(value) is list else [value])]
+    return (is_cut and any(isinstance(x, np.random.Generator) for x in held)) or any(
+        _is_cut_at_random(x, is_cut) for x in held if _is_a(x, module, "_BaseExamplesIterable")
+    )
+
+
 @contextlib.contextmanager
 def _opened(stream: Any, epoch: int, state: Any) -> Iterator[tuple[Any, Callable[[], Any]]]:
     """Gives an iterator that starts from `state`, and the function that returns its state."""
@@ -44,7 +58,14 @@ def _opened(stream: Any, epoch: int, state: Any) -> Iterator[tuple[Any, Callable
         # shared, and one of them is a global cache that changes when it is copied.
         shared = {id(value): value for value in vars(stream).values() if isinstance(value, dict)}
         own = copy.deepcopy(stream, shared)
-        own.set_epoch(epoch)
+        if epoch and _is_cut_at_random(own):
+            warn_once(
+                "This stream calls take() or skip() after a random step, so it does not get "
+                "set_epoch, which would move examples across that cut. To vary its order, use "
+                "DataFromStream(stream, shuffle=True)."
+            )
+        else:
+            own.set_epoch(epoch)
         own.load_state_dict(copy.deepcopy(state))
         with contextlib.closing(iter(own)) as iterator:
             yield iterator, own.state_dict
@@ -56,7 +77,7 @@ def _opened(stream: Any, epoch: int, state: Any) -> Iterator[tuple[Any, Callable
         )
 
 
-class ForeignStream(Stream):
+class ForeignStream(LongStream):
     """Reads the stream in blocks, each of which is shuffled if `buffer_size` is given.
 
     The saved state is the stream's own from before a block, with a checksum of how that block
@@ -73,6 +94,7 @@ class ForeignStream(Stream):
         self.make, self.size, self.settings = make, size, buffer_size
         self.shuffle, self.block = buffer_size is not None, buffer_size or _BLOCK
         self.finite = size is not None
+        self.tag = f"stream, in blocks of {self.block}"
 
     def count(self, ctx: Context) -> int:
         assert self.size is not None

@@ -1,16 +1,16 @@
-"""The node that mixes its inputs by weights that change as it goes."""
+"""The node that mixes its inputs by a schedule, each going on where it was."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from .anchors import placed_rows
 from .chunk import Anchor, Chunk, Cursor
 from .combinators import BLOCK, Combined, Repeat, interleaved, nothing_to_draw
 from .keys import Indices, fold
 from .node import Context, Node
-from .places import placed_rows
-from .schedule import Schedule
+from .schedule import FixedShares, Schedule
 
 _PASSES_REMEMBERED = 8
 
@@ -25,9 +25,12 @@ class Mixture(Combined):
     this node's state, and are remembered from the end of one pass for the start of the next.
     """
 
-    def __init__(self, parents: Sequence[Node], schedule: Schedule, size: int) -> None:
+    def __init__(
+        self, parents: Sequence[Node], schedule: Schedule | FixedShares, size: int
+    ) -> None:
         super().__init__(*(Repeat(parent, None) for parent in parents))
         self.schedule, self.size = schedule, size
+        self.tag = f"mixture of {len(parents)}"
         self.finite, self.counted, self.endless = True, False, False
         self.indexed = all(parent.indexed for parent in self.parents)
         self.work = self._gather if self.indexed else None

@@ -14,6 +14,7 @@ from flowtrain.dataflow import (
     MapData,
     MapDataComponent,
     RandomChooseData,
+    RepeatedData,
 )
 from flowtrain.dataflow.core.chunk import Cursor
 from flowtrain.dataflow.reader import Position
@@ -103,6 +104,26 @@ def test_a_later_pass_over_streams_is_found_without_any_saved_state():
 
     expected = [batch for batch, _ in read(build(), 60)]
     assert [batch for batch, _ in read(build(), 8, start=Position(5, Cursor(2)))] == expected[52:]
+
+
+def odd(size):
+    return MapData(numbers(size), lambda point: point if point["id"] % 2 else None)
+
+
+EDITS = [
+    lambda: RandomChooseData([(odd(90), 9), (odd(50), 1)], 200),
+    lambda: RandomChooseData([(odd(90), 1), (odd(50), 1), (odd(70), 1)], 200),
+    lambda: RandomChooseData([(odd(90), lambda drawn: 1), (odd(50), 1)], 200),
+    lambda: RepeatedData(RandomChooseData([(odd(90), 1), (odd(50), 1)], 200), -1),
+]
+
+
+@pytest.mark.parametrize("edited", EDITS)
+def test_after_an_edit_of_the_script_the_same_position_is_found(edited):
+    before = BatchData(RandomChooseData([(odd(90), 1), (odd(50), 1)], 200), 4)
+    position = read(before, 30)[-1][1]
+    ds = BatchData(edited(), 4)
+    assert [x for x, _ in read(ds, 30, start=position)] == [x for x, _ in read(ds, 60)[30:]]
 
 
 BAD = {

@@ -10,7 +10,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from flowtrain.dataflow import BatchData, DataFromList, DataFromStream, MapData
+from flowtrain.dataflow import (
+    BatchData,
+    DataFromList,
+    DataFromStream,
+    FixedSizeData,
+    MapData,
+    RandomChooseData,
+)
 from tests.dataflow.support import assert_resumes_from_a_checkpoint
 from tests.dataflow.test_exactness import read
 
@@ -93,6 +100,31 @@ def test_a_stream_goes_straight_into_a_stage():
     first, second = ids(ds), ids(ds)
     assert first != second
     assert sorted(first) == sorted(second) == ids(MapData(from_grain(), dict))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_held_out_examples_stay_out_in_every_pass(shuffle):
+    plain = hugging_face()
+    shuffled = plain.shuffle(seed=0, buffer_size=20)
+    for whole, rest in (
+        (shuffled, shuffled.skip(50).map(dict)),
+        (plain, plain.skip(50).shuffle(0)),
+    ):
+        train = DataFromStream(rest, shuffle)
+        passes = [ids(train) for _ in range(3)]
+        expected = sorted(set(range(SIZE)) - set(ids(whole.take(50))))
+        assert all(sorted(one) == expected for one in passes)
+        assert (passes[1] != passes[2]) == (shuffle or whole is plain)
+
+
+def test_streams_go_on_from_one_pass_of_a_mixture_to_the_next():
+    ds = RandomChooseData([(hugging_face(), 0.7), (from_grain(SIZE), 0.3)], 10)
+    drawn = np.array([ids(ds) for _ in range(20)])
+    assert (drawn < SIZE).sum(axis=1).tolist() == [7] * 20
+    assert drawn[drawn < SIZE].tolist() == list(range(140))
+    assert drawn[drawn >= SIZE].tolist() == list(range(SIZE, SIZE + 60))
+    limited = FixedSizeData(from_grain(), 300)
+    assert ids(limited) + ids(limited) == [*range(SIZE), *range(200)]
 
 
 def test_a_state_that_loses_its_buffer_is_not_trusted(caplog):

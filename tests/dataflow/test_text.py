@@ -56,12 +56,13 @@ def test_a_file_reads_alike_however_it_is_saved(how):
     assert list(DataFromJsonLines(write(f"a.jsonl{how}", SAVED[how](JSON)))) == ROWS
 
 
-def test_blank_lines_and_blank_files_are_skipped():
+def test_blank_lines_and_blank_files_are_skipped(caplog):
     write("corpus/a.txt", "\n \none\n\t\n\n\ntwo")
     write("corpus/b.txt", "")
     write("corpus/c.txt", " \n")
     assert texts("corpus", by="line") == texts("corpus", by="paragraph") == ["one", "two"]
     assert len(DataFromText("corpus")) == 1
+    assert re.search(r"files are empty.*b\.txt\.$", caplog.text, re.MULTILINE)
     assert list(DataFromJsonLines(write("a.jsonl", "\n" + JSON.replace("\n", "\n \n")))) == ROWS
 
 

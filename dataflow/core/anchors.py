@@ -1,0 +1,53 @@
+"""What the streams that resume from a saved state, and not by replaying, have in common."""
+
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from .chunk import Cursor
+from .node import Context, Node, Stream
+
+
+class Anchored(Stream):
+    """A stream that labels its states with `tag`, and replays rather than take another's.
+
+    A script may change between two launches, and its saved cursor then belongs to other nodes.
+
+    Attributes:
+        tag: Its kind, and the settings that its state depends on. If None, states have no label.
+    """
+
+    tag: str | None = None
+
+    def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Any]:
+        if cursor.anchor:
+            position, state = cursor.anchor
+            tag = state.get("tag") if isinstance(state, dict) else None
+            anchor = (position, state["state"] if tag else state) if tag == self.tag else None
+            cursor = Cursor(cursor.position, anchor)
+        for task in super().tasks(ctx, cursor, width):
+            if self.tag and not self.indexed and task.anchor:
+                task.anchor = task.anchor[0], {"tag": self.tag, "state": task.anchor[1]}
+            yield task
+
+
+class LongStream(Anchored):
+    """A stream that may be too long to count or to replay, or whose passes vary in length.
+
+    A stage that spreads it over several passes of its own must keep the stream's state.
+    """
+
+
+def has_long_stream(node: Node) -> bool:
+    return not node.indexed and (
+        isinstance(node, LongStream) or any(map(has_long_stream, node.parents))
+    )
+
+
+def placed_rows(
+    node: Node, ctx: Context, cursor: Cursor
+) -> Generator[tuple[Any, Cursor], None, None]:
+    """Yields each datapoint from `cursor` to the end of the pass, with the cursor after it."""
+    for chunk in node.read(ctx, cursor, node.width):
+        inside = [Cursor(at + 1, cursor.anchor) for at in chunk.positions[:-1].tolist()]
+        cursor = cursor.after(chunk)
+        yield from zip(chunk.rows(), [*inside, cursor], strict=False)
