@@ -26,8 +26,8 @@ Columns = dict[str, list[Any]]
 class _Pack(LongStream):
     """Takes about `_GROUP_ROWS` rows' worth of tokens at a time, and packs each group by itself.
 
-    Nothing is carried between groups, so the state is only where the next begins: a cursor into the
-    input, and how many tokens of the document there were already taken.
+    Nothing is carried between groups, so the state is small: a cursor to the group's first
+    document, how many of its tokens earlier groups took, and how many rows this group has given.
     """
 
     def __init__(self, parent: Node, length: int, key: str, fill: bool, pad: Mapping[str, Any]):
@@ -38,29 +38,32 @@ class _Pack(LongStream):
         self.counted, self.vectorised = True, False
 
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
-        cursor, used = (Cursor(*state[0]), state[1]) if state else (START, 0)
-        for columns, lengths, after in self._groups(ctx.of_examples(), cursor, used):
+        cursor, used, given = state or (START, 0, 0)
+        for columns, lengths, start in self._groups(ctx.of_examples(), Cursor(*cursor), used):
             packed = self._packed(columns, lengths)
             count = len(packed[self.key])
-            if after and lengths.sum() < 0.8 * count * self.length:
+            if _GROUP_ROWS <= lengths.sum() / self.length < 0.9 * count:
                 warn_once(
-                    f"Over a fifth of PackSequences' rows is padding, as the documents fit badly "
+                    "Over a tenth of PackSequences' rows is padding, as the documents fit badly "
                     f"in {self.length} tokens. Choose another length, or pass fill=True."
                 )
-            for start in range(0, count, width):
-                end = min(start + width, count)
-                data = {name: array[start:end] for name, array in packed.items()}
-                yield Chunk(np.arange(end - start), data, True), after if end == count else None
+            for first in range(given, count, width):
+                end = min(first + width, count)
+                data = {name: array[first:end] for name, array in packed.items()}
+                yield Chunk(np.arange(end - first), data, stacked=True), (*start, end)
+            given = 0
 
     def _groups(
         self, ctx: Context, cursor: Cursor, used: int
     ) -> Iterator[tuple[Columns, Indices, Any]]:
-        """Yields each group's documents by field, their lengths, and the state after it."""
+        """Yields each group's documents by field, their lengths, and where it starts."""
         room = whole = _GROUP_ROWS * self.length
         held: Columns = {}
+        start = None
         for chunk in self.parent.read(ctx, cursor, _READ_WIDTH):
             if len(chunk):
                 columns, lengths = self._columns(chunk.rows(), held)
+                start = start or (tuple(cursor), used)
                 held = held or {name: [] for name in columns}
                 ends = np.cumsum(lengths)
                 first, used = 0, min(used, int(lengths[0]))
@@ -78,12 +81,12 @@ class _Pack(LongStream):
                     if spare < 0:
                         room, used = -spare, 0
                         break
-                    place = int(chunk.positions[last]), cursor.anchor
-                    yield *_without_empty(held, self.key), (place, cut)
+                    yield *_without_empty(held, self.key), start
+                    start = (int(chunk.positions[last]), cursor.anchor), cut
                     held, room, first, used = {name: [] for name in held}, whole, last, cut
             cursor = cursor.after(chunk)
         if room < whole:
-            yield *_without_empty(held, self.key), None
+            yield *_without_empty(held, self.key), start
 
     def _columns(self, points: list[Any], like: Columns) -> tuple[Columns, Indices]:
         """Returns the documents by field, and their lengths, if every field is per token."""

@@ -148,7 +148,9 @@ class _PerPass(Node):
 class DataFromPasses(Stage):
     """Uses a different dataflow for each pass, as in a curriculum or progressive resizing.
 
-    `len` of the result is the length of pass 0, even if later passes differ.
+    `len` of the result is the length of pass 0, even if later passes differ. To change the weights
+    of a mixture, give `RandomChooseData` functions instead: a new mixture for each pass would lose
+    its place in each source.
 
     Args:
         fn: Takes the number of the pass, counted from 0, and returns a dataflow or a list. It may

@@ -111,7 +111,10 @@ def main() -> None:
         config = TrainConfig(
             model=Model(network, rate),
             dataflow=BatchData(mixture(train, args.length, args.steps * args.batch), args.batch),
-            callbacks=[ModelSaver(max_to_keep=3), InferenceRunner(validation, ScalarStats("loss"))],
+            callbacks=[
+                ModelSaver(max_to_keep=None),
+                InferenceRunner(validation, ScalarStats("loss")),
+            ],
             session_init=start,
             steps_per_epoch=args.steps // EPOCHS,
             max_steps=args.steps,

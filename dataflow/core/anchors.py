@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from .chunk import Cursor
+from .chunk import Anchor, Cursor
 from .node import Context, Node, Stream
 
 
@@ -25,9 +25,12 @@ class Anchored(Stream):
             anchor = (position, state["state"] if tag else state) if tag == self.tag else None
             cursor = Cursor(cursor.position, anchor)
         for task in super().tasks(ctx, cursor, width):
-            if self.tag and not self.indexed and task.anchor:
-                task.anchor = task.anchor[0], {"tag": self.tag, "state": task.anchor[1]}
+            if not self.indexed and task.anchor:
+                task.anchor = self.labelled(*task.anchor)
             yield task
+
+    def labelled(self, position: int, state: Any) -> Anchor:
+        return position, {"tag": self.tag, "state": state} if self.tag else state
 
 
 class LongStream(Anchored):

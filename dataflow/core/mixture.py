@@ -63,14 +63,20 @@ class Mixture(Combined):
             done = end
         return found[0], found[1]
 
+    def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Any]:
+        known = self._pass_starts.get((ctx.seed, ctx.pass_num, ctx.full_batches))
+        if known and cursor.anchor is None:
+            # No datapoints, only the anchors: a resume near the pass's start must have them too.
+            cursor = Cursor(cursor.position, self.labelled(0, (0, known)))
+            yield Chunk(np.arange(0), [], anchor=cursor.anchor)
+        yield from super().tasks(ctx, cursor, width)
+
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
-        place = ctx.seed, ctx.pass_num, ctx.full_batches
-        position, known = state or (0, self._pass_starts.get(place, [None] * len(self.parents)))
+        position, known = state or (0, [None] * len(self.parents))
         anchors, inputs = list(known), {}
         self._remember(ctx, position, anchors)
         while position < self.size:
-            # The first chunk is one datapoint, so that any later cursor has the anchors.
-            positions = np.arange(position, min(position + width, self.size) if position else 1)
+            positions = np.arange(position, min(position + width, self.size))
             rows = []
             for number, count in np.transpose(self.locate(ctx, positions)).tolist():
                 if number not in inputs:

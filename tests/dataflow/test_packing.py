@@ -142,6 +142,9 @@ PIPELINES = {
     "changing mixture": lambda table, stream: pack(
         RepeatedData(RandomChooseData([(table, 1), (stream, rising)], 500), -1)
     ),
+    "short passes": lambda table, stream: pack(
+        RandomChooseData([(table, rising), (stream, 9)], 99)
+    ),
     "mixture of rows": lambda table, stream: RandomChooseData(
         [(pack(table), 1), (pack(stream), rising)], 1000
     ),
