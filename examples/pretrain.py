@@ -101,20 +101,17 @@ def main() -> None:
     tokenizer = Tokenizer.from_file(args.tokenizer) if args.tokenizer else str.encode
     eos = tokenizer.get_vocab_size() if args.tokenizer else 256
     train = [documents([path], tokenizer, eos, held_out=False) for path in paths]
-    test = documents(paths, tokenizer, eos, held_out=True)
+    held_out = documents(paths, tokenizer, eos, held_out=True)
+    test = BatchData(PackSequences(held_out, args.length), args.batch)
     sizes = {"n_embd": args.width, "n_head": args.width // 32, "n_layer": args.layers}
     sizes |= {"vocab_size": eos + 1, "n_positions": args.length}
     network = {**sizes, "layer_norm_epsilon": 1e-5, "resid_pdrop": 0.0}
 
     def run(name: str, rate: optax.Schedule, start: Branch | None = None) -> None:
-        validation = BatchData(PackSequences(test, args.length), args.batch)
         config = TrainConfig(
             model=Model(network, rate),
             dataflow=BatchData(mixture(train, args.length, args.steps * args.batch), args.batch),
-            callbacks=[
-                ModelSaver(max_to_keep=None),
-                InferenceRunner(validation, ScalarStats("loss")),
-            ],
+            callbacks=[ModelSaver(max_to_keep=None), InferenceRunner(test, ScalarStats("loss"))],
             session_init=start,
             steps_per_epoch=args.steps // EPOCHS,
             max_steps=args.steps,
@@ -122,7 +119,7 @@ def main() -> None:
         )
         trainer = SyncMultiDeviceTrainer(config)
         trainer.train()
-        if trainer.global_step < args.steps:  # it was paused, and the same command resumes it
+        if not trainer.progress.finished:  # it was paused, and the same command resumes it
             raise SystemExit
 
     run("main", optax.linear_schedule(0, args.lr, args.steps // 20 + 1))
