@@ -7,7 +7,7 @@ sources are at first drawn in proportion to their sizes, and by the end equally.
 its learning rate, so that it could go on. A branch repeats its last fifth with a falling rate.
 
 On Tiny Shakespeare and CoLA's sentences, expect a validation loss of 1.69 nats a byte from the main
-run and 1.62 from the branch, in about three minutes on two CPU cores.
+run and 1.62 from the branch, in about two minutes on two CPU cores.
 """
 
 import argparse

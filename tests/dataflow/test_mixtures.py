@@ -18,7 +18,8 @@ from flowtrain.dataflow import (
 )
 from flowtrain.dataflow.core.chunk import Cursor
 from flowtrain.dataflow.reader import Position
-from tests.dataflow.test_exactness import Counting, numbers, read
+from tests.dataflow.support import assert_resumes_from_a_checkpoint
+from tests.dataflow.test_exactness import Counting, in_files, numbers, read
 
 KINDS = {
     "indexed": lambda items: DataFromList(items, shuffle=True),
@@ -124,6 +125,29 @@ def test_after_an_edit_of_the_script_the_same_position_is_found(edited):
     position = read(before, 30)[-1][1]
     ds = BatchData(edited(), 4)
     assert [x for x, _ in read(ds, 30, start=position)] == [x for x, _ in read(ds, 60)[30:]]
+
+
+@pytest.mark.parametrize("source", [numbers, Counting])
+def test_a_branch_with_other_weights_goes_on_in_each_source(source):
+    def build(weight):
+        negative = MapDataComponent(source(900), lambda x: -1 - x, "id")
+        return BatchData(RandomChooseData([(source(900), 1), (negative, weight)], 256), 8)
+
+    parent = read(build(lambda drawn: 0.2), 48)
+    branch = read(build(lambda drawn: 0.2 if drawn < 384 else 3), 48, start=parent[-1][1])
+    drawn = np.ravel([batch["id"] for batch, _ in parent + branch])
+    assert len(set(drawn)) == 768
+    assert ((drawn[:384] < 0).sum(), (drawn[384:] < 0).sum()) == (64, 288)
+
+
+@pytest.mark.parametrize("with_files", [False, True])
+def test_a_fixed_mixture_of_streams_resumes_from_a_checkpoint(with_files):
+    def build():
+        points = [{"id": number, "draw": 0.0} for number in range(150)]
+        first = in_files(points) if with_files else odd(150)
+        return BatchData(RandomChooseData([(first, 1), (Counting(70), 2)], 200), 8)
+
+    assert_resumes_from_a_checkpoint(build, "id", steps=60)
 
 
 BAD = {
