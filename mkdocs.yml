@@ -7,6 +7,7 @@ nav:
   - splits.md
   - images.md
   - detection.md
+  - text.md
   - live-data.md
   - callbacks.md
   - evaluation.md

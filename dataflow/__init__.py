@@ -15,6 +15,7 @@ from .images import ImageFolder, ImageFromFile
 from .imgaug.stage import AugmentImageComponent
 from .live import LiveData
 from .mixing import CutMix, Mixup
+from .packing import PackSequences
 from .padding import PaddedBatchData
 from .preview import show_batch
 from .records import DataFromArrayRecord, write_array_record
@@ -28,7 +29,10 @@ from .stages import (
     RandomMapData,
     SelectComponent,
 )
+from .streams import DataFromStream
 from .tables import ImageFromTable
+from .text import DataFromJsonLines, DataFromParquet, DataFromText
+from .tokens import TokenizeData
 
 __all__ = [
     "AugmentImageComponent",
@@ -41,8 +45,12 @@ __all__ = [
     "DataFromArrayRecord",
     "DataFromArrays",
     "DataFromGenerator",
+    "DataFromJsonLines",
     "DataFromList",
+    "DataFromParquet",
     "DataFromPasses",
+    "DataFromStream",
+    "DataFromText",
     "FakeData",
     "FixedSizeData",
     "ImageFolder",
@@ -54,6 +62,7 @@ __all__ = [
     "MapData",
     "MapDataComponent",
     "Mixup",
+    "PackSequences",
     "PaddedBatchData",
     "PrefetchData",
     "PrintData",
@@ -62,6 +71,7 @@ __all__ = [
     "RepeatedData",
     "SelectComponent",
     "TestDataSpeed",
+    "TokenizeData",
     "dataset",
     "imgaug",
     "k_fold",

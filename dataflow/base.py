@@ -8,7 +8,6 @@ import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,6 +25,8 @@ from .core.primitives import Table
 # A user's `__iter__` may loop over other dataflows. While it runs, this gives each such loop a
 # context derived from the outer seed and pass, so that the inner data is reproducible too.
 _enclosing: contextvars.ContextVar[Iterator[Context]] = contextvars.ContextVar("enclosing")
+# Python calls an inner stream's `__iter__` directly, so it can only share the outer one's `rng`.
+_enclosing_rng: contextvars.ContextVar[np.random.Generator] = contextvars.ContextVar("rng")
 _MOST_COPIED = 1 << 26  # bytes; a stream's larger arrays are shared between passes, read-only
 
 
@@ -60,10 +61,15 @@ class DataFlow:
 
     _passes = 0
 
-    @cached_property
+    @property
     def rng(self) -> np.random.Generator:
         """The random generator to use in `__iter__`. It depends only on the seed and the pass."""
-        return generator(0)
+        own = vars(self).get("rng") or _enclosing_rng.get(None)
+        return own or vars(self).setdefault("_unseeded_rng", generator(0))
+
+    @rng.setter
+    def rng(self, rng: np.random.Generator) -> None:
+        vars(self)["rng"] = rng
 
     def __iter__(self) -> Iterator[Any]:
         node = self._node if isinstance(self, Stage) else indexable(self)
@@ -90,6 +96,8 @@ class Stage(DataFlow):
 
     # The same dataflow with its images not yet decoded, so that a crop can decode less of them.
     _encoded: Node | None = None
+    # What a source knows of each example without loading it, by name, for choosing a split.
+    _columns: Mapping[Any, Any] = {}
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -210,6 +218,7 @@ class UserStream(Stream):
         scope = contextvars.Context()
         inner = Context(ctx.seed, ctx.pass_num)
         scope.run(_enclosing.set, (inner.branch(number) for number in itertools.count()))
+        scope.run(_enclosing_rng.set, flow.rng)
         # Copy each datapoint at once, since a generator may refill and yield the same buffer.
         chunks = in_chunks(map(datapoints.private_copy, scope.run(iter, flow)), width)
         for chunk, _ in iter(lambda: scope.run(next, chunks, None), None):

@@ -13,6 +13,7 @@ from .base import Stage, node_of
 from .core import datapoints
 from .core.chunk import Chunk
 from .core.datapoints import Field
+from .core.fills import checked_fill
 from .core.keys import Indices
 from .core.node import Context, Node
 from .core.primitives import Rearrange, shuffled
@@ -129,11 +130,8 @@ def _padded(
                 f"longer length to {limits}, truncate it, or put the longest field first in pad."
             )
         dtype = sequence.dtype if sequence.size else None  # NumPy makes [] a float array
-        if dtype is not None and dtype.kind in "biu" and not _fits(pad[key], dtype):
-            raise ValueError(
-                f"Field {key!r} is {dtype}, which cannot hold the padding {pad[key]!r}. Choose "
-                "another value, or convert the field with MapData."
-            )
+        if dtype is not None:
+            checked_fill(pad[key], dtype, f"field {key!r}")
         changes[key] = np.full((limit, *sequence.shape[1:]), pad[key], dtype)
         changes[key][: len(sequence)] = sequence
     if mask is not None:
@@ -151,11 +149,6 @@ def _sequence(point: Any, key: Field) -> Any:
             "Make it a list or an array with MapData."
         )
     return array
-
-
-def _fits(padding: Any, dtype: Any) -> bool:
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return all(low <= value <= high and value % 1 == 0 for value in np.ravel(padding).tolist())
 
 
 class _Cache(Node):

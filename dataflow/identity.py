@@ -130,14 +130,14 @@ def _disagreement(train: Classes, other: Classes) -> str | None:
     missing = sorted(labels.keys() - set(other.names))
     extra = sorted(set(other.names) - labels.keys())
     return (
-        f"The image folders {train.folder} and {other.folder} disagree on their classes: {name!r} "
+        f"The images of {train.folder} and {other.folder} disagree on their classes: {name!r} "
         f"has label {labels[name]} in the first and {label} in the second. "
         + (f"Only the first has {_quoted(missing)}. " if missing else "")
         + (f"Only the second has {_quoted(extra)}. " if extra else "")
         + (
-            "Give both one list of all the classes: ImageFolder(folder, classes=[...])."
+            "Give both one list of all the classes, as classes=[...]."
             if extra
-            else f"Use the training set's: ImageFolder({other.folder!r}, classes=train.classes)."
+            else "Give the second the training set's, as classes=train.classes."
         )
     )
 

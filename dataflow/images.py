@@ -22,7 +22,7 @@ StrPath = str | os.PathLike[str]
 _EXTENSIONS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 
 
-class _SkipDamaged(Node):
+class SkipDamaged(Node):
     """Logs and drops unreadable images, which arrive as `(path, reason)` instead of a dict.
 
     It runs in the main process, not in the workers, so that there is one list of skipped files.
@@ -143,8 +143,9 @@ class ImageFromFile(Stage):
 
             return shuffled(Table(len(names), rows, origin), shuffle)
 
-        super().__init__(_SkipDamaged(table(decode_one)) if skip_damaged else table(decode_one))
+        super().__init__(SkipDamaged(table(decode_one)) if skip_damaged else table(decode_one))
         self._encoded = None if skip_damaged else table(open_one)
+        self._columns = columns if targets is None else {**columns, "label": targets}
 
     @property
     def skipped(self) -> dict[str, str]:

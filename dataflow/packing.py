@@ -11,6 +11,7 @@ from .base import Stage, node_of
 from .core import datapoints, rows
 from .core.anchors import LongStream
 from .core.chunk import START, Chunk, Cursor
+from .core.fills import checked_fill
 from .core.keys import Indices
 from .core.node import Context, Node
 from .core.warn import warn_once
@@ -141,7 +142,8 @@ class _Pack(LongStream):
         packed = {}
         for name, values in fields.items():
             each = values.shape[1:]
-            array = np.full((count * self.length, *each), self._padding(name, values.dtype))
+            fill = checked_fill(self.pad.get(name, 0), values.dtype, f"field {name!r}")
+            array = np.full((count * self.length, *each), fill, values.dtype)
             array[targets] = values
             packed[name] = array.reshape(count, self.length, *each)
         return packed
@@ -164,16 +166,6 @@ class _Pack(LongStream):
         if ids is not values and not np.array_equal(ids, values):
             raise ValueError(f"Field {name!r} has token ids that do not fit in int32.")
         return ids
-
-    def _padding(self, name: str, dtype: Any) -> Any:
-        wanted = self.pad.get(name, 0)
-        padding = np.asarray(wanted).astype(dtype)
-        if dtype.kind in "biu" and padding.tolist() != wanted:
-            raise ValueError(
-                f"Field {name!r} is {dtype}, which cannot hold the padding {wanted!r}. Choose "
-                "another value, or convert the field with MapData."
-            )
-        return padding
 
 
 def _tokens_in(value: Any) -> int | None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from .base import node_of
 from .core import datapoints
+from .core.anchors import placed_rows
 from .core.chunk import START, Cursor
 from .core.node import WHOLE, Context
 from .core.pool import Pools
@@ -132,7 +133,7 @@ class Reader:
 
     def evaluation_batches(self) -> Generator[Any, None, None]:
         """Yields every batch of pass 0, including short ones."""
-        for batch, _ in self._one_pass(self._context(0, training=False), START, 1):
+        for batch, _ in placed_rows(self._node, self._context(0, training=False), START, 1):
             yield batch
 
     def training_batches(
@@ -148,20 +149,13 @@ class Reader:
         width = max(width, self._node.width) if self._node.vectorised else 1
         for pass_num in itertools.count(start.pass_num):
             _, begin, taken = start if pass_num == start.pass_num else BEGINNING
-            batches = self._one_pass(self._context(pass_num, True), begin, width)
+            batches = placed_rows(self._node, self._context(pass_num, True), begin, width)
             cursor = START
             for batch, cursor in batches if self._node.batched else self._without_tail(batches):
                 taken += 1
                 yield batch, Position(pass_num, cursor, taken)
             if cursor is START and not begin.position:
                 raise _empty(training=True, pass_num=pass_num)
-
-    def _one_pass(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[tuple[Any, Cursor]]:
-        """Yields each batch from `cursor` to the end of the pass, with the cursor after it."""
-        for chunk in self._node.read(ctx, cursor, width):
-            inside = [Cursor(at + 1, cursor.anchor) for at in chunk.positions[:-1].tolist()]
-            cursor = cursor.after(chunk)
-            yield from zip(chunk.rows(), [*inside, cursor], strict=False)
 
     def _without_tail(self, batches: Iterator[tuple[Any, Cursor]]) -> Iterator[tuple[Any, Cursor]]:
         """Drops a short last batch, for a dataflow that makes its own batches.

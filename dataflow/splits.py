@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,10 @@ from .core.keys import Indices
 from .core.node import Context, Node
 from .core.primitives import Shuffle, Table, Transform
 from .core.values import as_array, as_numbers, in_order
-from .images import _SkipDamaged
+from .images import ImageFromFile, SkipDamaged
 
 # What a source's own options put on top of its examples. Each part gets them again.
-_OPTIONS = (Shuffle, _SkipDamaged)
+_OPTIONS = (Shuffle, SkipDamaged)
 
 
 def random_split(
@@ -108,10 +109,14 @@ def _subset(ds: Any, chosen: Any) -> Stage:
         return _Subset(node, np.flatnonzero(chosen))
 
     whole = ds if isinstance(ds, Stage) else Stage(node_of(ds))
-    part = copy.copy(whole)  # which keeps an image source's `classes`
+    # An image source's `classes` hold for its parts too, unlike a corpus's `num_tokens`.
+    part = copy.copy(whole) if isinstance(whole, ImageFromFile) else Stage(whole._node)
     part._node, part._passes = narrowed(whole._node), 0
     part._encoded = whole._encoded and narrowed(whole._encoded)
-    vars(part)["_columns"] = {name: column[chosen] for name, column in _columns(whole).items()}
+    part._columns = {
+        name: column[chosen] if isinstance(column, np.ndarray) else [*compress(column, chosen)]
+        for name, column in whole._columns.items()
+    }
     return part
 
 
@@ -189,11 +194,6 @@ def _codes(ds: Any, argument: str, given: Any) -> Indices:
 
 def _field(ds: Any, name: datapoints.Field) -> Any:
     """One field of every example. An image source knows its labels without reading its files."""
-    if name in (known := _columns(ds)):
-        return known[name]
+    if isinstance(ds, Stage) and name in ds._columns:
+        return ds._columns[name]
     return [datapoints.get_field(row, name) for row in _examples(ds).rows(Context())]
-
-
-def _columns(ds: Any) -> dict[Any, Any]:
-    labels = getattr(_examples(ds).origin, "labels", None)
-    return {**getattr(ds, "_columns", {}), **({} if labels is None else {"label": labels})}

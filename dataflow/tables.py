@@ -88,7 +88,7 @@ class ImageFromTable(ImageFromFile):
         super().__init__(
             paths, shuffle, labels=labels, skip_damaged=skip_damaged, max_pixels=max_pixels
         )
-        self._columns = {name: column.to_numpy() for name, column in source.columns.items()}
+        self._columns = {**{k: x.to_numpy() for k, x in source.columns.items()}, **self._columns}
 
 
 def _read(file: Path) -> Any:

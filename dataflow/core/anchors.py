@@ -47,10 +47,10 @@ def has_long_stream(node: Node) -> bool:
 
 
 def placed_rows(
-    node: Node, ctx: Context, cursor: Cursor
+    node: Node, ctx: Context, cursor: Cursor, width: int | None = None
 ) -> Generator[tuple[Any, Cursor], None, None]:
     """Yields each datapoint from `cursor` to the end of the pass, with the cursor after it."""
-    for chunk in node.read(ctx, cursor, node.width):
+    for chunk in node.read(ctx, cursor, width or node.width):
         inside = [Cursor(at + 1, cursor.anchor) for at in chunk.positions[:-1].tolist()]
         cursor = cursor.after(chunk)
         yield from zip(chunk.rows(), [*inside, cursor], strict=False)

@@ -20,6 +20,7 @@ _MASK = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15
 _ROUNDS = 12
 _LARGEST_STORED_ORDER = 1 << 18
+_ORDERS_KEPT = 64  # a mixture reads all of its sources in turn
 
 
 def _scramble(x: Any) -> Any:
@@ -59,19 +60,19 @@ def permute(indices: Indices, size: int, key: int) -> Indices:
     a huge dataset can be shuffled, and resumed at any position, without storing its order.
     """
     if size <= _LARGEST_STORED_ORDER:
-        return _whole_order(size, key)[indices]
+        return _whole_order(size, key)[indices].astype(np.int64)
     return _feistel(indices, size, key)
 
 
-@lru_cache(maxsize=8)
-def _whole_order(size: int, key: int) -> Indices:
+@lru_cache(maxsize=_ORDERS_KEPT)
+def _whole_order(size: int, key: int) -> NDArray[np.int32]:
     """`_feistel` of every index, found more quickly by rotating whole lines of the grid."""
     rows, columns = _grid(size)
     ends = np.arange(rows * columns, dtype=np.int32).reshape(rows, columns)
     for table in reversed(_round_tables(rows, columns, key)):  # where each cell's index will end
         windows = sliding_window_view(np.concatenate([ends, ends], axis=1), ends.shape[1], axis=1)
         ends = windows[np.arange(len(table)), table].T
-    order = ends.ravel().astype(np.int64)
+    order = ends.flatten()
     outside = np.flatnonzero(order[:size] >= size)
     while len(outside):
         order[outside] = order[order[outside]]
@@ -84,7 +85,7 @@ def _grid(size: int) -> tuple[int, int]:
     return -(-size // columns), columns
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=_ORDERS_KEPT)
 def _round_tables(rows: int, columns: int, key: int) -> list[Indices]:
     """Returns the random shift of each column or row, for each round of `_feistel`."""
     shapes = [(columns, rows), (rows, columns)] * (_ROUNDS // 2)

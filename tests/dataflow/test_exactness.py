@@ -358,3 +358,11 @@ def test_each_host_reads_only_its_share():
             assert_identical(part.batch, {k: v[4 * host : 4 * host + 4] for k, v in batch.items()})
         assert_identical(last, tail)  # which no six devices can split
         assert spy.asked == column([*(part.batch for part in parts), tail])
+
+
+def test_a_stream_inside_a_stream_draws_by_the_seed_and_resumes_exactly():
+    ds = BatchData(Wrapping(Wrapping(numbers(12))), 4)
+    batches = read(ds, 8)
+    assert read(ds, 8) == batches
+    assert read(ds, 4, start=batches[3][1]) == batches[4:]
+    assert len({x for batch, _ in batches for x in batch["draw"]}) == 32

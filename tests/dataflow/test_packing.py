@@ -108,7 +108,7 @@ REFUSED = {
     "takes dicts": ([[1, 2]], {}),
     "adds the field 'positions'": ([{"ids": [1], "positions": [0]}], {}),
     "no field 'masks' to pad": ([GOOD], {"pad": {"masks": 0}}),
-    "cannot hold the padding -100": ([GOOD], {"pad": {"mask": -100}}),
+    "with -100, which does not fit": ([GOOD], {"pad": {"mask": -100}}),
     "pad names each field": ([GOOD], {"pad": 5}),
     "Put BatchData after it": (BatchData([GOOD], 1), {}),
 }
@@ -138,7 +138,9 @@ PIPELINES = {
     "table": lambda table, stream: pack(table),
     "filled": lambda table, stream: pack(table, fill=True),
     "stream": lambda table, stream: pack(stream),
-    "fixed mixture": lambda table, stream: pack(RandomChooseData([(table, 1), (stream, 2)], 9999)),
+    "fixed mixture": lambda table, stream: pack(
+        RandomChooseData([(table, 1), (MapData(table, dict), 2)], 9999)
+    ),
     "changing mixture": lambda table, stream: pack(
         RepeatedData(RandomChooseData([(table, 1), (stream, rising)], 500), -1)
     ),

@@ -24,6 +24,7 @@ from flowtrain.dataflow import (
     RandomChooseData,
     RandomMapData,
     RepeatedData,
+    TokenizeData,
     imgaug,
     k_fold,
     random_split,
@@ -204,3 +205,10 @@ def test_a_dataflow_whose_parts_could_overlap_is_refused(ds):
 def test_bad_arguments_are_explained(fractions, more, message):
     with pytest.raises((ValueError, KeyError), match=message):
         random_split(numbers(4), fractions, **more)
+
+
+def test_a_part_of_a_corpus_does_not_claim_the_whole_ones_size():
+    corpus = TokenizeData(["a", "bb", "ccc", "dddd"], str.encode, shuffle=True)
+    parts = random_split(corpus, [3, 1])
+    assert sorted(len(point["ids"]) for part in parts for point in part) == [1, 2, 3, 4]
+    assert not hasattr(parts[0], "num_tokens")

@@ -241,7 +241,7 @@ def test_a_mask_is_never_dropped(use):
         (lambda: batch_of([{1, 2}]), "type set"),
         (lambda: trained(dataflow=BatchData([Example(1)] * 4, 2)), "type Example"),
         (lambda: trained(dataflow=[Example(np.ones(4))]), "it is a Example"),
-        (lambda: list(BucketByLength([[np.uint8([1])]], 1, [2], pad={0: -100})), "uint8.*-100"),
+        (lambda: list(BucketByLength([[np.uint8([1])]], 1, [2], pad={0: -100})), "-100.*uint8"),
         (lambda: list(BucketByLength([{"f": None}], 1, [2], pad={"f": 0})), "'f'.*None"),
         (lambda: FakeData([[2], [2]], domain=[0, 1]), r"tuple such as \(0, 1\)"),
     ],
