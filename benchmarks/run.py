@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import describe_machine, interleave, measure, summary, table
+from harness import HERE, describe_machine, interleave, measure, summary, table
 from step_common import MODELS
 
 from flowtrain.dataflow import BatchData, dataset
@@ -65,6 +65,10 @@ def dataflow(args, scratch):
         print(f"\nSPDL's decoder does not run here: {str(error).splitlines()[-1]}", flush=True)
         libraries.remove("spdl")
     dataflow_table(args, "jpeg", args.jpegs, dict.fromkeys(libraries, (2,)))
+
+
+def packing(args, scratch):
+    subprocess.run([sys.executable, HERE / "packing_case.py"], check=True)
 
 
 def memory(args, scratch):
@@ -291,6 +295,7 @@ SUITES = {
         overheads,
         million,
         dataflow,
+        packing,
         memory,
         buckets,
         checkpoint,
