@@ -23,7 +23,7 @@ from tests.helpers import (
     stats_rows,
 )
 from tests.model.carrying import train_by_hand
-from tests.parallel import job, open_job, tuning_job
+from tests.parallel import data_job, job, open_job, tuning_job
 
 
 def launch(module=job, **options):
@@ -61,6 +61,15 @@ def alone(folder, sharded=True, devices=4, **options):
     run = job.build(folder, sharded, devices, **options)[0]
     run.train()
     return run
+
+
+@pytest.mark.slow
+def test_two_processes_get_the_packed_mixed_and_live_batches_of_one():
+    statuses, outputs = launch(data_job)
+    assert statuses == [0, 0], outputs
+    for name, expected in data_job.seen("whole").items():
+        assert len(set(expected)) == 9
+        assert seen(0)[name] == pytest.approx(expected, rel=1e-5, abs=1e-5)
 
 
 @pytest.mark.parametrize("sharded", [True, False])
