@@ -57,9 +57,8 @@ class Recipe:
         self.boxes = {key: listed(entries) for key, entries in (boxes or {}).items()}
         self.of_boxes = [name for key, entries in self.boxes.items() for name in (key, *entries)]
         for name in self.of_boxes:
-            if [*self.of_boxes, *self.masks].count(
-                name
-            ) > 1 or name in self.boxes.keys() & self.points:
+            uses = [*self.of_boxes, *self.masks].count(name)
+            if uses > 1 or name in self.boxes.keys() & self.points:
                 raise ValueError(
                     f"Field {name!r} is named twice in boxes, masks and points. Only a box's "
                     "keypoints may be in two. For instance masks, use one mask of instance ids, "
