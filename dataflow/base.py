@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -64,12 +65,15 @@ class DataFlow:
     @property
     def rng(self) -> np.random.Generator:
         """The random generator to use in `__iter__`. It depends only on the seed and the pass."""
-        own = vars(self).get("rng") or _enclosing_rng.get(None)
-        return own or vars(self).setdefault("_unseeded_rng", generator(0))
+        return vars(self).get("rng") or _enclosing_rng.get(None) or self._unseeded_rng
 
     @rng.setter
     def rng(self, rng: np.random.Generator) -> None:
         vars(self)["rng"] = rng
+
+    @cached_property
+    def _unseeded_rng(self) -> np.random.Generator:
+        return generator(0)
 
     def __iter__(self) -> Iterator[Any]:
         node = self._node if isinstance(self, Stage) else indexable(self)
