@@ -11,6 +11,7 @@ from .base import Stage
 from .core import datapoints
 from .core.chunk import Chunk, Cursor
 from .core.decoding import MAX_PIXELS, EncodedImage, EncodedMask, ImageError
+from .core.files import is_visible, visible_files
 from .core.keys import Indices
 from .core.node import Context, Node
 from .core.origins import Classes, Files
@@ -230,25 +231,15 @@ def repeatable(paths: Iterable[StrPath]) -> Iterable[StrPath]:
     return sorted(paths, key=os.fspath) if isinstance(paths, set | frozenset) else paths
 
 
-def _visible(name: str) -> bool:
-    return not name.startswith(".") and name not in ("__MACOSX", "@eaDir")
-
-
 def image_files(folder: Path) -> list[str]:
     """The images under `folder`, at any depth, in sorted order."""
-    found = []
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if _visible(entry.name) and entry.is_dir():
-            found += image_files(Path(entry.path))
-        elif _visible(entry.name) and entry.name.lower().endswith(_EXTENSIONS):
-            found.append(entry.path)
-    return found
+    return [path for path in visible_files(folder) if path.lower().endswith(_EXTENSIONS)]
 
 
 def subfolders(root: Path) -> list[str]:
     if not root.is_dir():
         raise FileNotFoundError(f"There is no folder {root}.")
-    return sorted(path.name for path in root.iterdir() if path.is_dir() and _visible(path.name))
+    return sorted(path.name for path in root.iterdir() if path.is_dir() and is_visible(path.name))
 
 
 def by_class(root: Path, classes: Sequence[str] | None) -> tuple[list[str], Any, list[str]]:

@@ -1,10 +1,9 @@
-"""Listing a corpus's files, and the node that reads them one after another."""
+"""Listing a folder's files, and the node that reads a corpus's one after another."""
 
 import itertools
 import os
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,8 +20,6 @@ from .warn import warn_once
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 ReadFile = Callable[[str, int], Iterator[tuple[Any, int]]]
 """`read(path, skip)` skips lines or rows, then yields each datapoint with the next `skip`."""
-
-_HIDDEN = (".", "__MACOSX", "@eaDir")
 
 
 def list_files(paths: Paths, suffixes: tuple[str, ...]) -> list[str]:
@@ -43,7 +40,7 @@ def list_files(paths: Paths, suffixes: tuple[str, ...]) -> list[str]:
 def _in_folder(folder: str, suffixes: tuple[str, ...]) -> list[str]:
     wanted: list[str] = []
     others: list[str] = []
-    for path in _walk(folder):
+    for path in visible_files(folder):
         name = os.path.basename(path).lower()
         if name.endswith(suffixes):
             wanted.append(path)
@@ -59,10 +56,15 @@ def _in_folder(folder: str, suffixes: tuple[str, ...]) -> list[str]:
     return wanted
 
 
-def _walk(folder: str) -> Iterator[str]:
-    for path in Path(folder).iterdir():
-        if not path.name.startswith(_HIDDEN):
-            yield from _walk(str(path)) if path.is_dir() else [str(path)]
+def is_visible(name: str) -> bool:
+    return not name.startswith(".") and name not in ("__MACOSX", "@eaDir")
+
+
+def visible_files(folder: str | os.PathLike[str]) -> Iterator[str]:
+    """The files under `folder`, at any depth, in sorted order."""
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if is_visible(entry.name):
+            yield from visible_files(entry.path) if entry.is_dir() else [entry.path]
 
 
 class FileStream(LongStream):
