@@ -19,7 +19,7 @@ from flowtrain.dataflow import (
     PrefetchData,
     RandomMapData,
 )
-from tests.dataflow.test_exactness import read
+from tests.dataflow.pipelines import read
 from tests.helpers import (
     Crash,
     assert_identical,

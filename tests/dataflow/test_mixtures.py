@@ -18,8 +18,8 @@ from flowtrain.dataflow import (
 )
 from flowtrain.dataflow.core.chunk import Cursor
 from flowtrain.dataflow.reader import Position
+from tests.dataflow.pipelines import Counting, in_files, numbers, read
 from tests.dataflow.support import assert_resumes_from_a_checkpoint
-from tests.dataflow.test_exactness import Counting, in_files, numbers, read
 
 KINDS = {
     "indexed": lambda items: DataFromList(items, shuffle=True),

@@ -17,8 +17,8 @@ from flowtrain.dataflow import (
     RepeatedData,
     TokenizeData,
 )
+from tests.dataflow.pipelines import Counting, Spy, read
 from tests.dataflow.support import assert_resumes_from_a_checkpoint
-from tests.dataflow.test_exactness import Counting, Spy, read
 
 
 def documents(lengths):

@@ -29,7 +29,7 @@ from flowtrain.dataflow import (
     k_fold,
     random_split,
 )
-from tests.dataflow.test_exactness import draw, numbers, read
+from tests.dataflow.pipelines import draw, numbers, read
 from tests.helpers import arrays, python, trained
 
 

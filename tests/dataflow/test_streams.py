@@ -18,8 +18,8 @@ from flowtrain.dataflow import (
     MapData,
     RandomChooseData,
 )
+from tests.dataflow.pipelines import read
 from tests.dataflow.support import assert_resumes_from_a_checkpoint
-from tests.dataflow.test_exactness import read
 
 SIZE = 400
 SERIAL = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)

@@ -21,7 +21,7 @@ from flowtrain.dataflow import (
     FixedSizeData,
     identity,
 )
-from tests.dataflow.test_exactness import read
+from tests.dataflow.pipelines import read
 
 TEXT = "Déjà vu\u2028again\nline two\n\nand ünder\n"
 ROWS = [{"id": number, "text": f"día {number}"} for number in range(700)]

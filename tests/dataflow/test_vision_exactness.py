@@ -25,7 +25,7 @@ from flowtrain.dataflow import (
 from flowtrain.dataflow import imgaug as A
 from flowtrain.dataflow.core.datapoints import Part, Share
 from flowtrain.dataflow.reader import Reader
-from tests.dataflow.test_exactness import Spy, random_pipeline, read
+from tests.dataflow.pipelines import Spy, random_pipeline, read
 from tests.helpers import assert_identical
 
 
@@ -82,8 +82,7 @@ def check_workers_and_seeks(serial, parallel, seed):
 def test_random_pipelines_ignore_workers_and_seek_exactly(seed):
     def build(prefetch):
         rng = random.Random(seed)
-        # A stream that loops straight over another would bypass the copy made for each pass.
-        ds = random_pipeline(rng, lambda x: prefetch(MapData(x, dict, drops=False)), seed % 3)
+        ds = random_pipeline(rng, prefetch, seed % 3)
         ds = STAGES[seed % 4](ds, rng.randint(1, 4))
         return rng.choice([ds, RepeatedData(ds, -1)])
 
