@@ -15,7 +15,8 @@ from .locations import Location, is_bucket
 LAUNCH = "launch.json"
 WITHHELD = "<withheld>"
 EVAL_VARIABLE, CHECK_VARIABLE = "FLOWTRAIN_EVAL", "FLOWTRAIN_CHECK"
-REPLAYS = {"eval": EVAL_VARIABLE, "check": CHECK_VARIABLE}
+# Both eval and explain rebuild an existing run, so one test in a script serves for both.
+REPLAYS = {"eval": EVAL_VARIABLE, "explain": EVAL_VARIABLE, "check": CHECK_VARIABLE}
 _FLAG = re.compile(r"-[A-Za-z]|--([A-Za-z][\w.+-]*)?")
 _SETTING = re.compile(r"(-{0,2}[A-Za-z][\w.+-]*=)(?!=|$)(.*)", re.DOTALL)
 _PLAIN = re.compile(r"[-+]?(\d{1,9}(\.\d*)?|\.\d+)(e[-+]?\d{1,3})?|true|false|none|null", re.I)
@@ -80,10 +81,11 @@ def replaying(verb: str, value: str, instead_of_train: Callable[[Any], None]) ->
 
 def divert_if_replaying(trainer: Any) -> None:
     """Call it first in `train`. In a replay, the script's call does not return."""
-    for verb, variable in REPLAYS.items():
+    for variable in REPLAYS.values():
         if variable in os.environ and _Process.replaying_pid != os.getpid():
+            verbs = " or ".join(verb for verb in REPLAYS if REPLAYS[verb] == variable)
             raise RuntimeError(
-                f"Under flowtrain {verb}, a process that the script has started must not train. "
+                f"Under flowtrain {verbs}, a process that the script has started must not train. "
                 f"When {variable} is in os.environ, call train() in the script's own process."
             )
     instead, _Process.instead_of_train = _Process.instead_of_train, None
