@@ -145,6 +145,9 @@ class MLflowMonitor(_Tracker):
         self._metrics: dict[str, str] = {}  # from our names to MLflow's
         self._folders: dict[str, str] = {}
 
+    def secrets_to_withhold(self) -> Sequence[str]:
+        return re.findall(r"://[^/\s:]*:([^/\s]*)@", str(self._uri))
+
     def _open(self) -> None:
         uri = str(self._uri or self._mlflow.get_tracking_uri())
         try:

@@ -37,6 +37,7 @@ class Target:
 
     label = ""
     gone: tuple[int, ...] = ()  # the statuses that mean "never again"
+    secrets: tuple[str, ...] = ()  # what the user gave for it
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.label}>"

@@ -70,6 +70,9 @@ class SendStat(StatWatcher):
         self._bests: dict[str, float] = {}  # among the values that it has seen
         self._sent_at = -math.inf
 
+    def secrets_to_withhold(self) -> Sequence[str]:
+        return self._target.secrets
+
     def before_train(self) -> None:
         self._over = over = threading.Event()
         if self._only_improved:

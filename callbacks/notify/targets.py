@@ -43,6 +43,7 @@ def target_for(given: str, stats: Sequence[str], secret: str | None) -> Target:
         raise ValueError(_BAD_TARGET)
     if secret is not None and not isinstance(target, Webhook):
         raise ValueError("Only a JSON webhook can be signed. Remove secret=.")
+    target.secrets = (text, from_environment(secret)) if secret else (text,)
     return target
 
 

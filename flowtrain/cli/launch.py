@@ -53,6 +53,7 @@ def _load(script: Path) -> Any:
     sys.argv[:] = [str(script)]
     sys.path.insert(0, str(script.resolve().parent))
     cloudpickle.register_pickle_by_value(module)  # data workers cannot import it
+    launch.note_script(script.absolute())
     spec.loader.exec_module(module)
     if not callable(get_config := getattr(module, "get_config", None)):
         _fail(f"{script} must define get_config(...), which returns a TrainConfig or a trainer.")
@@ -73,7 +74,9 @@ def _settings(get_config: Any, script: Path, arguments: Sequence[str]) -> dict[s
     for path in given.config:
         for name, value in _read_yaml(path).items():
             from_files[name] = value
-    return dict(vars(parser.instantiate(parser.parse_args(flags, namespace=from_files))))
+    parsed = parser.parse_args(flags, namespace=from_files)
+    launch.note_settings(parsed.clone().as_dict())
+    return dict(vars(parser.instantiate(parsed)))
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:

@@ -147,6 +147,13 @@ class Callback:
     def on_close(self) -> None:
         """Runs last after each `on_setup`, however things ended. Release files and threads here."""
 
+    def secrets_to_withhold(self) -> Sequence[str]:
+        """Returns the addresses and tokens that it holds, which the run's record then leaves out.
+
+        That covers run.json, the copy of the script and the git diff. It is asked after `on_setup`.
+        """
+        return ()
+
     def state_dict(self) -> Any:
         """Returns what must survive a restart: plain values, or trees of arrays."""
         return None

@@ -28,6 +28,7 @@ from .evaluator import check_inferencers, declared_directions
 from .events import Event
 from .handle import TrainerHandle
 from .inferencer import during_pass
+from .recording import record_launch
 from .run import Run
 
 _MAY_CHANGE = ("max_epoch", "max_steps")
@@ -90,7 +91,7 @@ class Trainer(TrainerHandle):
         if lifecycle.is_finished(run, self._restored):
             return
         if self.is_chief:
-            launch.record(self.log_dir)
+            record_launch(run, self.config)
             if run.saving.enabled:
                 warn_if_cannot_requeue()
         restored, self._restored = self._restored, None

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._util.filenames import ABANDONED_STATS, EVAL, EVENTS, HISTORY, PREDICTIONS, SCORED, STATS
-from . import files
-from .launch import LAUNCH
+from . import files, run_file
 from .locations import Location, spelling
 from .lock import Lock
 from .mailbox import CONTROL
@@ -41,8 +40,8 @@ class RunFolder:
 
     def own_files(self, with_commands: bool) -> list[Location]:
         """The files that flowtrain may have written here, as opposed to the user's."""
-        names = _FINISHED, _ROLLBACK, HISTORY, LOG, STATS, ABANDONED_STATS, STATUS, LAUNCH
-        named = [self.path / name for name in names]
+        names = _FINISHED, _ROLLBACK, HISTORY, LOG, STATS, ABANDONED_STATS, STATUS
+        named = [self.path / name for name in names] + run_file.own_files(self.path)
         patterns = [EVENTS.format("*"), f"{PREDICTIONS}/*-step-*.npz", f"{CONTROL}/*.answer"]
         if (self.path / EVAL / SCORED).exists():
             patterns += [

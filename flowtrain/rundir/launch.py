@@ -1,26 +1,22 @@
-"""How a run was launched: launch.json, which has no secret, and replays of its script."""
+"""How this process was launched, how a run was, and replays of a run's script."""
 
 import contextlib
-import json
+import functools
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import files
-from .locations import Location, is_bucket
+from . import provenance, run_file
+from .arguments import flags
+from .locations import Location
+from .secrets import WITHHELD as WITHHELD
 
-LAUNCH = "launch.json"
-WITHHELD = "<withheld>"
 EVAL_VARIABLE, CHECK_VARIABLE = "FLOWTRAIN_EVAL", "FLOWTRAIN_CHECK"
 # Both eval and explain rebuild an existing run, so one test in a script serves for both.
 REPLAYS = {"eval": EVAL_VARIABLE, "explain": EVAL_VARIABLE, "check": CHECK_VARIABLE}
-_FLAG = re.compile(r"-[A-Za-z]|--([A-Za-z][\w.+-]*)?")
-_SETTING = re.compile(r"(-{0,2}[A-Za-z][\w.+-]*=)(?!=|$)(.*)", re.DOTALL)
-_PLAIN = re.compile(r"[-+]?(\d{1,9}(\.\d*)?|\.\d+)(e[-+]?\d{1,3})?|true|false|none|null", re.I)
-_SECRET = re.compile(r"(token|key|secret|pass(word|wd)?|auth|(?<![a-z])pin)=?$", re.I)
 
 
 class Launch(NamedTuple):
@@ -44,14 +40,65 @@ def _working_directory() -> str:
         return ""
 
 
+class Script:
+    """A script as it was when it was loaded: it may be edited while the process lives."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.source = path, path.read_bytes()
+
+    @functools.cached_property
+    def repository(self) -> provenance.Repository | None:
+        return provenance.repository(str(self.path.resolve().parent))
+
+
+class Started(NamedTuple):
+    """How this process was started, secrets and all. A notebook has no program and no script."""
+
+    program: list[str]
+    arguments: Sequence[str]
+    cwd: str
+    script: Script | None
+    settings: Mapping[str, Any]
+    texts: Collection[str] = ()
+
+    def repository(self) -> provenance.Repository | None:
+        return self.script.repository if self.script else provenance.repository(os.curdir)
+
+
+def _main_file() -> str:
+    return getattr(sys.modules.get("__main__"), "__file__", None) or ""
+
+
 class _Process:
     """What is known of this process's launch."""
 
-    declared: tuple[list[str], Sequence[str], str, Collection[str]] | None = None
+    declared: Started | None = None
+    settings: Mapping[str, Any] = {}
+    scripts: dict[Path, Script] = {}  # noqa: RUF012
     first_folder: Location | None = None
     cwd = _working_directory()  # at import, since the script may change it before it trains
     replaying_pid: int | None = None
     instead_of_train: Callable[[Any], None] | None = None
+
+
+def note_script(path: Path) -> None:
+    """Call it as a script is loaded."""
+    with contextlib.suppress(OSError):
+        _Process.scripts[path] = Script(path)
+
+
+def _script(path: Path) -> Script | None:
+    if path not in _Process.scripts:
+        note_script(path)
+    return _Process.scripts.get(path)
+
+
+note_script(Path(_Process.cwd, _main_file()))
+
+
+def note_settings(settings: Mapping[str, Any]) -> None:
+    """Call it with the arguments of `get_config`, before `declared`."""
+    _Process.settings = settings
 
 
 @contextlib.contextmanager
@@ -59,7 +106,8 @@ def declared(
     script: Path, arguments: Sequence[str], cwd: str, texts: Collection[str]
 ) -> Iterator[None]:
     """For `flowtrain run`, which knows that `texts` are strings even if they look like numbers."""
-    _Process.declared = ["flowtrain", "run", str(script)], arguments, cwd, texts
+    program, loaded = ["flowtrain", "run", str(script)], _script(Path(cwd, script))
+    _Process.declared = Started(program, arguments, cwd, loaded, _Process.settings, texts)
     _Process.first_folder = None
     try:
         yield
@@ -98,55 +146,61 @@ def note_folder(folder: Location) -> None:
     _Process.first_folder = _Process.first_folder or folder
 
 
-def record(folder: Location) -> None:
-    program, arguments, cwd, texts = _Process.declared or (*_of_python(), ())
-    command = [*program, *_without_secrets(arguments, texts, cwd)]
-    launch = Launch(command, cwd, _Process.first_folder == folder)
-    files.write(folder / LAUNCH, json.dumps(launch._asdict(), indent=1).encode(), sync=False)
+def is_first(folder: Location) -> bool:
+    return _Process.first_folder == folder
+
+
+def of_this_process() -> Started:
+    if _Process.declared is not None:
+        return _Process.declared
+    spec, file = getattr(sys.modules.get("__main__"), "__spec__", None), _main_file()
+    if not (_Process.cwd and (script := _script(Path(_Process.cwd, file)))):
+        return Started([], [], _Process.cwd, None, {})
+    target = ["-m", spec.name] if spec and spec.name != "__main__" else [file]
+    arguments = sys.argv[1:]
+    # The script may have taken its arguments out of sys.argv as it parsed them.
+    for place, word in enumerate(sys.orig_argv[1:], 2):
+        if target[-1] in (word, f"{word}.__main__") or Path(_Process.cwd, word) == Path(file):
+            arguments = sys.orig_argv[place:]
+            break
+    return Started(["python", *target], arguments, _Process.cwd, script, flags(arguments))
 
 
 def read(folder: Location) -> Launch | None:
     """None for a run with no record that can be used."""
-    try:
-        launch = Launch(**json.loads((folder / LAUNCH).read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
+    last = run_file.last_launch(folder)
+    if last is None or not last["command"]:
         return None
-    return launch if launch.command else None
+    return Launch(last["command"], last["cwd"], last["is_first"])
 
 
-def _of_python() -> tuple[list[str], Sequence[str], str]:
-    main = sys.modules.get("__main__")
-    spec, file = getattr(main, "__spec__", None), getattr(main, "__file__", None) or ""
-    if not (os.path.isfile(file) and _Process.cwd):
-        return [], [], ""
-    target = ["-m", spec.name] if spec and spec.name != "__main__" else [file]
-    # The script may have taken its arguments out of sys.argv as it parsed them.
-    for place, word in enumerate(sys.orig_argv[1:], 2):
-        if target[-1] in (word, f"{word}.__main__") or Path(_Process.cwd, word) == Path(file):
-            return ["python", *target], sys.orig_argv[place:], _Process.cwd
-    return ["python", *target], sys.argv[1:], _Process.cwd
+def settings(folder: Location) -> dict[str, Any]:
+    """The last launch's settings, and then the values of its config that none of them repeats."""
+    if (last := run_file.last_launch(folder)) is None:
+        return {}
+    given: dict[str, Any] = last["settings"]
+    return given | {
+        name: value
+        for name, value in last["config"].items()
+        if name not in given
+        and not any(_is_short_for(short, name) and given[short] == value for short in given)
+    }
 
 
-def _without_secrets(arguments: Sequence[str], texts: Collection[str], cwd: str) -> list[str]:
-    """Keeps the names of flags, short numbers, booleans, buckets and the paths that exist."""
+def _is_short_for(short: str, name: str) -> bool:
+    """As "lr" is for "learning_rate", and "epochs" for "max_epoch"."""
+    word = re.split(r"[_.]", short)[-1].removesuffix("s")
+    letters = "|".join([re.escape(word), "[a-z]*_".join(map(re.escape, word))])
+    return bool(word and re.search(rf"(?<![a-z])({letters})", name))
 
-    def value(text: str, flag: str) -> str:
-        is_plain = _PLAIN.fullmatch(text) and text not in texts and not _SECRET.search(flag)
-        is_path = is_bucket(text) or os.path.exists(os.path.join(cwd, text))
-        return text if is_plain or is_path else WITHHELD
 
-    kept: list[str] = []
-    for before, word in zip(["", *arguments], arguments, strict=False):
-        if word in texts:
-            kept.append(value(word, before))
-        elif _FLAG.fullmatch(word):
-            kept.append(word)
-        elif setting := _SETTING.fullmatch(word):
-            shown = setting[1] + value(setting[2], setting[1])
-            # After a flag, name=value may be one text with an equals sign in it.
-            may_be_text = _FLAG.fullmatch(before) and not word.startswith("-")
-            is_secret = may_be_text and (shown != word or _SECRET.search(before))
-            kept.append(WITHHELD if is_secret else shown)
-        else:
-            kept.append(value(word, before))
-    return kept
+def script_has_changed(folder: Location) -> bool:
+    """True if the script is not what the last launch ran, or is gone. False with no record."""
+    last = run_file.last_launch(folder)
+    if last is None or last["script"] is None:
+        return False
+    try:
+        source = Path(last["script"]["path"]).read_bytes()
+    except OSError:
+        return True
+    return bool(run_file.digest(source) != last["script"]["digest"])

@@ -168,22 +168,24 @@ def test_watching_a_plain_script_follows_it_and_runs_nothing_after_train():
     assert set(Path("after").read_text().split()) == {str(process.pid)}
 
 
-def test_a_plain_scripts_record_keeps_only_numbers_flags_and_paths(monkeypatch):
+def test_a_plain_scripts_record_keeps_its_settings_and_no_secret(monkeypatch):
     kept = ["--lr", "-1e-3", "-v", "--max-tokens", "64", "depth=3", "--data", "."]
+    kept += ["--optimizer", "adam"]
     secrets = ["--api-key", "123456", "-pSECRET", "c2VjcmV0==", "123456789012", "to=ntfy://SECRET"]
     monkeypatch.setattr(sys, "argv", ["train.py", "--login", "SECRET=x", *kept, *secrets])
     monkeypatch.setattr(sys, "orig_argv", [])
     monkeypatch.setattr(sys.modules["__main__"], "__file__", __file__, raising=False)
     trained(max_epoch=1)
-    command = json.loads(Path("run/launch.json").read_text())["command"]
+    command = json.loads(Path("run/run.json").read_text())["flowtrain_launches"][-1]["command"]
     assert "SECRET" not in str(command)
-    assert command[-14:] == [*kept, "--api-key", *["<withheld>"] * 4, "to=<withheld>"]
+    assert command[-16:] == [*kept, "--api-key", *["<withheld>"] * 4, "to=<withheld>"]
 
 
 def test_what_cannot_be_scored_says_why(cli):
     assert "holds no checkpoint" in cli("eval", "run")[1]
     trained(ModelSaver(), max_epoch=1)
-    record = Path("run/launch.json")
+    record = Path("run/run.json")
+    (launch,) = json.loads(record.read_text())["flowtrain_launches"]
     record.unlink()
     assert "run -- python train.py" in cli("eval", "run")[1]
     assert "folder of its own" in cli("eval", "run", "-o", "run")[1]
@@ -203,7 +205,8 @@ def test_what_cannot_be_scored_says_why(cli):
         assert (status, message in out) == (1, True), out
     write_script("trained(validation(), log_dir='fold-1'); trained(validation())", "folds.py")
     command = ["python", "-m", "folds"]
-    record.write_text(json.dumps({"command": command, "cwd": os.getcwd(), "is_first": False}))
+    launch |= {"command": command, "cwd": os.getcwd(), "is_first": False}
+    record.write_text(json.dumps({"flowtrain_launches": [launch]}))
     assert "fold-1 first" in cli("eval", "run")[1]
     assert "fold-1 first" in cli("eval", "run", "--", *command)[1]
     record.unlink()

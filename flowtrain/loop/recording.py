@@ -1,0 +1,43 @@
+"""What a trainer adds to the record of its launch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from .._util.log import logger
+from ..cluster import slurm
+from ..rundir import record
+from .run import Run
+
+_COMPARED = "seed", "max_epoch", "max_steps", "precision", "accumulate", "ema_decay"
+
+
+def record_launch(run: Run, config: Any) -> None:
+    """Call it on the chief, with the callbacks set up. A failure is only a warning."""
+    try:
+        facts = {
+            "step": run.progress.step,
+            "devices": str(run.learner.layout),
+            "processes": jax.process_count(),
+            "slurm_job": slurm.job_id(),
+        }
+        record.write(run.folder.path, list(_secrets(run)), _compared(run, config), facts)
+    except Exception as error:
+        # The text of any other might quote the script, or a callback's secret.
+        cause = error if isinstance(error, OSError) else type(error).__name__
+        logger.warning("This launch is not recorded in run.json: %s", cause)
+
+
+def _secrets(run: Run) -> Iterator[str]:
+    for callback in run.hooks.callbacks.values():
+        held = callback.secrets_to_withhold()
+        yield from map(str, filter(None, [held] if isinstance(held, str) else held))
+
+
+def _compared(run: Run, config: Any) -> dict[str, Any]:
+    values = {name: getattr(config, name) for name in _COMPARED}
+    values["batch_size"] = run.learner.batch_size
+    # They are float32, in which 0.1 is 0.10000000149.
+    initial = {name: float(f"{x:.7g}") for name, x in run._settings["hyperparams"].items()}
+    return {name: value for name, value in (values | initial).items() if value is not None}

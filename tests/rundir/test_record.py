@@ -1,0 +1,297 @@
+"""run.json and the copies of a run's code, with real scripts and real git."""
+
+import importlib.metadata
+import json
+import os
+import platform
+import random
+import re
+import shutil
+import string
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from flowtrain.callbacks import ModelSaver
+from flowtrain.rundir import launch
+from tests.helpers import hooks, injected, linear, python, trained, write_script
+
+RUN = Path("run")
+PLAIN = """
+    from flowtrain.callbacks import ModelSaver
+
+    def get_config(epochs: int = 1):
+        return trainer(ModelSaver(), max_epoch=epochs)
+"""
+
+
+def launches(folder=RUN):
+    return json.loads(Path(folder, "run.json").read_bytes())["flowtrain_launches"]
+
+
+def everything():
+    return b"\n".join(path.read_bytes() for path in RUN.rglob("*") if path.is_file())
+
+
+def copy(number=-1):
+    return (RUN / launches()[number]["script"]["copy"]).read_bytes()
+
+
+def git(*arguments):
+    author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    return subprocess.check_output(["git", *author, *arguments], text=True).strip()
+
+
+def commit():
+    git("init", "-q")
+    git("add", ".")
+    git("commit", "-qm", "Code")
+    return git("rev-parse", "HEAD")
+
+
+def test_a_plain_scripts_launches_are_all_kept_and_a_change_is_reported():
+    script = write_script("""
+        from flowtrain.callbacks import ModelSaver
+        Path("script.py").write_text(Path("script.py").read_text() + "# edited meanwhile")
+        model = linear(optimizer=injected(0.3, momentum=0.9))
+        trained(ModelSaver(), model=model, max_epoch=int(sys.argv[2]), seed=5, devices=2)
+    """)
+    Path("library.py").write_text("a = 1\n")
+    first, head = Path(script).read_bytes(), commit()
+    Path("library.py").write_text("a = 2\n")
+    words = ["--epochs", "1", "--optimizer", "adam", "--lr=0.3", "--sizes", "8", "4", "--fast"]
+    words += ["--note", "naïve run, 2nd try", "--id", "007"]
+    python(script, *words, SLURM_JOB_ID="41", PATH=os.path.dirname(shutil.which("git")), X="mine")
+    assert launch.read(RUN) == (["python", os.path.abspath(script), *words], os.getcwd(), True)
+    assert launch.settings(RUN) == {
+        "epochs": 1,
+        "optimizer": "adam",
+        "lr": 0.3,
+        "sizes": [8, 4],
+        "fast": True,
+        "note": "naïve run, 2nd try",
+        "id": "007",
+        "seed": 5,
+        "batch_size": 16,
+        "precision": "fp32",
+        "accumulate": 1,
+        "momentum": 0.9,
+    }
+    assert launch.script_has_changed(RUN)
+    (one,) = launches()
+    assert (one["slurm_job"], one["devices"], one["git"]["commit"]) == ("41", "2 cpu devices", head)
+    assert one["packages"]["python"] == platform.python_version()
+    for name in ("jax", "orbax-checkpoint", "pyyaml"):
+        assert one["packages"][name] == importlib.metadata.version(name)
+    assert b"mine" not in everything()
+    git("checkout", "library.py")
+    git("apply", "--unidiff-zero", "--include=library.py", RUN / one["git"]["diff"])
+    assert Path("library.py").read_text() == "a = 2\n"
+
+    Path("site/optax-99.0.dist-info").mkdir(parents=True)
+    Path("site/optax-99.0.dist-info/METADATA").write_text("Name: optax\nVersion: 99.0\n")
+    second, path = Path(script).read_bytes(), os.pathsep.join([os.path.abspath("site"), *sys.path])
+    out = python(script, "--epochs", "2", PYTHONPATH=path).stdout
+    assert "the script has changed" in out
+    assert f"optax was {importlib.metadata.version('optax')} and is 99.0" in out
+    assert (launches()[0], launches()[1]["step"]) == (one, 4)
+    assert (copy(0), copy(1)) == (first, second)
+
+
+def test_get_configs_settings_come_with_their_defaults(cli):
+    script = write_script("""
+        import dataclasses, enum
+        from flowtrain.callbacks import ModelSaver
+
+        @dataclasses.dataclass
+        class Net:
+            depth: int = 2
+            sizes: tuple[int, int] = (4, 8)
+
+        Loss = enum.Enum("Loss", ["l1", "l2"])
+
+        def get_config(
+            net: Net, name: str = "1e3", loss: Loss = Loss.l1, data: Path = Path("a/b"),
+            clip: float = float("inf"), seed: int = 3, steps: int = 2, eos_token: str = "</s>",
+        ):
+            return trainer(ModelSaver(), seed=np.int64(seed), max_steps=steps)
+    """)
+    Path("big.yaml").write_text("loss: l2")
+    assert cli("run", script, "--config", "big.yaml", "--net.depth", 5)[0] == 0
+    assert launch.settings(RUN) == {
+        "net.depth": 5,
+        "net.sizes": [4, 8],
+        "name": "1e3",
+        "loss": "l2",
+        "data": "a/b",
+        "clip": "Infinity",
+        "seed": 3,
+        "steps": 2,
+        "eos_token": "</s>",
+        "max_epoch": 2,
+        "precision": "fp32",
+        "accumulate": 1,
+        "batch_size": 16,
+    }
+    assert copy() == Path(script).read_bytes()
+    assert not launch.script_has_changed(RUN)
+    assert "last launch" not in cli("run", script, "--steps", 3, "--net.depth", 5)[1]
+    assert len(os.listdir("run/source")) == 1
+    os.remove(script)
+    assert launch.script_has_changed(RUN)
+    assert (launch.settings(Path("none")), launch.script_has_changed(Path("none"))) == ({}, False)
+
+
+def test_starting_over_moves_the_record_aside_and_leaves_the_users_files(cli):
+    cli("run", write_script(PLAIN))
+    before = launches()
+    Path("run/source/notes.py").touch()
+    trained(resume=False, model=linear(optimizer=injected(0.25)))
+    (aside,) = Path("run/previous").iterdir()
+    assert launches(aside) == before
+    assert (aside / before[0]["script"]["copy"]).read_bytes() == Path("script.py").read_bytes()
+    assert (len(launches()), launches()[0]["config"]["learning_rate"]) == (1, 0.25)
+    assert Path("run/source/notes.py").exists()
+
+
+def test_no_target_or_secret_is_kept_wherever_it_is_spelled(cli, server, monkeypatch):
+    template = """
+        from flowtrain.callbacks import SendStat
+        # SendStat("ntfy://hidden01", "loss"), SendStat("https://example.invalid/hidden02", "loss")
+        HF_TOKEN: str = "hidden03"
+        HEADERS = {"Authorization": "Bearer hidden04"}
+        PASSWORD = os.environ.get("DB_PASSWORD", "hidden05")
+        DATABASE, DATA = "postgres://me:hidden06@db/x", "https://example.invalid/digits.npz"
+        login = lambda *_: None
+        login("hf_hidden07aaaaaaaaaaaaaaaaaaaaaaaaaa")
+        pack = dict(key="input_ids", pad_token="[PAD]", max_tokens=40000)
+        LAB = "hidden08"
+
+        class Mine(Callback):
+            def secrets_to_withhold(self):
+                return ["hidden" + "09x"]
+
+        def get_config(
+            suffix: str = "", optimizer: str = "sgd", hub: str = "", api_key: str = "", to: str = ""
+        ):
+            callbacks = [
+                SendStat(f"ntfy://HOST/{LAB}-{suffix}", "loss"),
+                SendStat("http://HOST/" + "hooks/" "hidden10", "loss", secret="aGlkZGVuMTEx"),
+                SendStat("true -u hidden12 {loss}", "loss"),  # as hidden12
+                SendStat(to, "loss"),
+            ]
+            return trainer(*callbacks, Mine(), max_epoch=1)
+    """.replace("HOST", server.host)
+    script = write_script(template.replace("hidden10", "hidden13"))
+    Path("job.sh").write_text("export WANDB_API_KEY=hidden14\n")
+    Path("lab.yaml").write_text("suffix: old\n")
+    Path(".env").write_text("A=hidden15\n")
+    commit()
+    write_script(template)
+    Path("job.sh").write_text("export WANDB_API_KEY=hidden16\nx --password hidden17\nLR=0.5\n")
+    Path("lab.yaml").write_text("suffix: hidden18\n")
+    Path(".env").write_text("A=hidden19\n")
+    monkeypatch.setenv("HUB_TOKEN", "hidden20")
+    flags = "--optimizer", "adam", "--hub=hidden20", "--api_key", "hidden21"
+    status, out = cli("run", script, "--config", "lab.yaml", *flags, f"--to={server.url}/hidden22")
+    assert status == 0, out
+    assert any(b"hidden08-hidden18" in f"{r.path}".encode() + r.body for r in server.requests)
+    assert [line for line in everything().splitlines() if b"hidden" in line] == []
+    assert b"aGlkZGVuMTEx" not in everything()
+    assert launch.settings(RUN)["optimizer"] == "adam"
+    assert b"+LR=0.5" in everything()
+    lines = Path(script).read_bytes().splitlines()
+    assert len(copy().splitlines()) == len(lines)
+    assert {line for line in lines if not re.search(b"hidden|ntfy", line)} <= {*copy().splitlines()}
+    assert b"https://example.invalid/digits.npz" in copy()
+    compile(copy(), "copy", "exec")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_secret_that_is_put_together_leaves_no_piece(cli, seed):
+    rng = random.Random(seed)
+    letters = rng.choice([string.ascii_lowercase, string.ascii_letters + string.digits + "_"])
+    a, b, c = ("".join(rng.choices(letters, k=rng.randint(5, 9))) for _ in range(3))
+    glue, quote = rng.choice(["", "-", "/", "."]), rng.choice("\"'")
+    joined = rng.choice(
+        [
+            f'f"{{A}}{glue}{b}{glue}{{c}}"',
+            f'A + "{glue}{b}{glue}" + c',
+            f'"%s{glue}{b}{glue}%s" % (A, c)',
+            f'"{glue}".join([A, "{b}", c])',
+            f'"{{}}{glue}{b}{glue}{{}}".format(A, c)',
+        ]
+    )
+    text = f"""
+        A = "{a}"
+
+        def get_config(c: str = "", arch: str = "resnet50"):
+            held = hooks(secrets_to_withhold=lambda self: "chat://" + {joined})
+            return trainer(held, max_steps=1, default_callbacks=[])
+    """
+    assert cli("run", write_script(text.replace('"', quote)), "--c", c)[0] == 0
+    assert not [piece for piece in (a, b, c) if piece.encode() in everything()]
+    assert launch.settings(RUN)["arch"] == "resnet50"
+    assert b"max_steps=1, default_callbacks=[])" in copy()
+
+
+@pytest.mark.parametrize(
+    ("first_line", "encoding", "newline"),
+    [("# coding: latin-1", "latin-1", "\n"), ("", "utf-8-sig", "\r\n"), ("", "utf-8", "\r")],
+)
+def test_a_copy_keeps_the_scripts_bytes(cli, first_line, encoding, newline):
+    text = f"{first_line}\nfrom tests.helpers import *\npassword = 'café-1'  # é\n"
+    text = (text + textwrap.dedent(PLAIN)).replace("\n", newline)
+    Path("ünï code.py").write_bytes(text.encode(encoding))
+    assert cli("run", "ünï code.py")[0] == 0
+    assert copy() == text.replace("café-1", "<withheld>").encode(encoding)
+
+
+def test_a_huge_diff_or_no_git_costs_only_that_part(cli, monkeypatch):
+    script = write_script(PLAIN)
+    Path("table.txt").touch()
+    head = commit()
+    Path("table.txt").write_text("a row\n" * 200_000)
+    status, out = cli("run", script)
+    assert (status, "too large to record" in out) == (0, True)
+    assert launches()[0]["git"].items() >= {"commit": head, "diff": None}.items()
+    assert " M table.txt" in launches()[0]["git"]["status"]
+    assert f"commit was {head[:10]} and is {commit()[:10]}" in cli("run", script, "--epochs=2")[1]
+    monkeypatch.setenv("PATH", "")
+    assert cli("run", script, "--epochs=3")[0] == 0
+    assert [one["git"] is None for one in launches()] == [False, False, True]
+
+
+def test_a_notebook_has_a_record_but_no_command(monkeypatch):
+    monkeypatch.delattr(sys.modules["__main__"], "__file__", raising=False)
+    trained(seed=4)
+    assert (launch.read(RUN), launches()[0]["script"], launch.settings(RUN)["seed"]) == (
+        None,
+        None,
+        4,
+    )
+
+
+@pytest.mark.parametrize("damage", [lambda x: x[:200], lambda x: x.replace(b'"cwd"', b'"cd"')])
+def test_a_damaged_record_is_kept_and_the_run_goes_on(damage, capsys):
+    trained(ModelSaver(), max_epoch=1)
+    (RUN / "run.json").write_bytes(damaged := damage((RUN / "run.json").read_bytes()))
+    assert (launch.read(RUN), launch.settings(RUN)) == (None, {})
+    assert trained(ModelSaver()).global_step == 8
+    assert "run.json was damaged" in capsys.readouterr().out
+    assert [path.read_bytes() for path in RUN.glob("*.damaged.json")] == [damaged]
+    assert [one["step"] for one in launches()] == [4]
+
+
+def test_a_failure_to_record_is_a_warning(capsys):
+    assert trained(hooks(secrets_to_withhold=lambda self: {}["hidden"])).global_step == 8
+    assert "not recorded in run.json: KeyError" in capsys.readouterr().out
+    assert b"hidden" not in everything()
+    (RUN / "run.json").write_text('{"mine": 1}')
+    assert trained(resume=False).global_step == 8
+    assert "is not flowtrain's" in capsys.readouterr().out
+    assert (RUN / "run.json").read_text() == '{"mine": 1}'
+    assert not (RUN / "source").exists()
