@@ -26,9 +26,9 @@ _URL = re.compile(r"""(?<![\w+])([A-Za-z][\w+]*://)([^\s"'`<>\\]+(?<![.,;:)]))""
 _STORAGE = re.compile(r"(s3a?|gc?s|hf|az|hdfs|file|sqlite)://[^?@]*|hf://[^?:]*")
 _DOWNLOAD = re.compile(r"(https?|ftp)://[^/?@]+(/|/[^?@]*\.\w{1,12})?")
 _ISSUED = re.compile(
-    r"\b((hf|gh[opsu]|github_pat|glpat|sk|tk|whsec|xox[a-z])[_-](?=[\w-]*[A-Z\d])[\w+/=-]{20,}"
-    r"|A[KS]IA[A-Z\d]{16}|eyJ[\w-]{10,}\.[\w.-]{20,})"
-    r"|(?<=PRIVATE KEY-----)[^\"']+?(?=-----END)"
+    r"\b((hf|gh[opsu]|github_pat|glpat|sk|tk|whsec|xox[a-z])[_-](?=[\w-]{0,40}[A-Z\d])[\w+/=-]{20,}"
+    r"|A[KS]IA[A-Z\d]{16}|eyJ[\w-]{10,500}\.[\w.-]{20,})"
+    r"|(?<=PRIVATE KEY-----)(?:[\w\s+/=:,\\]|-(?!--))++(?=---)"
 )
 
 _NAME = r"(?<![\w$-])(?P<name>[A-Za-z_-][\w-]{0,60})"
