@@ -31,48 +31,130 @@ def choose(stats: Iterable[str], most: int, preferred: Collection[str] = ()) -> 
     return [stat for stat in ranks if stat in chosen]
 
 
-def draw(panels: Mapping[str, Mapping[str, Curve]], kind: str = "png", note: str = "") -> bytes:
-    """A panel for each stat, with a line for each run. A run has one colour in all of them."""
-    columns = min(len(panels), 2 if len(panels) == 4 else 3)
-    rows = -(-len(panels) // columns)
-    size = (4.6 * columns, 3 * rows + 0.4)
-    figure = optional_import("matplotlib.figure", "plot").Figure(size, layout="constrained")
+def draw(
+    panels: Mapping[str, Mapping[str, Curve]],
+    kind: str = "png",
+    note: str = "",
+    *,
+    beside: Mapping[str, str] | None = None,
+    log: bool = False,
+    smooth: int = 1,
+) -> bytes:
+    """A panel for each stat, with a line for each run. A run has one colour in all of them.
+
+    Args:
+        panels: For each stat, the curve of each run.
+        kind: "png" or "svg".
+        note: A line under the panels.
+        beside: For a validation stat, the training stat that is drawn dashed in its panel.
+        log: Gives a log scale to the panels that have no negative value.
+        smooth: Each point is the mean of those within a window of so many steps.
+    """
+    beside = beside or {}
+    stats = [stat for stat in panels if stat not in beside.values()]
+    columns = min(len(stats), 2 if len(stats) == 4 else 3)
+    rows = -(-len(stats) // columns)
     runs = list(dict.fromkeys(run for curves in panels.values() for run in curves))
-    lines = {}
-    for number, (stat, curves) in enumerate(panels.items(), 1):
+    width = max(4.6 * columns, 6.4 if len(runs) > 1 else 0)
+    labels = [_shortened(run, 60) for run in runs]
+    across = max(1, min(2 * columns, int(width / (0.7 + 0.085 * max(map(len, labels))))))
+    size = (width, 3 * rows + 0.2 + 0.22 * -(-len(runs) // across))
+    figure = optional_import("matplotlib.figure", "plot").Figure(size, layout="constrained")
+    colours, handles = dict(zip(runs, _colours(len(runs)), strict=True)), {}
+    for number, stat in enumerate(stats, 1):
         axes = figure.add_subplot(rows, columns, number)
-        for run, curve in curves.items():
-            steps, values = _thinned(curve)
-            style = {"color": f"C{runs.index(run)}", "marker": "o" if len(steps) < 40 else None}
-            (lines[run],) = axes.plot(steps, values, markersize=3, linewidth=1.4, **style)
-        # The names of layers differ at both ends.
-        title = stat if len(stat) <= 40 else f"{stat[:15]}...{stat[-22:]}"
-        axes.set_title(title, loc="left", parse_math=False)
-        axes.set_xlabel("step")
-        axes.locator_params(axis="x", nbins=5, integer=True)
-        axes.grid(alpha=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
+        for run, curve in panels[stat].items():
+            steps, values = _thinned(_smoothed(curve, smooth))
+            style = {"color": colours[run], "marker": "o" if len(steps) < 40 else None}
+            (handles[run],) = axes.plot(steps, values, markersize=3, linewidth=1.4, **style)
+        if stat in beside:
+            _add_training(axes, stat, beside[stat], panels[beside[stat]], colours, smooth)
+        _finish(axes, stat, log)
     if len(runs) > 1:
-        legend = figure.legend(
-            lines.values(),
-            ["run"] * len(lines),
-            loc="outside upper center",
-            ncols=2 * columns,
-            frameon=False,
+        order = [run for run in runs if run in handles]
+        place = {"loc": "outside upper center", "ncols": across}
+        _legend(
+            figure, [handles[run] for run in order], [_shortened(run, 60) for run in order], place
         )
-        for label, run in zip(legend.get_texts(), lines, strict=True):
-            label.set(text=run, parse_math=False)
     if note:
-        figure.supxlabel(note, fontsize="medium", parse_math=False)
+        figure.supxlabel(note, fontsize="medium", parse_math=False, wrap=True)
     file = io.BytesIO()
     figure.savefig(file, format=kind, dpi=120)
     return file.getvalue()
 
 
-def _thinned(curve: Curve) -> tuple[Any, Any]:
-    """A long curve as the means of neighbouring points. What is not finite leaves a gap."""
+def _colours(count: int) -> list[Any]:
+    """Matplotlib's ten, and then their paler twins."""
+    pale = optional_import("matplotlib", "plot").colormaps["tab20"].colors[1::2]
+    return [f"C{i}" if i % 20 < 10 else pale[i % 10] for i in range(count)]
+
+
+def _shortened(name: str, most: int) -> str:
+    """The names of layers differ at both ends."""
+    return name if len(name) <= most else f"{name[:15]}...{name[18 - most :]}"
+
+
+def _legend(owner: Any, handles: Sequence[Any], labels: Sequence[str], options: Any) -> None:
+    """Matplotlib would drop a label that begins with "_", and read one with "$" as a formula."""
+    legend = owner.legend(handles, ["label"] * len(labels), frameon=False, **options)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)
+
+
+def _add_training(
+    axes: Any,
+    stat: str,
+    training: str,
+    curves: Mapping[str, Curve],
+    colours: Mapping[str, Any],
+    smooth: int,
+) -> None:
+    faint = {"linestyle": "--", "linewidth": 1, "alpha": 0.6}
+    for run, curve in curves.items():
+        axes.plot(*_thinned(_smoothed(curve, smooth)), color=colours[run], zorder=1.9, **faint)
+    line = optional_import("matplotlib.lines", "plot").Line2D
+    keys = [line([], [], color="black"), line([], [], color="black", **faint)]
+    labels = [_shortened(name, 40) for name in (stat, training)]
+    _legend(axes, keys, labels, {"loc": "best", "fontsize": "small"})
+
+
+def _finish(axes: Any, stat: str, log: bool) -> None:
+    axes.set_title(_shortened(stat, 40), loc="left", parse_math=False)
+    axes.set_xlabel("step")
+    axes.locator_params(axis="x", nbins=5, integer=True)
+    values = np.concatenate([line.get_ydata() for line in axes.lines])
+    if log and (values > 0).any() and not (values < 0).any():
+        axes.set_yscale("log")
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _smoothed(curve: Curve, window: int) -> tuple[Any, Any]:
+    """A centred mean, which does not lag. It narrows at the ends, so as to stay centred.
+
+    What is not finite becomes NaN, which leaves a gap, and is not part of its neighbours' means.
+    """
     steps, values = (np.asarray(part, float) for part in curve)
+    values = np.where(is_finite := np.isfinite(values), values, np.nan)
+    if window == 1:
+        return steps, values
+    reach = np.minimum(window // 2, np.minimum(steps - steps[0], steps[-1] - steps))
+    first, end = (
+        np.searchsorted(steps, steps - reach),
+        np.searchsorted(steps, steps + reach, "right"),
+    )
+    # Not by differences of a running sum, in which one huge loss would swamp all later ones.
+    bounds = np.stack([first, end], 1).ravel()
+    sums, counts = (
+        np.add.reduceat(np.append(part, 0), bounds)[::2]
+        for part in (np.nan_to_num(values), is_finite.astype(float))
+    )
+    return steps, np.where(is_finite, sums / np.maximum(counts, 1), np.nan)
+
+
+def _thinned(curve: tuple[Any, Any]) -> tuple[Any, Any]:
+    """A long curve as the means of neighbouring points."""
+    steps, values = curve
     starts = np.arange(0, len(steps), -(-len(steps) // _MOST_POINTS))
     sizes = np.diff(starts, append=len(steps))
-    values = np.where(np.isfinite(values), values, np.nan)
     return np.add.reduceat(steps, starts) / sizes, np.add.reduceat(values, starts) / sizes

@@ -9,7 +9,9 @@ from pathlib import Path
 from .._util.text import printable
 from ..rundir.locations import Location, as_url, locate
 from ..rundir.mailbox import VERBS
-from . import watch
+from . import tables, watch
+
+_SWEEP = "train a script with each combination of some settings, and find the best"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -20,7 +22,10 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=text)
 
     status = command("status", "show whether runs are alive, how far they are, and their stats")
-    status.add_argument("runs", nargs="+", type=_place, metavar="RUN")
+    runs = "a run's folder, or a folder of runs, such as a sweep's"
+    status.add_argument("runs", nargs="+", type=_place, metavar="RUN", help=runs)
+    _add_goal(status, required=False)
+    status.add_argument("--format", choices=tables.FORMATS, default="text", help="of the table")
 
     ctl = command("ctl", "tell a live run to stop, save, validate or change a hyperparameter")
     ctl.add_argument("run", type=_place, metavar="RUN")
@@ -29,11 +34,17 @@ def _parser() -> argparse.ArgumentParser:
     ctl.add_argument("--wait", action="store_true", help="wait for the run's answer")
 
     plot = command("plot", "draw the curves of runs, as a picture or one HTML page")
-    plot.add_argument("runs", nargs="+", type=_place, metavar="RUN")
+    plot.add_argument("runs", nargs="+", type=_place, metavar="RUN", help=runs)
     plot.add_argument(
         "-o", "--output", type=_place, default="curves.png", help=".png, .svg or .html"
     )
-    plot.add_argument("--stats", nargs="+", metavar="NAME", help="names or patterns; 18 by default")
+    stats = "names or patterns; 18 by default. TRAINING,VALIDATION draws two in one panel"
+    plot.add_argument("--stats", nargs="+", metavar="NAME", help=stats)
+    plot.add_argument("--log", action="store_true", help="put the values on a log scale")
+    plot.add_argument(
+        "--smooth", type=_count, default=1, metavar="STEPS", help="average over so many steps"
+    )
+    _add_goal(plot, required=False)
 
     score = command("eval", "score each checkpoint of a run with the run's own validation")
     score.usage = "flowtrain eval RUN [--watch] [-o FOLDER] [-- COMMAND]"
@@ -71,7 +82,43 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "settings", nargs=argparse.REMAINDER, help="--config FILE.yaml, --NAME VALUE or --help"
     )
+    command("sweep", _SWEEP)
     return parser
+
+
+def _sweep_parser() -> argparse.ArgumentParser:
+    """It is separate, since the script's settings may come anywhere among its flags."""
+    sweep = argparse.ArgumentParser(
+        "flowtrain sweep",
+        usage="%(prog)s SCRIPT [--NAME VALUES ...] (--minimize STAT | --maximize STAT) --dir DIR",
+        description=_SWEEP,
+        epilog="VALUES is one value, a list (1e-4,1e-3) or a range (0:0.5 or 1e-5:1e-1:log). "
+        "Results are averaged over --seed and --fold. A setting that is named like a flag above "
+        "goes after --.",
+        allow_abbrev=False,
+    )
+    sweep.set_defaults(command="sweep")
+    sweep.add_argument("script", type=Path, metavar="SCRIPT", help="it must define get_config")
+    _add_goal(sweep, required=True)
+    add = sweep.add_argument
+    add("--dir", type=_place, required=True, help="for the trials; the same command resumes")
+    add("--trials", type=_count, metavar="N", help="search N combinations with Optuna, and prune")
+    add("--search-seed", type=int, metavar="N", help="for the search's draws; 0 by default")
+    add("--trial-devices", type=_count, default=1, metavar="N", help="for each trial; 1 by default")
+    add("--notify", metavar="URL", help="where to tell the winner, as for SendStat")
+    return sweep
+
+
+def _add_goal(parser: argparse.ArgumentParser, required: bool) -> None:
+    goal = parser.add_mutually_exclusive_group(required=required)
+    goal.add_argument("--minimize", metavar="STAT", help="rank runs by it, lowest first")
+    goal.add_argument("--maximize", metavar="STAT", help="rank runs by it, highest first")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"give a whole number above 0, not {text!r}")
+    return int(text)
 
 
 def _place(text: str) -> Location:
@@ -91,8 +138,12 @@ def _gigabytes(text: str) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
-    end = words.index("--") if words[:1] == ["eval"] and "--" in words else len(words)
-    args = _parser().parse_args(words[:end])
+    end = words.index("--") if words[:1] in (["eval"], ["sweep"]) and "--" in words else len(words)
+    if words[:1] == ["sweep"]:
+        args, settings = _sweep_parser().parse_known_args(words[1:end])
+        args.settings = settings + words[end + 1 :]
+    else:
+        args = _parser().parse_args(words[:end])
     if args.command in ("eval", "check"):
         return _replay(args, words[end + 1 :])
     if args.command == "run":  # an error in the user's script keeps its traceback
@@ -121,15 +172,23 @@ def _replay(args: argparse.Namespace, command: Sequence[str]) -> int:
     return 1
 
 
+def _goal(args: argparse.Namespace) -> tuple[str | None, bool]:
+    return (args.minimize, False) if args.maximize is None else (args.maximize, True)
+
+
 def _tool(args: argparse.Namespace) -> int:
     if args.command == "status":
-        return watch.show_status(args.runs)
+        return watch.show_status(args.runs, args.format, *_goal(args))
+    if args.command == "sweep":
+        from .sweep.command import sweep
+
+        return sweep(args, args.settings)
     if args.command == "ctl":
         return watch.control(args.run, args.verb, args.settings, args.wait)
     if args.command == "plot":
         from .plot import plot
 
-        plot(args.runs, args.output, args.stats)
+        plot(args.runs, args.output, args.stats, args.log, args.smooth, _goal(args))
     elif args.command == "export":
         from ..checkpoint.weights import export_weights
 

@@ -2,9 +2,7 @@
 
 import base64
 import contextlib
-import json
-from array import array
-from collections import defaultdict
+import re
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from html import escape
@@ -12,53 +10,118 @@ from html import escape
 from flowtrain._util.checks import choices
 
 from .._util import curves
+from .._util.filenames import STATS
+from .._util.text import printable
 from ..rundir import status
 from ..rundir.locations import Location
+from ..rundir.results import holds_runs
+from ..rundir.stats import read_stats
+from . import ranking, tables
 from .watch import headline
 
 _Report = tuple[str, Mapping[str, float]]
 """A run's state in words, and the best value of each stat that has one."""
 
-_MOST_PANELS = 18
+_MOST_PANELS, _MOST_RUNS = 18, 20
+_VALIDATION = re.compile(r"(?:validation|valid|val)[-_/](.+)")
 _STYLE = """
 body { font: 15px system-ui, sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em; }
 img { max-width: 100%; } div { overflow-x: auto; } table { border-collapse: collapse; }
 th, td { padding: .4em .8em; border-bottom: 1px solid #ddd; text-align: left; white-space: nowrap; }
 small { color: #666; font-weight: normal; display: block; }
+.ranks td { border-bottom: 0; border-top: 1px solid #ddd; } .ranks .same td { border-top: 0; }
 """
 
 
-def plot(folders: Sequence[Location], output: Location, stats: Sequence[str] | None) -> None:
+def plot(
+    folders: Sequence[Location],
+    output: Location,
+    stats: Sequence[str] | None,
+    log: bool,
+    smooth: int,
+    goal: tuple[str | None, bool],
+) -> None:
     kind = output.suffix.lower()[1:]
     if kind not in ("png", "svg", "html"):
         raise ValueError(f"The output must end in .png, .svg or .html, but it is {output}.")
-    names = [folder.resolve().name for folder in folders]
-    runs = dict(
-        zip(names if len(set(names)) == len(names) else map(str, folders), folders, strict=True)
-    )
+    ranked = {folder: ranking.rank(folder, *goal) for folder in folders if holds_runs(folder)}
+    if goal[0] is not None and not ranked:
+        raise ValueError("--minimize and --maximize rank a folder of runs, such as train_log.")
+    runs, notes = _runs(folders, ranked)
     found = {run: _read_stats(folder) for run, folder in runs.items()}
     known = list(dict.fromkeys(stat for run in found.values() for stat in run))
     if not known:
         raise ValueError("These runs have logged nothing yet.")
-    wanted = _matching(stats or ["*"], known)
+    stats, pairs = _split_pairs(stats or ["*"], known)
+    wanted = _matching(stats, known)
     panels = {s: {run: own[s] for run, own in found.items() if s in own} for s in wanted}
-    reports = {run: _read_status(folder) for run, folder in runs.items()}
+    states = {run.folder: run.state for table in ranked.values() for run in table.runs}
+    reports = {run: _read_status(folder, states.get(folder)) for run, folder in runs.items()}
     # A stat that was asked for by its full name is always drawn.
-    named = set(wanted).intersection(stats or ())
+    named = set(wanted).intersection(stats)
     preferred = {"loss", *(stat for _, best in reports.values() for stat in best)}
     others = [stat for stat in wanted if stat not in named]
     chosen = {*named, *curves.choose(others, max(_MOST_PANELS - len(named), 0), preferred)}
     drawn = {stat: panel for stat, panel in panels.items() if stat in chosen}
-    note = ""
     if len(drawn) < len(panels):
-        note = (
+        notes.append(
             f"Showing {len(drawn)} of {len(panels)} stats. To choose others, give --stats their "
             "names or a pattern, such as 'grad_norm/*'."
         )
-        print(note)
-    picture = curves.draw(drawn, "svg" if kind == "html" else kind, note)
+    for line in notes:
+        print(printable(line))
+    notes += [f"Averaged over {smooth:,} steps."] if smooth > 1 else []
+    note, beside = " ".join(notes), _beside(drawn, pairs)
+    picture = curves.draw(
+        drawn, "svg" if kind == "html" else kind, note, beside=beside, log=log, smooth=smooth
+    )
+    if kind == "html":
+        picture = _page(list(ranked.values()), reports, panels, chosen, picture)
     output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_bytes(_page(reports, panels, chosen, picture) if kind == "html" else picture)
+    output.write_bytes(picture)
+
+
+def _runs(
+    folders: Sequence[Location], ranked: Mapping[Location, ranking.Table]
+) -> tuple[dict[str, Location], list[str]]:
+    """The runs to draw by their labels, of which a folder gives its best, and notes on that."""
+    chosen, notes = [], []
+    for folder in folders:
+        if folder not in ranked:
+            chosen.append(folder)
+            continue
+        logged = [run.folder for run in ranked[folder].runs if (run.folder / STATS).is_file()]
+        chosen += logged[:_MOST_RUNS]
+        if len(logged) > _MOST_RUNS:
+            notes.append(f"Showing the first {_MOST_RUNS} of the {len(logged)} runs in {folder}.")
+    names = [folder.resolve().name for folder in chosen]
+    labels = names if len(set(names)) == len(names) else map(str, chosen)
+    return dict(zip(labels, chosen, strict=True)), notes
+
+
+def _split_pairs(stats: Sequence[str], known: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """The single names and patterns, and the training stat of each TRAINING,VALIDATION."""
+    single, pairs = [], {}
+    for text in stats:
+        parts = [text] if text in known or re.search(r"[*?[]", text) else text.split(",", 1)
+        single += parts
+        if len(set(parts)) == 2:
+            pairs[parts[1]] = parts[0]
+    return single, pairs
+
+
+def _beside(stats: Collection[str], pairs: Mapping[str, str]) -> dict[str, str]:
+    """Adds the pairs that names show, as "validation_loss" and "loss". None forms a chain."""
+    found = list(pairs.items())
+    for stat in stats:
+        if match := _VALIDATION.fullmatch(stat):
+            names = [match[1], *(f"train{mark}{match[1]}" for mark in "-_/")]
+            found += [(stat, name) for name in names if name in stats]
+    beside: dict[str, str] = {}
+    for validation, training in found:
+        if validation not in (*beside, *beside.values()) and training not in beside:
+            beside[validation] = training
+    return beside
 
 
 def _matching(patterns: Sequence[str], known: Sequence[str]) -> list[str]:
@@ -73,35 +136,21 @@ def _matching(patterns: Sequence[str], known: Sequence[str]) -> list[str]:
 
 
 def _read_stats(folder: Location) -> Mapping[str, curves.Curve]:
-    if not (folder / "stats.jsonl").is_file():
-        raise FileNotFoundError(f"{folder} is not the folder of a run: it has no stats.jsonl.")
-    found: dict[str, tuple[array[float], array[float]]] = defaultdict(
-        lambda: (array("d"), array("d"))
-    )
-    with (path := folder / "stats.jsonl").open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if not line.endswith(b"\n"):
-                break  # a live run is still writing it
-            try:
-                row = json.loads(line)
-                step, _ = row.pop("global_step"), row.pop("epoch_num")
-                for name, value in row.items():
-                    steps, values = found[name]
-                    steps.append(step)
-                    values.append(float(value))
-            except (ValueError, KeyError, TypeError, AttributeError):
-                raise ValueError(f"Line {number} of {path} is damaged. Remove it.") from None
-    return found
+    if not (folder / STATS).is_file():
+        raise FileNotFoundError(f"{folder} is not the folder of a run: it has no {STATS}.")
+    return read_stats(folder)
 
 
-def _read_status(folder: Location) -> _Report:
+def _read_status(folder: Location, state: str | None) -> _Report:
+    """A table's `state` is the more exact: it knows a pruned run from a finished one."""
     with contextlib.suppress(OSError, ValueError):
         report = status.read(folder)
-        return headline(report), report["best"]
+        return headline({**report, "state": state or report["state"]}), report["best"]
     return "", {}
 
 
 def _page(
+    ranked: Sequence[ranking.Table],
     reports: Mapping[str, _Report],
     panels: Mapping[str, Mapping[str, curves.Curve]],
     drawn: Collection[str],
@@ -127,12 +176,16 @@ def _page(
         )
         latest += f"<details><summary>{len(rest)} more, not drawn</summary>{table}</details>"
     source = f"data:image/svg+xml;base64,{base64.b64encode(picture).decode()}"
+    title = ", ".join([table.folder.resolve().name for table in ranked] or reports)
+    ranks = "".join(f"<h1>Ranking</h1>{tables.as_html(table)}" for table in ranked)
+    drawing = f'<h1>Curves</h1><img alt="Each stat against the step" src="{source}">'
+    latest = f"<h1>Latest values</h1>{latest}"
+    body = ranks + drawing + latest if ranks else latest + drawing
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'
-        f"<title>{escape(', '.join(reports))}</title><style>{_STYLE}</style><h1>Latest values</h1>"
-        f'{latest}<h1>Curves</h1><img alt="Each stat against the step" src="{source}"></html>'
-    ).encode()
+        f"<title>{escape(title)}</title><style>{_STYLE}</style>{body}</html>"
+    ).encode(errors="replace")
 
 
 def _table(head: Sequence[str], body: Sequence[Sequence[str]]) -> str:

@@ -9,6 +9,8 @@ from .._util.text import duration, parse_setting, printable
 from ..rundir import files, status
 from ..rundir.locations import Location
 from ..rundir.mailbox import Mailbox
+from ..rundir.results import holds_runs
+from . import ranking, tables
 
 
 def headline(report: dict[str, Any]) -> str:
@@ -27,11 +29,23 @@ def headline(report: dict[str, Any]) -> str:
     return ", ".join(parts)
 
 
-def show_status(folders: Sequence[Location]) -> int:
+def show_status(
+    folders: Sequence[Location], form: str, stat: str | None = None, maximize: bool = False
+) -> int:
+    """A run is described, and a folder of runs gets a table."""
+    is_plain = form == "text" and stat is None
+    if not is_plain and (len(folders) > 1 or not holds_runs(folders[0])):
+        raise ValueError(
+            "--format, --minimize and --maximize are for a table, so give one folder that has "
+            "runs in it, such as train_log."
+        )
     failed = False
     for folder in folders:
         try:
-            print(printable(_described(folder, status.read(folder))))
+            if holds_runs(folder):
+                print(tables.FORMATS[form](ranking.rank(folder, stat, maximize)))
+            else:
+                print(printable(_described(folder, status.read(folder))))
         except (OSError, ValueError) as error:
             print(printable(str(error)), file=sys.stderr)
             failed = True

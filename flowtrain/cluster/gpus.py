@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections.abc import Iterable
 
 from .._util.log import logger
 
@@ -14,6 +15,14 @@ def listed() -> int | None:
     """The number of GPUs that the environment limits this process to, if it does."""
     lists = [os.environ[name] for name in _LISTS if name in os.environ]
     return len(re.findall("[^,]+", next(filter(None, lists), ""))) if lists else None
+
+
+def only(numbers: Iterable[int]) -> dict[str, str]:
+    """The variables that leave a new process some of the GPUs that this one sees."""
+    name = next((name for name in _LISTS if os.environ.get(name)), None)
+    seen = re.findall(r"[^,\s]+", os.environ[name]) if name else None
+    chosen = ",".join(seen[number] if seen else str(number) for number in numbers)
+    return {name or "CUDA_VISIBLE_DEVICES": chosen}
 
 
 def installed() -> int:

@@ -18,6 +18,17 @@ def job_id() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
 
 
+def array_id() -> str | None:
+    """What the tasks of an array have in common."""
+    return os.environ.get("SLURM_ARRAY_JOB_ID")
+
+
+def task_name() -> str | None:
+    """Tells this process from those of other jobs, and from the job's other tasks."""
+    job = job_id()
+    return job and f"{job}.{os.environ.get('SLURM_PROCID', '0')}"
+
+
 def is_restart_of(job: str | None) -> bool:
     return job is not None and job == job_id() and "SLURM_RESTART_COUNT" in os.environ
 

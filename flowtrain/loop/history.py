@@ -2,13 +2,13 @@
 
 import bisect
 import math
-import re
 from array import array
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from .._util.directions import direction_of
 from .._util.filenames import HISTORY
 from .._util.log import logger
 from ..checkpoint import archive
@@ -18,13 +18,6 @@ from ..rundir.locations import Location
 
 _LENGTH = 100_000
 _TAIL_POINTS, _SHORTEST_TAIL, _LONGEST_TAIL = 20_000, 10, 1_000
-_WORD = r"(?<![a-z])({})(?![a-z])"
-_LOWER = re.compile(
-    r"loss(es)?(?![a-z])|error|wrong|perplexity|" + _WORD.format("errs?|r?mse|mae|ppl|wer"), re.I
-)
-_HIGHER = re.compile(
-    r"accura|precision|recall|reward|" + _WORD.format("acc|auc|f1|mcc|m?iou|bleu"), re.I
-)
 
 
 class History:
@@ -75,7 +68,7 @@ class History:
 
     def direction(self, name: str) -> int:
         """1 if lower is better and -1 if higher is: as declared, or as the name suggests, or 0."""
-        return self.directions.get(name, bool(_LOWER.search(name)) - bool(_HIGHER.search(name)))
+        return self.directions.get(name, direction_of(name))
 
     def best(self, name: str) -> float | None:
         sign, extremes = self.direction(name), self.extremes.get(name)

@@ -1,0 +1,166 @@
+"""One trial: the process that trains it, and the callback that records and prunes it."""
+
+import json
+import math
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+
+from ...callbacks import Callback, SendStat, StopTraining
+from ...loop.trainer import Trainer
+from ...rundir import launch as record
+from ...rundir.trials import Outcome, read_outcome, write_outcome
+from .. import launch
+from . import search
+from .folder import SweepFolder
+from .processes import BAD_STAT
+
+_PRUNED = "it was pruned"
+
+
+class _BadStat(Exception):
+    """No trial could be ranked, so the sweep must end."""
+
+
+class SweepTrial(Callback):
+    """Records the values of the sweep's stat, and ends a search's trial that lags behind."""
+
+    phase, provides = "save", ()  # it comes last, so as to see what any other callback logs
+
+    def __init__(self, sweep: SweepFolder, name: str) -> None:
+        self._sweep, self._name, self._plan = sweep, name, sweep.plan()
+        self._stat = self._plan.stat
+        self.values: list[float] = []
+
+    def on_setup(self) -> None:
+        monitors, checkpoints = self.trainer.monitors, self.trainer.checkpoints
+        if self._stat in monitors.step_metrics:
+            raise _BadStat(
+                f"{self._stat!r} is measured on one training batch, which is too noisy to rank "
+                "trials by. Name a validation stat, such as the 'validation_loss' of "
+                "InferenceRunner(ds, ScalarStats('loss'))."
+            )
+        monitors.set_direction(self._stat, maximize=self._plan.maximize)
+        self._saves = not checkpoints.enabled
+        if self._saves:
+            checkpoints.keep(1)
+
+    def before_train(self) -> None:
+        config = self.trainer.config
+        if all(one.provides is not None for one in (*config.callbacks, *config.default_callbacks)):
+            self.history()
+        self.requires = [self._stat]  # only now, for the error above to come first
+
+    def history(self) -> list[tuple[int, float]]:
+        try:
+            return self.trainer.monitors.get_history(self._stat)
+        except KeyError as error:
+            raise _BadStat(error.args[0]) from None
+
+    def next_trigger_step(self) -> float:
+        return math.inf  # through `requires`, it sees the steps at which validation runs
+
+    def trigger_step(self, metrics: Mapping[str, float]) -> None:
+        is_new = self.trainer.monitors.put_at(self._stat) == self.global_step
+        if is_new and self.trainer.progress.steps_left_in_epoch:
+            self._judge()
+
+    def trigger(self) -> None:
+        if self._saves:
+            self.trainer.request_save()
+        self._judge()
+
+    def _judge(self) -> None:
+        if not (pairs := self.history()) or pairs[-1][0] != self.global_step:
+            return
+        self.values = [value for _, value in pairs]
+        write_outcome(self._sweep.path / self._name, Outcome(values=self.values))
+        last_step = self.trainer.progress.last_step
+        if self._plan.budget is not None and self.global_step != last_step:
+            # No trial is judged before a tenth of its training.
+            self._prune_if_behind(max(1, (last_step or 0) // max(pairs[0][0], 1) // 10))
+
+    def _prune_if_behind(self, first_rung: int) -> None:
+        """Only the first seed or fold of each combination is compared. The others follow it."""
+        plan = self._sweep.plan()
+        firsts = {name: group[0] for group in plan.groups() for name in group}
+        if (first := firsts[self._name]) != self._name:
+            if read_outcome(self._sweep.path / first).state == "pruned":
+                raise StopTraining(f"{_PRUNED} with {first}")
+        elif search.is_rung(len(self.values), first_rung):
+            rivals = [name for name in dict.fromkeys(firsts.values()) if name != first]
+            others = [read_outcome(self._sweep.path / name).values for name in rivals]
+            if search.lags(plan, self.values, others, first_rung):
+                raise StopTraining(f"{_PRUNED}, since its {self._stat} was not in the best third")
+
+
+def _sends(callback: Callback | None) -> bool:
+    inner = getattr(callback, "wrapped_callback", None)
+    return isinstance(callback, SendStat) or (inner is not None and _sends(inner))
+
+
+def _adapt(trainer: Trainer, folder: Path, watcher: SweepTrial) -> None:
+    config = trainer.config
+    config.log_dir, config.resume = folder, True
+    config.callbacks = [one for one in config.callbacks if not _sends(one)]
+    config.default_callbacks = [one for one in config.default_callbacks if not _sends(one)]
+    config.default_callbacks.append(watcher)
+
+
+def _train(script: Path, arguments: list[str], folder: Path, watcher: SweepTrial) -> Outcome:
+    cwd = os.getcwd()
+    trainer, settings = launch.trainer_of(script, arguments)
+    _adapt(trainer, folder, watcher)
+    texts = [value for value in settings.values() if isinstance(value, str)]
+    with record.declared(script, arguments, cwd, texts):
+        trainer.train()
+    values, progress = [value for _, value in watcher.history()], trainer.progress
+    reason = progress.end_reason or ""
+    if not progress.finished:
+        return Outcome("unfinished", values)
+    if reason.startswith(_PRUNED):
+        return Outcome("pruned", values, reason, step=trainer.global_step)
+    if not values:
+        raise _BadStat("The trial finished without logging the stat. Validate it more often.")
+    if not math.isfinite(values[-1]):
+        return Outcome("diverged", values, f"its last value is {values[-1]}")
+    return Outcome("finished", values, reason, step=trainer.global_step)
+
+
+def _stop_with_worker(pipe: int) -> None:
+    """The pipe closes when the worker dies, however it does. The trial then saves and ends."""
+    os.read(pipe, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _main() -> int:
+    request = json.loads(sys.stdin.readline())
+    threading.Thread(target=_stop_with_worker, args=[os.dup(0)], daemon=True).start()
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    sweep = SweepFolder(Path(request["sweep"]))
+    folder, status = sweep.path / (name := request["name"]), 0
+    with sweep.waiting_for("processes", name):  # that of a killed worker may still be saving
+        if (earlier := read_outcome(folder)).is_final:
+            return 0
+        write_outcome(folder, Outcome(values=earlier.values))
+        try:
+            watcher = SweepTrial(sweep, name)
+            outcome = _train(Path(request["script"]), request["arguments"], folder, watcher)
+        except _BadStat as error:
+            outcome, status = Outcome("failed", detail=str(error)), BAD_STAT
+        except Exception as error:
+            traceback.print_exc()
+            state = "diverged" if isinstance(error, FloatingPointError) else "failed"
+            detail = f"{type(error).__name__}: {error}"[:500]
+            outcome = Outcome(state, read_outcome(folder).values, detail, request["launch"])
+        write_outcome(folder, outcome)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

@@ -1,0 +1,93 @@
+"""The runs in a folder: their settings, how each has ended, and its values of a stat."""
+
+import contextlib
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import files, launch, status, trials
+from .locations import Location
+from .stats import read_stats
+from .trials import Plan, Settings
+
+
+@dataclass
+class Result:
+    """One run.
+
+    Attributes:
+        name: Its folder's name.
+        folder: The whole path.
+        settings: Those that it was last launched with.
+        state: As in its status, or "waiting", "pruned", "diverged" or "damaged".
+        detail: Why it ended.
+        step: The steps that it has taken.
+        latest: The newest value of each stat.
+        best: The best value of each stat that has one, by the run's own idea of better.
+        recorded: The values of a stat that a sweep has recorded.
+        value: Its score, once it has been ranked. It is NaN if there is none.
+    """
+
+    name: str
+    folder: Location
+    settings: Settings
+    state: str = "waiting"
+    detail: str = ""
+    step: int = 0
+    latest: dict[str, float] = field(default_factory=dict)
+    best: dict[str, float] = field(default_factory=dict)
+    recorded: dict[str, list[float]] = field(default_factory=dict)
+    value: float = math.nan
+
+    def values(self, stat: str) -> list[float]:
+        """They end with the newest. The status may know of more than stats.jsonl does."""
+        if stat in self.recorded:
+            return self.recorded[stat]
+        logged: list[float] = []
+        with contextlib.suppress(FileNotFoundError):
+            logged += read_stats(self.folder, stat).get(stat, ((), ()))[1]
+        if stat in self.latest:
+            logged += [self.best.get(stat, self.latest[stat]), self.latest[stat]]
+        return logged
+
+
+def holds_runs(folder: Location) -> bool:
+    """True for a sweep or any other folder of runs, unless it is a run itself."""
+    if not folder.is_dir() or (folder / status.STATUS).exists():
+        return False
+    return (folder / trials.SWEEP).exists() or bool(files.matching(folder, f"*/{status.STATUS}"))
+
+
+def read_results(folder: Location, plan: Plan | None) -> list[Result]:
+    """Of a sweep, they are its trials, even those that have not started."""
+    if plan is not None:
+        return [_trial(folder / name, plan) for name in plan.trials]
+    runs = [path.parent for path in files.matching(folder, f"*/{status.STATUS}")]
+    return [_run(run, launch.settings(run)) for run in runs]
+
+
+def _run(folder: Location, settings: Settings) -> Result:
+    result = Result(folder.name, folder, settings)
+    try:
+        report: dict[str, Any] = status.read(folder)
+        result.state, result.detail = report["state"], report["detail"]
+        result.step, result.best = report["global_step"], report["best"]
+        result.latest = {name: float(value) for name, value in report["latest"].items()}
+    except FileNotFoundError:
+        pass
+    except (ValueError, KeyError, TypeError):
+        result.state, result.detail = "damaged", f"its {status.STATUS} cannot be read"
+    if result.state == "failed" and result.detail.startswith(FloatingPointError.__name__):
+        result.state = "diverged"
+    return result
+
+
+def _trial(folder: Location, plan: Plan) -> Result:
+    result, outcome = _run(folder, plan.trials[folder.name]), trials.read_outcome(folder)
+    result.recorded = {plan.stat: outcome.values}
+    if outcome.state != "unfinished":
+        result.state, result.detail = outcome.state, outcome.detail
+    elif result.state not in ("waiting", "alive", "dead"):
+        result.state = "stopped"  # only the record knows whether a finished run was pruned
+    result.step = outcome.step or result.step  # a kill may have left the status behind
+    return result
