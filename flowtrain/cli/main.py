@@ -9,7 +9,7 @@ from pathlib import Path
 from .._util.text import printable
 from ..rundir.locations import Location, as_url, locate
 from ..rundir.mailbox import VERBS
-from . import tables, watch
+from . import watch
 
 _SWEEP = "train a script with each combination of some settings, and find the best"
 
@@ -25,7 +25,9 @@ def _parser() -> argparse.ArgumentParser:
     runs = "a run's folder, or a folder of runs, such as a sweep's"
     status.add_argument("runs", nargs="+", type=_place, metavar="RUN", help=runs)
     _add_goal(status, required=False)
-    status.add_argument("--format", choices=tables.FORMATS, default="text", help="of the table")
+    status.add_argument(
+        "--format", choices=["text", "json", "csv"], default="text", help="of the table"
+    )
 
     ctl = command("ctl", "tell a live run to stop, save, validate or change a hyperparameter")
     ctl.add_argument("run", type=_place, metavar="RUN")

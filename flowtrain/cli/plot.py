@@ -14,7 +14,6 @@ from .._util.filenames import STATS
 from .._util.text import printable
 from ..rundir import status
 from ..rundir.locations import Location
-from ..rundir.results import holds_runs
 from ..rundir.stats import read_stats
 from . import ranking, tables
 from .watch import headline
@@ -44,7 +43,9 @@ def plot(
     kind = output.suffix.lower()[1:]
     if kind not in ("png", "svg", "html"):
         raise ValueError(f"The output must end in .png, .svg or .html, but it is {output}.")
-    ranked = {folder: ranking.rank(folder, *goal) for folder in folders if holds_runs(folder)}
+    ranked = {
+        folder: ranking.rank(folder, *goal) for folder in folders if status.holds_runs(folder)
+    }
     if goal[0] is not None and not ranked:
         raise ValueError("--minimize and --maximize rank a folder of runs, such as train_log.")
     runs, notes = _runs(folders, ranked)

@@ -111,6 +111,7 @@ def _differing(runs: Sequence[Result]) -> list[str]:
         name
         for name in names
         if len({json.dumps(run.settings.get(name)) for run in recorded}) > 1
+        and name not in ("log_dir", "logdir")
         and not all(_is_own_folder(run.settings.get(name), run) for run in recorded)
     ]
 
@@ -124,6 +125,14 @@ def _repeats(run: Result, columns: Sequence[str]) -> str:
     return json.dumps([run.settings.get(name) for name in columns if is_repeat(name)])
 
 
+def _name_without_repeats(run: Result, columns: Sequence[str]) -> str:
+    name = run.name
+    for repeat in filter(is_repeat, columns):
+        number = re.escape(str(run.settings.get(repeat)))
+        name = re.sub(rf"(.*)(?<![\d.]){number}(?![\d.])", r"\1", name)
+    return name
+
+
 def _grouped(runs: Sequence[Result], columns: Sequence[str]) -> list[Group]:
     """Runs are averaged only if nothing suggests that they differ in more than seed or fold."""
     alike: dict[str, list[Result]] = {}
@@ -133,7 +142,7 @@ def _grouped(runs: Sequence[Result], columns: Sequence[str]) -> list[Group]:
             key = run.name
         elif any(launch.WITHHELD in json.dumps(x) for x in run.settings.values()):
             # Text that was not recorded may differ, so the folders' names must agree.
-            key += re.sub(r"\d+$|(?<=seed)\W?_?\d+|(?<=fold)\W?_?\d+", "", run.name, count=2)
+            key += _name_without_repeats(run, columns)
         alike.setdefault(key, []).append(run)
     groups = []
     for members in alike.values():
@@ -143,10 +152,7 @@ def _grouped(runs: Sequence[Result], columns: Sequence[str]) -> list[Group]:
 
 
 def _score(run: Result, stat: str, table: Table) -> None:
-    try:
-        values = run.values(stat)
-    except ValueError as error:
-        run.state, run.detail, values = "damaged", str(error), []
+    values = run.values(stat)
     run.value = best_of(values[-1:] if table.uses_last else values, table.maximize)
     if run.state == "finished" and values and not math.isfinite(values[-1]):
         run.state, run.detail = "diverged", f"its last {stat} is {values[-1]}"
@@ -182,4 +188,6 @@ def _rank_groups(table: Table) -> None:
         group.rank = means.index(group.mean) + 1  # ties share one
     if len({frozenset(_repeats(run, table.columns) for run in g.runs) for g in ranked}) > 1:
         table.notes.append("The ranks do not all come from the same seeds.")
+    if any(len({run.script_digest for run in group.runs}) > 1 for group in ranked):
+        table.notes.append("The script was edited between the runs of a mean.")
     table.notes[:] = dict.fromkeys(table.notes)

@@ -9,8 +9,6 @@ from .._util.text import duration, parse_setting, printable
 from ..rundir import files, status
 from ..rundir.locations import Location
 from ..rundir.mailbox import Mailbox
-from ..rundir.results import holds_runs
-from . import ranking, tables
 
 
 def headline(report: dict[str, Any]) -> str:
@@ -34,7 +32,7 @@ def show_status(
 ) -> int:
     """A run is described, and a folder of runs gets a table."""
     is_plain = form == "text" and stat is None
-    if not is_plain and (len(folders) > 1 or not holds_runs(folders[0])):
+    if not is_plain and (len(folders) > 1 or not status.holds_runs(folders[0])):
         raise ValueError(
             "--format, --minimize and --maximize are for a table, so give one folder that has "
             "runs in it, such as train_log."
@@ -42,7 +40,9 @@ def show_status(
     failed = False
     for folder in folders:
         try:
-            if holds_runs(folder):
+            if status.holds_runs(folder):
+                from . import ranking, tables  # late, so that one run's status comes quickly
+
                 print(tables.FORMATS[form](ranking.rank(folder, stat, maximize)))
             else:
                 print(printable(_described(folder, status.read(folder))))

@@ -1,11 +1,11 @@
 """The runs in a folder: their settings, how each has ended, and its values of a stat."""
 
-import contextlib
 import math
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
-from . import files, launch, status, trials
+from . import files, launch, run_file, status, trials
 from .locations import Location
 from .stats import read_stats
 from .trials import Plan, Settings
@@ -25,6 +25,7 @@ class Result:
         latest: The newest value of each stat.
         best: The best value of each stat that has one, by the run's own idea of better.
         recorded: The values of a stat that a sweep has recorded.
+        script_digest: Tells the versions of its script apart.
         value: Its score, once it has been ranked. It is NaN if there is none.
     """
 
@@ -37,25 +38,27 @@ class Result:
     latest: dict[str, float] = field(default_factory=dict)
     best: dict[str, float] = field(default_factory=dict)
     recorded: dict[str, list[float]] = field(default_factory=dict)
+    script_digest: str = ""
     value: float = math.nan
+    _values: dict[str, list[float]] = field(default_factory=dict)
 
     def values(self, stat: str) -> list[float]:
         """They end with the newest. The status may know of more than stats.jsonl does."""
-        if stat in self.recorded:
-            return self.recorded[stat]
-        logged: list[float] = []
-        with contextlib.suppress(FileNotFoundError):
-            logged += read_stats(self.folder, stat).get(stat, ((), ()))[1]
+        if stat not in self._values:
+            self._values[stat] = self.recorded[stat] if stat in self.recorded else self._read(stat)
+        return self._values[stat]
+
+    def _read(self, stat: str) -> list[float]:
+        try:
+            logged = list(read_stats(self.folder, stat).get(stat, ((), ()))[1])
+        except FileNotFoundError:
+            logged = []
+        except ValueError as error:
+            self.state, self.detail = "damaged", str(error)
+            return []
         if stat in self.latest:
             logged += [self.best.get(stat, self.latest[stat]), self.latest[stat]]
         return logged
-
-
-def holds_runs(folder: Location) -> bool:
-    """True for a sweep or any other folder of runs, unless it is a run itself."""
-    if not folder.is_dir() or (folder / status.STATUS).exists():
-        return False
-    return (folder / trials.SWEEP).exists() or bool(files.matching(folder, f"*/{status.STATUS}"))
 
 
 def read_results(folder: Location, plan: Plan | None) -> list[Result]:
@@ -63,7 +66,16 @@ def read_results(folder: Location, plan: Plan | None) -> list[Result]:
     if plan is not None:
         return [_trial(folder / name, plan) for name in plan.trials]
     runs = [path.parent for path in files.matching(folder, f"*/{status.STATUS}")]
-    return [_run(run, launch.settings(run)) for run in runs]
+    return [_recorded_run(run) for run in runs]
+
+
+def _recorded_run(folder: Location) -> Result:
+    """Its script counts as a setting: two scripts with the same flags are not one experiment."""
+    result = _run(folder, launch.settings(folder))
+    if script := (run_file.last_launch(folder) or {}).get("script"):
+        result.settings = {"script": PurePath(script["path"]).name} | result.settings
+        result.script_digest = script["digest"]
+    return result
 
 
 def _run(folder: Location, settings: Settings) -> Result:

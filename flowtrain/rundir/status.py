@@ -11,6 +11,7 @@ from .._util.log import logger
 from .._util.text import some
 from . import files
 from .locations import Location
+from .trials import SWEEP
 
 STATUS = "status.json"
 _SILENT_SECONDS, _WATCH_SECONDS = 90, 30
@@ -37,6 +38,13 @@ def read(folder: Location) -> dict[str, Any]:
     if status["state"] == "alive" and _is_dead(folder / STATUS, status):
         status["state"] = "dead"
     return status
+
+
+def holds_runs(folder: Location) -> bool:
+    """True for a sweep or any other folder of runs, unless it is a run itself."""
+    if not folder.is_dir() or (folder / STATUS).exists():
+        return False
+    return (folder / SWEEP).exists() or bool(files.matching(folder, f"*/{STATUS}"))
 
 
 def _runs_below(folder: Location) -> str:

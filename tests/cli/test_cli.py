@@ -181,7 +181,8 @@ def test_a_failure_and_a_silent_host_show_in_the_status():
         os.utime("run/status.json", (time.time() - age,) * 2)
         assert f"run: {state}" in cli("status", "run")[1]
     assert cli("status", "absent")[0] == 1
-    assert "Its runs are *." in cli("status", ".")[1]
+    assert "Its runs are *." in cli("ctl", ".", "stop")[1]
+    assert re.search(r"dead +run\n", cli("status", ".")[1])
 
 
 def test_plots_export_and_the_notification_test(server):

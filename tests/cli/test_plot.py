@@ -4,11 +4,13 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
 from flowtrain.callbacks import SendStat
 from flowtrain.cli.main import main
+from tests.cli.test_table import write_run as write_run_of_folder
 from tests.helpers import hooks, trained
 
 KINDS = ("grad_norm", "update_norm", "weight_norm")
@@ -96,3 +98,66 @@ def test_a_messages_picture_has_a_few_panels_and_says_so(server, figures):
     (figure,) = figures
     assert (len(figure.axes), figure.get_supxlabel()) == (6, "6 of 499 stats")
     assert "val-error" in titles(figure)
+
+
+def write_curves(folder, **curves):
+    """Each curve maps steps to values."""
+    Path(folder).mkdir(parents=True)
+    with open(f"{folder}/stats.jsonl", "w") as file:
+        for step in sorted({step for curve in curves.values() for step in curve}):
+            row = {name: curve[step] for name, curve in curves.items() if step in curve}
+            print(json.dumps({"global_step": step, "epoch_num": 1, **row}), file=file)
+
+
+@pytest.mark.parametrize(
+    ("stats", "expected"),
+    [
+        ([], {"validation_loss": [2, 1], "wrong": [3], "val-error": [4]}),
+        (["--stats", "wrong,val-error", "loss"], {"val-error": [4, 3], "loss": [1]}),
+        (["--stats", "loss,wrong", "wrong,loss"], {"wrong": [3, 1]}),
+    ],
+)
+def test_training_is_drawn_dashed_beside_validation(stats, expected, figures):
+    names = "loss", "validation_loss", "wrong", "val-error"
+    write_curves("run", **{name: {1: value} for value, name in enumerate(names, 1)})
+    assert main(["plot", "run", *stats]) == 0
+    panels = dict(zip(titles(figures[0]), figures[0].axes, strict=True))
+    assert {
+        name: [x.get_ydata()[0] for x in axes.lines] for name, axes in panels.items()
+    } == expected
+    for axes in panels.values():
+        assert [line.get_linestyle() for line in axes.lines] == ["-", "--"][: len(axes.lines)]
+
+
+def test_a_log_scale_hides_no_negative_value(figures):
+    write_curves("run", loss={1: 5, 2: 0}, reward={1: -1, 2: 3}, zero={1: 0})
+    assert main(["plot", "run", "--log"]) == 0
+    assert [axes.get_yscale() for axes in figures[0].axes] == ["log", "linear", "linear"]
+
+
+@pytest.mark.parametrize("window", [2, 5, 30, 1000])
+def test_smoothing_is_a_centred_mean_that_spares_sparse_stats(window, figures):
+    rng = np.random.default_rng(window)
+    dense = dict(enumerate(rng.random(100).tolist(), 1)) | {1: 1e30, 50: np.nan}
+    write_curves("run", dense=dense, sparse={1: 3, 1001: 1, 2001: 2})
+    assert main(["plot", "run", "--smooth", str(window)]) == 0
+    reaches = {step: min(window // 2, step - 1, 100 - step) for step in dense}
+    means = [
+        np.nanmean([dense[other] for other in dense if abs(other - step) <= reaches[step]])
+        for step in dense
+    ]
+    means[49] = np.nan
+    drawn = [axes.lines[0].get_ydata() for axes in figures[0].axes]
+    np.testing.assert_allclose(drawn[0], means)
+    assert list(drawn[1]) == [3, 1, 2]
+
+
+def test_of_a_folder_the_best_runs_are_drawn_each_in_its_own_colour(figures, capsys):
+    for number in range(25):
+        write_run_of_folder(f"_{number}", [1, 1 / (1 + number)])
+    assert main(["plot", "runs", "-o", "report.html"]) == 0
+    assert "Showing the first 20 of the 25 runs" in capsys.readouterr().out
+    labels = [text.get_text() for text in figures[0].legends[0].get_texts()]
+    assert labels == [f"_{number}" for number in range(24, 4, -1)]
+    assert len({line.get_color() for line in figures[0].axes[0].lines}) == 20
+    assert "<td>25</td><td>1</td>" in Path("report.html").read_text()

@@ -1,6 +1,7 @@
 """Against a real one-node Slurm cluster on loopback: `make test-slurm`."""
 
 import itertools
+import json
 import random
 import re
 import shutil
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoint import experiment
+from tests.cli import sweeps
 from tests.cluster.launches import LOOPBACK, MPIRUN, SRUN, run
 from tests.helpers import ROOT, assert_close, stats_rows, wait_until, write_script
 from tests.parallel import job as two_ranks
@@ -206,3 +208,31 @@ def test_mpirun_in_an_allocation_trains_as_one_job(cluster):
         "salloc", "-n2", *mpirun, sys.executable, "-m", two_ranks.__name__, "{}", **LOOPBACK
     )
     assert output.count("4 cpu devices in 2 processes") == 1
+
+
+def test_an_array_shares_a_sweep_outlasts_a_warning_and_sends_one_message(cluster, server, cli):
+    folder, rates = "my sweep; $(touch x)", [0.1, 0.2, 0.3, 0.4]
+    command = sweeps.words("--lr", ",".join(map(str, rates)), "--notify", "$PHONE", folder=folder)
+    Path("hold-0.1").touch()
+    sbatch = "sbatch", "--parsable", "--array=0-1", ROOT / "examples/train.sbatch"
+    variables = {"PHONE": server.url, "JAX_NUM_CPU_DEVICES": "1"}
+    job = run(*sbatch, sys.executable, "-m", "flowtrain", *command, **variables)
+    wait_until(lambda: Path("held-0.1").exists())
+
+    def tasks(lr):
+        record = json.loads(Path(folder, f"lr={lr}/run.json").read_text())
+        return [launch["slurm_job"] for launch in record["flowtrain_launches"]]
+
+    (warned,) = tasks(0.1)
+    run("scancel", "--signal=USR1", warned)
+    wait_for_end(job)
+    both = f"{job}_0", f"{job}_1"
+    assert {task: (field(task, "JobState"), field(task, "Restarts")) for task in both} == {
+        task: ("COMPLETED", str(int(task == warned))) for task in both
+    }
+    assert {task for lr in rates for task in tasks(lr)} == set(both)
+    assert all(sweeps.steps_taken(lr) == list(range(1, 13)) for lr in rates)
+    values = {one["settings"]["lr"]: one["value"] for one in sweeps.table(cli, folder)}
+    assert values == pytest.approx({lr: sweeps.score(lr) for lr in rates})
+    assert [message["winner"] for message in server.posted("sweep")] == [{"lr": 0.2}]
+    assert not Path("x").exists()

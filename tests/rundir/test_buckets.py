@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 import time
 import traceback
@@ -133,7 +134,10 @@ def test_a_dead_launch_is_no_obstacle_whatever_its_clock_said(url, cli):
     report.update(state="alive", host="elsewhere", time=time.time() - 3600)
     (folder / "status.json").write_text(json.dumps(report))
     assert f"{url}: alive" in cli("status", url)[1]
-    assert url in cli("status", folder.parent)[1]
+    assert url in cli("ctl", folder.parent, "stop")[1]
+    assert re.search(r"alive +my run\n", cli("status", folder.parent)[1])
+    assert cli("plot", folder.parent, "-o", "report.html")[0] == 0
+    assert "<td>alive</td><td>my run</td>" in Path("report.html").read_text()
     assert trained(ModelSaver(), log_dir=url, max_epoch=3).global_step == 12
 
 

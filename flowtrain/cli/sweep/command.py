@@ -108,12 +108,13 @@ def _plan(options: argparse.Namespace, found: Mapping[str, Any]) -> Plan:
 
 def _sender(address: str) -> Callable[[ranking.Table, str], None]:
     """Checks the target now, and not after days of trials."""
+    from ...callbacks.notify.command import Command
     from ...callbacks.notify.delivery import Courier
     from ...callbacks.notify.message import Message
-    from ...callbacks.notify.targets import target_for
+    from ...callbacks.notify.targets import from_environment, target_for
 
-    courier = Courier(target_for(address, [], None))
-    if "://" not in address and not address.startswith("$") and "FLOWTRAIN_MESSAGE" not in address:
+    courier = Courier(target := target_for(address, [], None))
+    if isinstance(target, Command) and "FLOWTRAIN_MESSAGE" not in from_environment(address.strip()):
         raise ValueError('A command for --notify must use "$FLOWTRAIN_MESSAGE", the text.')
 
     def send(table: ranking.Table, summary: str) -> None:

@@ -19,6 +19,7 @@ import jax
 from ..._util.checks import choices
 from ..._util.text import printable
 from ...rundir import launch as record
+from ...rundir.secrets import is_secret
 from ...rundir.trials import Settings, is_repeat
 from .. import launch
 from . import space
@@ -131,6 +132,11 @@ def _examine(script: _Script, texts: Mapping[str, str]) -> dict[str, Any]:
         elif len(typed := [script.value(name, text) for text in values]) > 1:
             if repeated := [x for x in typed if typed.count(x) > 1]:
                 raise ValueError(f"--{name} lists {repeated[0]} twice. Remove one of them.")
+            if any(is_secret(name, text) for text in typed if isinstance(text, str)):
+                raise ValueError(
+                    f"--{name} seems to be a secret, and listed values go into folders' names. If "
+                    f"it is one text with a comma, put it in double quotes: --{name} '\"A,B\"'"
+                )
             axes[name] = typed
         else:
             script.base[name] = values[0]

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ...callbacks import Callback, SendStat, StopTraining
@@ -23,7 +23,7 @@ _PRUNED = "it was pruned"
 
 
 class _BadStat(Exception):
-    """No trial could be ranked, so the sweep must end."""
+    """The trial cannot be ranked by the sweep's stat."""
 
 
 class SweepTrial(Callback):
@@ -34,7 +34,10 @@ class SweepTrial(Callback):
     def __init__(self, sweep: SweepFolder, name: str) -> None:
         self._sweep, self._name, self._plan = sweep, name, sweep.plan()
         self._stat = self._plan.stat
-        self.values: list[float] = []
+        self.silenced: list[SendStat] = []
+
+    def secrets_to_withhold(self) -> Sequence[str]:
+        return [secret for sender in self.silenced for secret in sender.secrets_to_withhold()]
 
     def on_setup(self) -> None:
         monitors, checkpoints = self.trainer.monitors, self.trainer.checkpoints
@@ -77,37 +80,41 @@ class SweepTrial(Callback):
     def _judge(self) -> None:
         if not (pairs := self.history()) or pairs[-1][0] != self.global_step:
             return
-        self.values = [value for _, value in pairs]
-        write_outcome(self._sweep.path / self._name, Outcome(values=self.values))
+        values = [value for _, value in pairs]
+        write_outcome(self._sweep.path / self._name, Outcome(values=values))
         last_step = self.trainer.progress.last_step
         if self._plan.budget is not None and self.global_step != last_step:
             # No trial is judged before a tenth of its training.
-            self._prune_if_behind(max(1, (last_step or 0) // max(pairs[0][0], 1) // 10))
+            self._prune_if_behind(values, max(1, (last_step or 0) // max(pairs[0][0], 1) // 10))
 
-    def _prune_if_behind(self, first_rung: int) -> None:
+    def _prune_if_behind(self, values: list[float], first_rung: int) -> None:
         """Only the first seed or fold of each combination is compared. The others follow it."""
         plan = self._sweep.plan()
         firsts = {name: group[0] for group in plan.groups() for name in group}
         if (first := firsts[self._name]) != self._name:
             if read_outcome(self._sweep.path / first).state == "pruned":
                 raise StopTraining(f"{_PRUNED} with {first}")
-        elif search.is_rung(len(self.values), first_rung):
+        elif search.is_rung(len(values), first_rung):
             rivals = [name for name in dict.fromkeys(firsts.values()) if name != first]
             others = [read_outcome(self._sweep.path / name).values for name in rivals]
-            if search.lags(plan, self.values, others, first_rung):
+            if search.lags(plan, values, others, first_rung):
                 raise StopTraining(f"{_PRUNED}, since its {self._stat} was not in the best third")
 
 
-def _sends(callback: Callback | None) -> bool:
-    inner = getattr(callback, "wrapped_callback", None)
-    return isinstance(callback, SendStat) or (inner is not None and _sends(inner))
+def _senders(callback: Callback | None) -> list[SendStat]:
+    if isinstance(callback, SendStat):
+        return [callback]
+    return _senders(callback.wrapped_callback) if isinstance(callback, Callback) else []
 
 
 def _adapt(trainer: Trainer, folder: Path, watcher: SweepTrial) -> None:
+    """Leaves each SendStat out, or a sweep would send hundreds of messages."""
     config = trainer.config
+    for callback in (*config.callbacks, *config.default_callbacks):
+        watcher.silenced += _senders(callback)
     config.log_dir, config.resume = folder, True
-    config.callbacks = [one for one in config.callbacks if not _sends(one)]
-    config.default_callbacks = [one for one in config.default_callbacks if not _sends(one)]
+    config.callbacks = [one for one in config.callbacks if not _senders(one)]
+    config.default_callbacks = [one for one in config.default_callbacks if not _senders(one)]
     config.default_callbacks.append(watcher)
 
 
@@ -152,7 +159,7 @@ def _main() -> int:
             watcher = SweepTrial(sweep, name)
             outcome = _train(Path(request["script"]), request["arguments"], folder, watcher)
         except _BadStat as error:
-            outcome, status = Outcome("failed", detail=str(error)), BAD_STAT
+            outcome, status = Outcome("failed", [], str(error), request["launch"]), BAD_STAT
         except Exception as error:
             traceback.print_exc()
             state = "diverged" if isinstance(error, FloatingPointError) else "failed"

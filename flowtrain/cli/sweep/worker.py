@@ -122,7 +122,9 @@ class Worker:
     def _conclude(self, name: str, status: int) -> None:
         outcome = read_outcome(folder := self._sweep.path / name)
         if status == processes.BAD_STAT and outcome.detail:
-            raise ValueError(outcome.detail)
+            others = self._sweep.outcomes(self._plan).values()
+            if not any(other.values for other in others):  # so every trial would fail alike
+                raise ValueError(outcome.detail)
         if status and status not in _STOPPED and not (self.has_ended(outcome) or self.signals):
             how = f"status {status}" if status > 0 else signal.strsignal(-status)
             detail = f"its process ended ({how})"
