@@ -125,12 +125,23 @@ def _finish(axes: Any, stat: str, log: bool) -> None:
     values = np.concatenate([line.get_ydata() for line in axes.lines])
     if log and (values > 0).any() and not (values < 0).any():
         axes.set_yscale("log")
+        _label_plainly(axes)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
 
 
+def _label_plainly(axes: Any) -> None:
+    """Over a few decades, ticks at 0.1, 0.2 and 0.5 are easier to read than powers of ten."""
+    ticker, (low, high) = optional_import("matplotlib.ticker", "plot"), axes.get_ylim()
+    if high < 1000 * low:
+        close = high < 5 * low
+        locator = ticker.MaxNLocator(6) if close else ticker.LogLocator(subs=(1, 2, 5))
+        axes.yaxis.set(major_locator=locator, major_formatter="{x:g}")
+        axes.yaxis.set_minor_locator(ticker.NullLocator())
+
+
 def _smoothed(curve: Curve, window: int) -> tuple[Any, Any]:
-    """A centred mean, which does not lag. It narrows at the ends, so as to stay centred.
+    """A centred mean, which does not lag. It narrows at the start, where a loss falls steeply.
 
     What is not finite becomes NaN, which leaves a gap, and is not part of its neighbours' means.
     """
@@ -138,7 +149,7 @@ def _smoothed(curve: Curve, window: int) -> tuple[Any, Any]:
     values = np.where(is_finite := np.isfinite(values), values, np.nan)
     if window == 1:
         return steps, values
-    reach = np.minimum(window // 2, np.minimum(steps - steps[0], steps[-1] - steps))
+    reach = np.minimum(window // 2, steps - steps[0])
     first, end = (
         np.searchsorted(steps, steps - reach),
         np.searchsorted(steps, steps + reach, "right"),

@@ -28,13 +28,13 @@ def _text(value: Any) -> str:
 
 def _mean(group: Group) -> str:
     spread = "" if group.deviation is None else f" +- {group.deviation:.2g}"
-    return "" if group.mean is None else f"{group.mean:.5g}{spread}"
+    return "" if group.mean is None else f"{group.mean:.4g}{spread}"
 
 
 def _value(run: Result) -> str:
     if not math.isfinite(run.value):
         return "-"
-    return f"{run.value:.5g}" if run.state == "finished" else f"({run.value:.5g})"
+    return f"{run.value:.4g}" if run.state == "finished" else f"({run.value:.4g})"
 
 
 def _counts(table: Table) -> str:

@@ -141,7 +141,7 @@ def test_smoothing_is_a_centred_mean_that_spares_sparse_stats(window, figures):
     dense = dict(enumerate(rng.random(100).tolist(), 1)) | {1: 1e30, 50: np.nan}
     write_curves("run", dense=dense, sparse={1: 3, 1001: 1, 2001: 2})
     assert main(["plot", "run", "--smooth", str(window)]) == 0
-    reaches = {step: min(window // 2, step - 1, 100 - step) for step in dense}
+    reaches = {step: min(window // 2, step - 1) for step in dense}
     means = [
         np.nanmean([dense[other] for other in dense if abs(other - step) <= reaches[step]])
         for step in dense

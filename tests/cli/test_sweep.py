@@ -45,7 +45,7 @@ def test_a_grid_finds_the_best_mean_and_sends_one_message(cli, server):
     (message,) = server.requests
     assert message.json["type"] == "flowtrain.sweep"
     assert message.json["data"]["winner"] == {"lr": 0.3}
-    assert "Best: lr=0.3\nscore 0.34333" in message.json["data"]["text"]
+    assert "Best: lr=0.3\nscore 0.3433 " in message.json["data"]["text"]
     assert not re.search(b"hidden-topic|own-topic|hunter2", contents("sweep"))
 
     again = sweep(*settings, "--phone", f"{server.url}/own-topic-456")

@@ -151,7 +151,7 @@ class Worker:
 
 def _told(plan: Plan, outcome: Outcome) -> str:
     if outcome.state in ("finished", "pruned") and outcome.values:
-        return f"{outcome.state}, {plan.stat} {best_of(outcome.values, plan.maximize):.5g}"
+        return f"{outcome.state}, {plan.stat} {best_of(outcome.values, plan.maximize):.4g}"
     if outcome.state == "unfinished":
         return "stopped"
     return f"{outcome.state}: {outcome.detail.partition(chr(10))[0]}"
