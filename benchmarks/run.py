@@ -285,6 +285,19 @@ def remote(args, scratch):
     table("Seconds for a command", list(results), [[summary(t, 2) for t in results.values()]])
 
 
+def sweeps(args, scratch):
+    result = measure("sweep_case.py", scratch, *range(5))
+    grid = result["grid"]
+    found = [("The grid", grid)]
+    found += [(f"Pruned, over {x}", one) for x, all_ in result["searches"].items() for one in all_]
+    rows = [
+        [name, one["settings"], f"{one['error']:.2%}", f"{one['steps'] / grid['steps']:.0%}"]
+        for name, one in found
+    ]
+    table("Sweeps on Fashion-MNIST", ["Sweep", "Best settings", "Error", "Steps"], rows)
+    print(f"\nKilled twice, the grid ends with the same table: {result['same']}")
+
+
 SUITES = {
     suite.__name__: suite
     for suite in (
@@ -301,6 +314,7 @@ SUITES = {
         checkpoint,
         restore,
         remote,
+        sweeps,
     )
 }
 

@@ -21,7 +21,7 @@ from flowtrain.callbacks import ClassificationError, InferenceRunner, ModelSaver
 from flowtrain.dataflow import BatchData, dataset, random_split
 
 GRID = ["--lr", "1e-5,1e-4,1e-3,1e-2,1e-1,1", "--width", "32,128"]
-SEARCH = ["--lr", "1e-5:1:log", "--width", "32,128", "--trials", "12"]
+SEARCHES = {"the grid's values": GRID, "a range": ["--lr", "1e-5:1:log", "--width", "32,128"]}
 
 
 class Mlp(ModelDesc):
@@ -90,10 +90,11 @@ def described(runs):
 
 def main(scratch, seeds):
     grid = finish(scratch / "grid", GRID)
-    searches = [
-        described(finish(scratch / f"search-{seed}", [*SEARCH, "--search-seed", seed]))
-        for seed in seeds
-    ]
+    searches = {name: [] for name in SEARCHES}
+    for number, (name, settings) in enumerate(SEARCHES.items()):
+        for seed in seeds:
+            search = [*settings, "--trials", "12", "--search-seed", seed]
+            searches[name].append(described(finish(scratch / f"search-{number}-{seed}", search)))
     is_same = killed(scratch / "killed") == grid
     print("result:", json.dumps({"grid": described(grid), "searches": searches, "same": is_same}))
 

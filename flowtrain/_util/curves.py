@@ -60,7 +60,8 @@ def draw(
     across = max(1, min(2 * columns, int(width / (0.7 + 0.085 * max(map(len, labels))))))
     size = (width, 3 * rows + 0.2 + 0.22 * -(-len(runs) // across))
     figure = optional_import("matplotlib.figure", "plot").Figure(size, layout="constrained")
-    colours, handles = dict(zip(runs, _colours(len(runs)), strict=True)), {}
+    colours = dict(zip(runs, _colours(len(runs)), strict=True))
+    handles: dict[str, Any] = {}
     for number, stat in enumerate(stats, 1):
         axes = figure.add_subplot(rows, columns, number)
         for run, curve in panels[stat].items():
@@ -68,14 +69,12 @@ def draw(
             style = {"color": colours[run], "marker": "o" if len(steps) < 40 else None}
             (handles[run],) = axes.plot(steps, values, markersize=3, linewidth=1.4, **style)
         if stat in beside:
-            _add_training(axes, stat, beside[stat], panels[beside[stat]], colours, smooth)
+            dashed = _add_training(axes, stat, beside[stat], panels[beside[stat]], colours, smooth)
+            handles = dashed | handles
         _finish(axes, stat, log)
     if len(runs) > 1:
-        order = [run for run in runs if run in handles]
         place = {"loc": "outside upper center", "ncols": across}
-        _legend(
-            figure, [handles[run] for run in order], [_shortened(run, 60) for run in order], place
-        )
+        _legend(figure, [handles[run] for run in runs], labels, place)
     if note:
         figure.supxlabel(note, fontsize="medium", parse_math=False, wrap=True)
     file = io.BytesIO()
@@ -108,14 +107,18 @@ def _add_training(
     curves: Mapping[str, Curve],
     colours: Mapping[str, Any],
     smooth: int,
-) -> None:
-    faint = {"linestyle": "--", "linewidth": 1, "alpha": 0.6}
-    for run, curve in curves.items():
-        axes.plot(*_thinned(_smoothed(curve, smooth)), color=colours[run], zorder=1.9, **faint)
+) -> dict[str, Any]:
+    """Returns the line of each run."""
+    faint = {"linestyle": "--", "linewidth": 1, "alpha": 0.6, "zorder": 1.9}
+    lines = {
+        run: axes.plot(*_thinned(_smoothed(curve, smooth)), color=colours[run], **faint)[0]
+        for run, curve in curves.items()
+    }
     line = optional_import("matplotlib.lines", "plot").Line2D
     keys = [line([], [], color="black"), line([], [], color="black", **faint)]
     labels = [_shortened(name, 40) for name in (stat, training)]
     _legend(axes, keys, labels, {"loc": "best", "fontsize": "small"})
+    return lines
 
 
 def _finish(axes: Any, stat: str, log: bool) -> None:

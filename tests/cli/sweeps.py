@@ -34,7 +34,7 @@ SCRIPT = """
                 wait_until(lambda: not Path("linger").exists())
 
         score = [(lr - 0.2) ** 2 + seed * (0.3 - lr) + 1 / (1 + i) for i in range(epochs)]
-        return config(
+        made = config(
             validation(),
             scripted("score", score),
             hooks(provides=(), trigger_step=hold),
@@ -46,6 +46,7 @@ SCRIPT = """
             seed=seed,
             resume=False,
         )
+        return SyncMultiDeviceTrainer(made) if seed else made
 """
 
 

@@ -53,8 +53,9 @@ def test_a_grid_finds_the_best_mean_and_sends_one_message(cli, server):
     assert len(server.requests) == 1
 
 
-def test_a_misspelt_stat_ends_the_sweep_before_any_step():
-    done = sweep("--lr", "0.1,0.2", goal=["--minimize", "scroe"], check=False)
+def test_a_misspelt_stat_ends_the_sweep_before_any_step(server):
+    done = sweep("--lr=0.1,0.2", "--notify", server.url, goal=["--minimize", "scroe"], check=False)
+    assert "Did you mean 'score'?" in server.posted("sweep")[0]["text"]
     assert done.returncode == 1
     assert "No stat is named 'scroe'. Did you mean 'score'?" in done.stderr
     assert done.stdout.count("started") == 1
@@ -319,6 +320,12 @@ def test_a_search_prunes_what_lags_and_goes_on_alike_after_sigterm(cli):
         ("lr=0.5,seed=0", None, "pruned", 4),
         ("lr=0.5,seed=1", None, "pruned", 0),
     ]
+    # As after a kill between a trial's last checkpoint and its record.
+    before = table(cli)
+    for name in ("lr=0.2,seed=0", "lr=0.5,seed=0"):
+        Path("sweep", name, "trial.json").unlink()
+    sweep(*settings, devices=2)
+    assert table(cli) == before
     assert steps_taken(0.2) == list(range(1, 17))
 
 

@@ -1,6 +1,7 @@
 """The command from start to end: checking it, running trials, and telling the winner."""
 
 import argparse
+import contextlib
 import hashlib
 import signal
 import socket
@@ -48,6 +49,10 @@ def _work(
         own = {"log_dir": str(folder.path / name)} if found["takes_log_dir"] else {}
         return [*found["flags"], *space.as_flags(settings | own)]
 
+    def tell(text: str) -> None:
+        if send is not None:
+            folder.report_once(text, lambda: send(ranking.rank(folder.path), text))
+
     name = file_name(slurm.task_name() or socket.gethostname())
     if (claim := folder.claim("workers", name)) is None:
         raise ValueError(
@@ -61,7 +66,12 @@ def _work(
                 "that have ended are kept. If the edit changes results, use a new --dir."
             )
         worker = Worker(folder, slurm.array_id() or uuid.uuid4().hex, arguments)
-        worker.run(plan.script, slots)
+        try:
+            worker.run(plan.script, slots)
+        except ValueError as error:  # a job that waited for days in a queue must not fail unheard
+            with contextlib.suppress(OSError):
+                tell(f"It has failed. {error}")
+            raise
     if worker.signals:
         say(f"Stopped by {worker.signals[0].name}. Run the same command to resume.")
         slurm.requeue_if_due(worker.signals)
@@ -73,9 +83,7 @@ def _work(
     if not is_over:
         say("Some trials are paused, or are running elsewhere. The same command resumes them.")
         return 0
-    if send is not None:
-        summary = tables.summary(table)
-        folder.report_once(summary, lambda: send(table, summary))
+    tell(tables.summary(table))
     return int(not table.winner or any(outcome.state == "failed" for outcome in outcomes))
 
 

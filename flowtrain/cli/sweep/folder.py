@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..._util import durable
-from ..._util.filenames import file_name
 from ...rundir import trials
 from ...rundir.lock import Lock
 from ...rundir.status import STATUS
-from ...rundir.trials import Outcome, Plan, Settings
+from ...rundir.trials import Outcome, Plan
 from . import search, space
 
 _OWN = ".sweep"
@@ -60,7 +59,7 @@ class SweepFolder:
         """Records the plan, if it fits the one that is there. Returns that one, if any."""
         with self.waiting_for("shared", "plan"):
             if (old := trials.read_plan(self.path)) is not None:
-                self._continue(old, wanted, file_name(worker))
+                self._continue(old, wanted, worker)
             if wanted.budget is None:
                 grid = space.combinations(wanted.axes)
                 wanted.trials = {space.folder_name(settings): settings for settings in grid}
@@ -69,11 +68,14 @@ class SweepFolder:
 
     def _continue(self, old: Plan, new: Plan, worker: str) -> None:
         """A mistake may be corrected as long as it has led to no result."""
-        is_shared = self._has_other_workers(worker)
         has_values = any(outcome.values for outcome in self.outcomes(old).values())
         has_trained = has_values or any(self.path.glob("*/checkpoints/step-*"))
-        changes = _changes(old, new)
-        if (old.stat, old.maximize) != (new.stat, new.maximize) and (has_values or is_shared):
+        changes, is_new_goal = (
+            _changes(old, new),
+            (old.stat, old.maximize) != (new.stat, new.maximize),
+        )
+        is_shared = bool(changes or is_new_goal) and self._has_other_workers(worker)
+        if is_new_goal and (has_values or is_shared):
             changes.append(f"it was to {'maximize' if old.maximize else 'minimize'} {old.stat}")
         if changes and (has_trained or is_shared):
             raise ValueError(
@@ -105,7 +107,7 @@ class SweepFolder:
                 return False
             repeats = {name: axis for name, axis in plan.axes.items() if trials.is_repeat(name)}
             for repeat in space.combinations(repeats):
-                settings: Settings = proposed | repeat
+                settings = proposed | repeat
                 plan.trials[space.folder_name(settings)] = settings
             trials.write_plan(self.path, plan)
             return True
