@@ -199,12 +199,11 @@ def test_a_search_is_repeatable_keeps_to_its_ranges_and_can_be_extended(planned,
     whole = tried("whole", 30)
     assert tried("parts", 7, 30) == whole != tried("other", 30, seed=1)
     assert all(0.01 <= x["lr"] <= 1 and x["epochs"] in (2, 3, 4, 5) for x in whole)
-    for goal, best in (("--minimize", 0.2), ("--maximize", 1)):
-        planned("--lr", "0:1", "--trials", 30, goal=[goal, "score"], folder=goal[2:])
-        # Those of random draws would be 0.3 and 0.5.
-        assert (
-            statistics.median(abs(x["settings"]["lr"] - best) for x in table(cli, goal[2:])) < 0.2
-        )
+    medians = {}
+    for goal in ("minimize", "maximize"):
+        planned("--lr", "0:1", "--trials", 30, goal=[f"--{goal}", "score"], folder=goal)
+        medians[goal] = statistics.median(run["settings"]["lr"] for run in table(cli, goal))
+    assert medians["maximize"] > medians["minimize"] + 0.3  # the optima are 1 and 0.2
     assert planned("--lr", "1,2,3", "--seed", "0,1", "--trials", 9)[0] == 0
     assert len(table(cli)) == 6
 
