@@ -15,8 +15,8 @@ from .core.chunk import Chunk
 from .core.datapoints import Field
 from .core.fills import checked_fill
 from .core.keys import Indices
-from .core.node import Context, Node
-from .core.primitives import Rearrange, shuffled
+from .core.node import Context, Node, Place
+from .core.primitives import Rearrange, Transform, shuffled
 from .core.values import as_array
 
 
@@ -101,24 +101,26 @@ class BucketByLength(Stage):
                 'BucketByLength(ds, 32, [16, 64], pad={"ids": 0}).'
             )
 
+        def pad_each(chunk: Chunk, _: None) -> Chunk:
+            return chunk.holding([_padded(point, limits, pad, mask) for point in chunk.rows()])
+
         def bucket(points: Iterator[Any], _: np.random.Generator, ctx: Context) -> Iterator[Any]:
             buckets: dict[int, list[Any]] = {limit: [] for limit in limits}
             for point in points:
-                limit, padded = _padded(point, limits, pad, mask)
-                buckets[limit].append(padded)
+                limit = len(datapoints.get_field(point, next(iter(pad))))
+                buckets[limit].append(point)
                 if len(buckets[limit]) == size:
-                    yield datapoints.stack(buckets[limit])
+                    yield buckets[limit]
                     buckets[limit] = []
             if remainder and not ctx.full_batches:
-                yield from (datapoints.stack(rest) for rest in buckets.values() if rest)
+                yield from filter(None, buckets.values())
 
-        super().__init__(Rearrange(node_of(ds), bucket, batches=True))
+        padded = Transform(node_of(ds), pad_each)
+        super().__init__(Rearrange(padded, bucket, collate=datapoints.stack))
 
 
-def _padded(
-    point: Any, limits: list[int], pad: Mapping[Field, Any], mask: str | None
-) -> tuple[int, Any]:
-    """Returns the length of the datapoint's bucket, and the datapoint padded to that length."""
+def _padded(point: Any, limits: list[int], pad: Mapping[Field, Any], mask: str | None) -> Any:
+    """Returns the datapoint, padded to the length of its bucket."""
     sequences = {key: _sequence(point, key) for key in pad}
     length = len(next(iter(sequences.values())))
     limit = limits[min(bisect.bisect_left(limits, length), len(limits) - 1)]
@@ -138,7 +140,7 @@ def _padded(
         if not isinstance(point, Mapping):
             raise TypeError("BucketByLength(mask=...) needs datapoints that are dicts.")
         changes[mask] = np.arange(limit) < length
-    return limit, datapoints.with_fields(point, changes)
+    return datapoints.with_fields(point, changes)
 
 
 def _sequence(point: Any, key: Field) -> Any:
@@ -190,6 +192,11 @@ class _Cache(Node):
     def _work(self, ctx: Context, positions: Indices) -> Chunk:
         rows = self._stored(ctx)
         return Chunk(positions, [datapoints.private_copy(rows[i]) for i in positions])
+
+    def made_from(self, place: Place) -> list[Place]:
+        point = self._stored(place.ctx)[place.position]
+        number = next(i for i, row in enumerate(self._rows[False]) if row is point)
+        return [self.parents[0].nth(Context(), number, place.row)]
 
 
 class CacheData(Stage):

@@ -13,7 +13,7 @@ from .core.chunk import Chunk, Cursor
 from .core.decoding import MAX_PIXELS, EncodedImage, EncodedMask, ImageError
 from .core.files import is_visible, visible_files
 from .core.keys import Indices
-from .core.node import Context, Node
+from .core.node import Context, InPlace, Node
 from .core.origins import Classes, Files
 from .core.primitives import Table, shuffled
 from .core.values import as_array, as_numbers, in_order
@@ -23,7 +23,7 @@ StrPath = str | os.PathLike[str]
 _EXTENSIONS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 
 
-class SkipDamaged(Node):
+class SkipDamaged(InPlace):
     """Logs and drops unreadable images, which arrive as `(path, reason)` instead of a dict.
 
     It runs in the main process, not in the workers, so that there is one list of skipped files.

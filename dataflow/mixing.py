@@ -14,7 +14,7 @@ from .core import datapoints
 from .core.chunk import Chunk, Cursor
 from .core.datapoints import Field, Part
 from .core.keys import Indices, generator, spread
-from .core.node import Context, Node
+from .core.node import Context, InPlace, Node
 from .core.values import as_array
 from .imgaug.base import probability
 
@@ -140,7 +140,7 @@ def _in_pairs(ctx: Context) -> Context:
     return ctx._replace(share=ctx.share._replace(multiple=multiple))
 
 
-class _Mixed(Node):
+class _Mixed(InPlace):
     """Applies a mixer to each batch. Unlike a `Transform`, it can work on one host's part."""
 
     def __init__(self, parent: Node, mixer: _Mixer) -> None:

@@ -36,7 +36,7 @@ class _Pack(LongStream):
         self.parent, self.length, self.key, self.fill, self.pad = parent, length, key, fill, pad
         self.settings = length, key, fill, pad
         self.tag = "packing"
-        self.counted, self.vectorised = True, False
+        self.counted, self.varies, self.vectorised = True, True, False
 
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
         cursor, used, given = state or (START, 0, 0)

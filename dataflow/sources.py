@@ -13,7 +13,7 @@ from .core import datapoints
 from .core.chunk import Chunk, Cursor
 from .core.columns import named_columns, table_of
 from .core.keys import Keys, generator
-from .core.node import Context, Node
+from .core.node import Context, Node, Place
 from .core.primitives import Table, Transform, shuffled
 
 
@@ -128,6 +128,7 @@ class _PerPass(Node):
     """The node of `DataFromPasses`: it builds a new pipeline for each pass and reads from that."""
 
     dense = False  # a later pass may use a pipeline with a filter
+    varies = True
     salt = 1 << 20  # so that later stages never share a random key with a pass's own stages
 
     def __init__(self, fn: Callable[[int], Any]) -> None:
@@ -141,8 +142,13 @@ class _PerPass(Node):
         return self.first.count(ctx)
 
     def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Chunk]:
-        node = node_of(self.fn(ctx.pass_num)) if ctx.pass_num else self.first
-        return node.read(ctx, cursor, width)
+        return self._pipeline(ctx).read(ctx, cursor, width)
+
+    def _pipeline(self, ctx: Context) -> Node:
+        return node_of(self.fn(ctx.pass_num)) if ctx.pass_num else self.first
+
+    def made_from(self, place: Place) -> list[Place]:
+        return [place._replace(node=self._pipeline(place.ctx))]
 
 
 class DataFromPasses(Stage):

@@ -15,7 +15,7 @@ from .core.chunk import Chunk
 from .core.columns import table_of
 from .core.combinators import Concat, Zip
 from .core.keys import Indices
-from .core.node import Context, Node
+from .core.node import Context, Node, Place
 from .core.primitives import Shuffle, Table, Transform
 from .core.values import as_array, as_numbers, in_order
 from .images import ImageFromFile, SkipDamaged
@@ -86,7 +86,7 @@ def k_fold(
     return [(_subset(ds, folds != fold), _subset(ds, folds == fold)) for fold in range(k)]
 
 
-class _Subset(Node):
+class Subset(Node):
     """Some rows of an indexed node. Their list is a source too, so a resume notices another."""
 
     indexed = True
@@ -101,12 +101,15 @@ class _Subset(Node):
     def _work(self, ctx: Context, positions: Indices) -> Chunk:
         return self.parent.fetch(ctx, self.rows_kept[positions]).at(positions)
 
+    def made_from(self, place: Place) -> list[Place]:
+        return [place._replace(node=self.parent, position=int(self.rows_kept[place.position]))]
+
 
 def _subset(ds: Any, chosen: Any) -> Stage:
     def narrowed(node: Node) -> Node:
         if isinstance(node, _OPTIONS):
             return type(node)(narrowed(node.parent))
-        return _Subset(node, np.flatnonzero(chosen))
+        return Subset(node, np.flatnonzero(chosen))
 
     whole = ds if isinstance(ds, Stage) else Stage(node_of(ds))
     # An image source's `classes` hold for its parts too, unlike a corpus's `num_tokens`.
@@ -135,7 +138,7 @@ def _examples(ds: Any) -> Node:
 
 
 def _keeps_order(node: Node) -> bool:
-    fixed = isinstance(node, Table | Transform | Concat | Zip | _Subset)
+    fixed = isinstance(node, Table | Transform | Concat | Zip | Subset)
     return fixed and all(map(_keeps_order, node.parents))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from .anchors import Anchored, placed_rows
 from .chunk import START, Chunk, Cursor
 from .keys import Indices, fold, spread
-from .node import Context, Node, Stream, in_chunks
+from .node import Context, InPlace, Node, Place, Stream, in_chunks
 
 BLOCK = 1024  # positions of a mixture that are planned together
 
@@ -55,6 +55,17 @@ class Combined(Anchored):
                 rows[index] = row
         return Chunk(positions, rows)
 
+    def made_from(self, place: Place) -> list[Place]:
+        if not self._can_locate(place.ctx):
+            return []
+        number, index = (int(x[0]) for x in self.locate(place.ctx, np.array([place.position])))
+        node, inner = self.segment(place.ctx, number)
+        return [node.nth(inner, index, place.row)]
+
+    def _can_locate(self, ctx: Context) -> bool:
+        """By default, `locate` takes each input's passes to have one known length."""
+        return all(_has_fixed_length(parent, ctx) for parent in self.parents)
+
     def _in_turn(
         self, ctx: Context, numbers: Callable[[int], Iterable[int]], state: Any, width: int
     ) -> Iterator[tuple[Chunk, Any]]:
@@ -71,6 +82,16 @@ class Combined(Anchored):
             if not cursor.position and self.for_ever:
                 return  # the input is empty, so repeating it would loop for ever
             cursor = START
+
+
+def _has_fixed_length(node: Node, ctx: Context) -> bool:
+    """A filter may keep more in one pass than in another, unless it has yet to drop anything."""
+    if node.varies or not node.finite:
+        return False
+    if node.dense and not node.counted:
+        return True
+    drops = isinstance(node, InPlace) and node.count(ctx) != node.parents[0].count(ctx)
+    return not drops and all(_has_fixed_length(parent, ctx) for parent in node.parents)
 
 
 class Concat(Combined):
@@ -276,3 +297,7 @@ class Zip(Stream):
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
         inputs = [parent.rows(ctx.branch(i)) for i, parent in enumerate(self.parents)]
         return in_chunks(map(self.merge, zip(*inputs, strict=False)), width)
+
+    def made_from(self, place: Place) -> list[Place]:
+        _, ctx, position, row = place
+        return [parent.nth(ctx.branch(i), position, row) for i, parent in enumerate(self.parents)]

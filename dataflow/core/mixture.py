@@ -43,6 +43,9 @@ class Mixture(Combined):
     def segment(self, ctx: Context, number: int) -> tuple[Node, Context]:
         return self.parents[number], ctx.branch(number)._replace(pass_num=0)
 
+    def _can_locate(self, ctx: Context) -> bool:
+        return True
+
     def _block(self, ctx: Context, drawn: int) -> tuple[int, Indices, Indices]:
         """Returns the start of the block that holds `drawn`, and its inputs and their positions."""
         before, after = self.schedule.span(drawn)

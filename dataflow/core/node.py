@@ -64,6 +64,15 @@ class Context(NamedTuple):
         return self._replace(full_batches=False, share=WHOLE)
 
 
+class Place(NamedTuple):
+    """One datapoint of a node, or one example of it if it is a batch. It is used for debugging."""
+
+    node: "Node"
+    ctx: Context
+    position: int
+    row: int | None = None
+
+
 Work = Callable[[Context, Any], Chunk]
 Chunks = Generator[Chunk, None, None]
 
@@ -87,6 +96,7 @@ class Node:
         finite: `count` can give the length of a pass. A stream of unknown length is neither
             `finite` nor `endless`.
         counted: `count` has to read a whole pass to find the length.
+        varies: Later passes may have another length than `count`, even with no filter.
         endless: A pass is known never to end.
         batched: Its datapoints are batches, and it obeys `Context.full_batches`.
         shareable: It can load just one process's `Part` of each batch, as `Context.share` asks.
@@ -102,6 +112,7 @@ class Node:
     dense = True
     finite = True
     counted = False
+    varies = False
     endless = False
     batched = False
     shareable = False
@@ -169,6 +180,27 @@ class Node:
         """Yields the pass from `cursor` on, one datapoint at a time."""
         for chunk in self.read(ctx, cursor, self.width):
             yield from chunk.rows()
+
+    def made_from(self, place: Place) -> list[Place]:
+        """Returns the places in the inputs that one of this node's came from.
+
+        The list is empty for a source, and for a node that cannot tell.
+        """
+        return []
+
+    def nth(self, ctx: Context, number: int, row: int | None) -> Place:
+        """Returns the place of the datapoint that has `number` others before it in the pass."""
+        if not self.dense:
+            positions = (at for chunk in self.read(ctx, START, 1) for at in chunk.positions)
+            number = int(next(itertools.islice(positions, number, None)))
+        return Place(self, ctx, number, row)
+
+
+class InPlace(Node):
+    """A node whose datapoints keep the positions that they have in its one input."""
+
+    def made_from(self, place: Place) -> list[Place]:
+        return [place._replace(node=self.parents[0])]
 
 
 class Stream(Node):

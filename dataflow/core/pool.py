@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from .chunk import Cursor
-from .node import Chunks, Context, Node, Work
+from .node import Chunks, Context, InPlace, Node, Work
 from .processes import Processes
 
 _GROUP_SECONDS, _LARGEST_GROUP = 0.004, 32
@@ -144,7 +144,7 @@ class Pools:
                 pool.processes.close()
 
 
-class Prefetch(Node):
+class Prefetch(InPlace):
     """Makes the nodes before it run on a worker pool. The data and its positions do not change."""
 
     def __init__(self, parent: Node, workers: int, processes: bool) -> None:

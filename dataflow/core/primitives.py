@@ -1,14 +1,15 @@
 """The nodes with at most one input. Most public sources and stages are thin wrappers of these."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from . import datapoints
-from .chunk import Chunk, Cursor, join
+from .chunk import START, Chunk, Cursor, join
 from .keys import Indices, Keys, generator, permute, spread
-from .node import Context, Node, Stream, in_chunks
+from .node import Context, InPlace, Node, Place, Stream, in_chunks
 from .origins import Origin
 
 
@@ -50,15 +51,21 @@ class Shuffle(Node):
         return self.parent.count(ctx)
 
     def _work(self, ctx: Context, positions: Indices) -> Chunk:
-        indices = permute(positions, self.count(ctx), ctx.key(self.salt))
-        return self.parent.fetch(ctx, indices).at(positions)
+        return self.parent.fetch(ctx, self._indices(ctx, positions)).at(positions)
+
+    def _indices(self, ctx: Context, positions: Indices) -> Indices:
+        return permute(positions, self.count(ctx), ctx.key(self.salt))
+
+    def made_from(self, place: Place) -> list[Place]:
+        (index,) = self._indices(place.ctx, np.array([place.position])).tolist()
+        return [place._replace(node=self.parent, position=index)]
 
 
 def shuffled(node: Node, shuffle: bool) -> Node:
     return Shuffle(node) if shuffle else node
 
 
-class Transform(Node):
+class Transform(InPlace):
     """Maps `fn(chunk, keys)` over its parent's chunks.
 
     `fn` must treat each datapoint independently, since the size of chunks varies. If `random`,
@@ -170,6 +177,22 @@ class Batch(Node):
                 position = group.positions[-1:] // scale
                 yield Chunk(position, [self._collated(group)], anchor=group.anchor)
 
+    def made_from(self, place: Place) -> list[Place]:
+        ctx, last = place.ctx.of_examples(), place.position
+        if place.row is None:
+            return []
+        if self.dense:
+            return [Place(self.parent, ctx, last * self.size + place.row)]
+        # Its examples are the last few that a filter has kept, however far back they begin.
+        kept: list[int] = []
+        start, span = last + 1, self.size
+        while len(kept) < self.size and start > 0:
+            start, span = max(0, last + 1 - span), span * 4
+            chunks = self.parent.read(ctx, Cursor(start), self.size)
+            positions = (at for chunk in chunks for at in chunk.positions.tolist())
+            kept = list(itertools.takewhile(lambda at: at <= last, positions))
+        return [Place(self.parent, ctx, kept[-self.size :][place.row])]
+
 
 def _regroup(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:
     """Cuts chunks of any size into chunks of exactly `size`. The last one may be shorter."""
@@ -190,8 +213,8 @@ def _regroup(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:
 class Rearrange(Stream):
     """Runs a generator over a whole pass, for stages that buffer or reorder datapoints.
 
-    The generator is called as `fn(datapoints, rng, ctx)`. If `batches`, it turns examples into
-    batches, and otherwise it must yield as many datapoints as it reads. Its buffers are not saved
+    The generator is called as `fn(datapoints, rng, ctx)`. It must yield each datapoint that it
+    reads or, with `collate`, lists of them, of which that makes batches. Its buffers are not saved
     in checkpoints, so a resumed run replays the pass.
     """
 
@@ -200,18 +223,41 @@ class Rearrange(Stream):
         parent: Node,
         fn: Callable[[Iterator[Any], np.random.Generator, Context], Iterator[Any]],
         *,
-        batches: bool = False,
+        collate: Callable[[list[Any]], Any] | None = None,
     ) -> None:
         super().__init__(parent)
-        self.parent, self.fn, self.batches = parent, fn, batches
-        self.batched |= batches
+        self.parent, self.fn, self.collate = parent, fn, collate
+        self.batched |= collate is not None
         self.vectorised = False
-        self.counted |= batches
+        self.counted |= collate is not None
         self.salt += 1
 
     def count(self, ctx: Context) -> int:
-        return super().count(ctx) if self.batches else self.parent.count(ctx)
+        return super().count(ctx) if self.collate else self.parent.count(ctx)
 
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
-        rows = self.parent.rows(ctx.of_examples() if self.batches else ctx)
-        return in_chunks(self.fn(rows, generator(ctx.key(self.salt)), ctx), width)
+        items = self._arranged(ctx, self.parent.rows(self._inner(ctx)))
+        return in_chunks(map(self.collate, items) if self.collate else items, width)
+
+    def _inner(self, ctx: Context) -> Context:
+        return ctx.of_examples() if self.collate else ctx
+
+    def _arranged(self, ctx: Context, rows: Iterator[Any]) -> Iterator[Any]:
+        return self.fn(rows, generator(ctx.key(self.salt)), ctx)
+
+    def made_from(self, place: Place) -> list[Place]:
+        """Replays the pass, and knows each datapoint again by its identity."""
+        ctx, positions = self._inner(place.ctx), dict[int, int]()
+
+        def noted() -> Iterator[Any]:
+            for chunk in self.parent.read(ctx, START, self.parent.width):
+                for position, row in zip(chunk.positions.tolist(), chunk.rows(), strict=True):
+                    positions[id(row)] = position
+                    yield row
+
+        item = next(itertools.islice(self._arranged(place.ctx, noted()), place.position, None))
+        if self.collate is None:
+            return [Place(self.parent, ctx, positions[id(item)], place.row)]
+        return (
+            [] if place.row is None else [Place(self.parent, ctx, positions[id(item[place.row])])]
+        )

@@ -1,0 +1,69 @@
+"""Finding the example of a source that a row of a training batch was made from."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .base import node_of
+from .core import datapoints
+from .core.node import Context, Node, Place
+from .core.origins import Files
+from .core.primitives import Table, Transform
+from .reader import Position
+from .splits import Subset
+
+
+class Source(NamedTuple):
+    """Where an example came from, as far back as its stages can tell.
+
+    Attributes:
+        name: Such as "example 12", with its file if it has one.
+        point: The datapoint before any stage, or None if the source is a stream.
+    """
+
+    name: str
+    point: Any
+
+
+def trace(ds: Any, seed: int, after: Position, row: int) -> list[Source]:
+    """The sources of one row of the batch that `after` follows. A join has several."""
+    root = node_of(ds)
+    ctx = Context(seed, after.pass_num, full_batches=True)
+    roots = _roots(root)
+    ends = _ends(Place(root, ctx, after.cursor.position - 1, row))
+    return [_source(place, roots) for place in ends]
+
+
+def _roots(node: Node) -> list[Node]:
+    """The sources, each once. A split's list of rows is one of its `parents`, but no source."""
+    parents = node.parents[:1] if isinstance(node, Subset) else node.parents
+    return list(dict.fromkeys(root for parent in parents for root in _roots(parent))) or [node]
+
+
+def _ends(place: Place) -> list[Place]:
+    return [end for one in place.node.made_from(place) for end in _ends(one)] or [place]
+
+
+def _source(place: Place, roots: list[Node]) -> Source:
+    node, ctx, position, row = place
+    inside = "" if row is None else f"row {row} of "
+    numbers = [str(roots.index(one) + 1) for one in _roots(node) if one in roots]
+    of = f" of source {' or '.join(numbers)}" if 0 < len(numbers) < len(roots) else ""
+    if not isinstance(node, Table):
+        what = "datapoint" if row is None else "batch"
+        return Source(f"{inside}{what} {position} in pass {ctx.pass_num}{of}", None)
+    name = f"{inside}{'example' if row is None else 'batch'} {position}{of}"
+    if isinstance(node.origin, Files):
+        name += f" ({node.origin.paths[position]})"
+    point = node.fetch(ctx, np.array([position])).rows()[0]
+    return Source(name, point if row is None else datapoints.take(point, row))
+
+
+def may_move_rows(ds: Any) -> bool:
+    """True if a user's function gets whole batches, whose rows `trace` takes it to leave alone."""
+
+    def check(node: Node) -> bool:
+        is_users = isinstance(node, Transform) and node.by_user and node.batched
+        return is_users or any(map(check, node.parents))
+
+    return check(node_of(ds))
