@@ -16,11 +16,9 @@ from .secrets import WITHHELD, Redactor, is_secret
 
 _FLAG = re.compile(r"-[A-Za-z]([a-z_-]*|\d{1,4})|--([A-Za-z][\w.+-]*)?")
 _SETTING = re.compile(r"([-+]{0,2}[A-Za-z][\w.+-]*=)(?!=|$)(.*)", re.DOTALL)
-_NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,8})(\.\d*)?|\.\d+)(e[-+]?\d{1,2})?", re.I)
+_NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,10})(\.\d*)?|\.\d+)(e[-+]?\d{1,2})?", re.I)
 # A long number, base64, a long jumble of letters and digits, or a password attached to -p.
-_OPAQUE = re.compile(
-    r"^\d{12,}$|^[\w+/]{6,}=+$|(?=[a-z]{0,23}\d)(?=\d{0,23}[a-z])[a-z\d]{24,}|^-p\S", re.I
-)
+_OPAQUE = re.compile(r"^\d{12,}$|^[\w+/]{6,}=+$|(?![a-z]{24}|\d{24})[a-z\d]{24,}|^-p\S", re.I)
 
 
 class Argument(NamedTuple):

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 _GIT_SECONDS, _LARGEST_DIFF, _MOST_FILES = 5, 1_000_000, 200
@@ -27,7 +28,7 @@ class Repository(NamedTuple):
     diff: str | None
 
 
-def _git(folder: str, *arguments: str) -> str | None:
+def _git(folder: Path, *arguments: str) -> str | None:
     """The start of git's output, or None if there is no git, no repository or no answer."""
     with (
         contextlib.suppress(OSError, subprocess.SubprocessError),
@@ -47,8 +48,15 @@ def _git(folder: str, *arguments: str) -> str | None:
     return None
 
 
-def repository(folder: str) -> Repository | None:
+def is_installed(script: Path) -> bool:
+    is_command = script.parent == Path(sys.executable).parent
+    return is_command or bool({"site-packages", "dist-packages"} & {*script.parts})
+
+
+def repository(folder: Path) -> Repository | None:
     """The repository that `folder` is in, if any."""
+    if not any(os.path.exists(place / ".git") for place in (folder, *folder.parents)):
+        return None  # without the cost of starting git
     if (commit := _git(folder, "rev-parse", "--verify", "HEAD")) is None:
         return None
     status = _git(folder, "status", "--porcelain")

@@ -28,6 +28,7 @@ _DOWNLOAD = re.compile(r"(https?|ftp)://[^/?@]+(/|/[^?@]*\.\w{1,12})?")
 _ISSUED = re.compile(
     r"\b((hf|gh[opsu]|github_pat|glpat|sk|tk|whsec|xox[a-z])[_-](?=[\w-]{0,40}[A-Z\d])[\w+/=-]{20,}"
     r"|A[KS]IA[A-Z\d]{16}|eyJ[\w-]{10,500}\.[\w.-]{20,})"
+    r"|(?<=ntfy\.sh/)[\w-]+"
     r"|(?<=PRIVATE KEY-----)(?:[\w\s+/=:,\\]|-(?!--))++(?=---)"
 )
 
@@ -88,7 +89,7 @@ def _without_replaced(hunk: str) -> str:
     added = set(_WORD.findall(re.sub(r"(?m)^-.*", "", hunk)))
 
     def line(removed: re.Match[str]) -> str:
-        return _SPELLED.sub(lambda word: word[0] if word[0] in added else WITHHELD, removed[0])
+        return _WORD.sub(lambda word: word[0] if word[0] in added else WITHHELD, removed[0])
 
     return re.sub(r"(?m)(?<=^-).*", line, hunk)
 
@@ -131,7 +132,7 @@ class Redactor:
         return text.replace("\0", WITHHELD)
 
     def diff(self, diff: str) -> str:
-        """Beside a secret, a string that a change removes may be the secret that it replaces."""
+        """Beside a secret, a word that a change removes may be the secret that it replaces."""
         return "".join(map(_without_replaced, re.split(r"(?m)^(?=@@ |diff )", self.text(diff))))
 
     def value(self, name: str, value: Any) -> Any:

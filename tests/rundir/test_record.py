@@ -17,7 +17,10 @@ import pytest
 
 from flowtrain.callbacks import ModelSaver
 from flowtrain.rundir import launch
-from tests.helpers import hooks, injected, linear, python, trained, write_script
+from flowtrain.rundir.locations import locate
+from flowtrain.rundir.secrets import Redactor, named_in
+from tests.helpers import ROOT, hooks, injected, linear, python, trained, write_script
+from tests.test_docs import blocks
 
 RUN = Path("run")
 PLAIN = """
@@ -161,6 +164,7 @@ def test_no_target_or_secret_is_kept_wherever_it_is_spelled(cli, server, monkeyp
     template = """
         from flowtrain.callbacks import SendStat
         # SendStat("ntfy://hidden01", "loss"), SendStat("https://example.invalid/hidden02", "loss")
+        # SendStat("curl -d {loss} ntfy.sh/hidden23", "loss")
         HF_TOKEN: str = "hidden03"
         HEADERS = {"Authorization": "Bearer hidden04"}
         PASSWORD = os.environ.get("DB_PASSWORD", "hidden05")
@@ -185,7 +189,7 @@ def test_no_target_or_secret_is_kept_wherever_it_is_spelled(cli, server, monkeyp
             ]
             return trainer(*callbacks, Mine(), max_epoch=1)
     """.replace("HOST", server.host)
-    script = write_script(template.replace("hidden10", "hidden13"))
+    script = write_script(template.replace("hidden10", "hidden13").replace("n12", "n24"))
     Path("job.sh").write_text("export WANDB_API_KEY=hidden14\n")
     Path("lab.yaml").write_text("suffix: old\n")
     Path(".env").write_text("A=hidden15\n")
@@ -267,12 +271,11 @@ def test_a_huge_diff_or_no_git_costs_only_that_part(cli, monkeypatch):
 
 def test_a_notebook_has_a_record_but_no_command(monkeypatch):
     monkeypatch.delattr(sys.modules["__main__"], "__file__", raising=False)
+    Path("notes.ipynb").touch()
+    head = commit()
     trained(seed=4)
-    assert (launch.read(RUN), launches()[0]["script"], launch.settings(RUN)["seed"]) == (
-        None,
-        None,
-        4,
-    )
+    assert (launch.read(RUN), launches()[0]["script"]) == (None, None)
+    assert (launch.settings(RUN)["seed"], launches()[0]["git"]["commit"]) == (4, head)
 
 
 @pytest.mark.parametrize("damage", [lambda x: x[:200], lambda x: x.replace(b'"cwd"', b'"cd"')])
@@ -295,3 +298,43 @@ def test_a_failure_to_record_is_a_warning(capsys):
     assert "is not flowtrain's" in capsys.readouterr().out
     assert (RUN / "run.json").read_text() == '{"mine": 1}'
     assert not (RUN / "source").exists()
+
+
+@pytest.mark.bucket
+@pytest.mark.filterwarnings("ignore:Sending a large body")
+def test_in_a_bucket_it_is_kept_extended_and_moved_aside(cli, url):
+    text = """
+        from flowtrain.callbacks import ModelSaver
+
+        def get_config(url: str, epochs: int = 1, resume: bool = True):
+            return trainer(ModelSaver(), max_epoch=epochs, log_dir=url, resume=resume)
+    """
+    assert cli("run", write_script(text), "--url", url)[0] == 0
+    first, folder = Path("script.py").read_bytes(), locate(url)
+    write_script(text + "# edited")
+    assert launch.script_has_changed(folder)
+    assert "the script has changed" in cli("run", "script.py", "--url", url, "--epochs=2")[1]
+    assert launch.settings(folder).items() >= {"url": url, "epochs": 2}.items()
+    assert cli("run", "script.py", "--url", url, "--resume=false")[0] == 0
+    (aside,) = folder.glob("previous/*")
+    old, new = (json.loads((one / "run.json").read_bytes()) for one in (aside, folder))
+    assert [len(one["flowtrain_launches"]) for one in (old, new)] == [2, 1]
+    assert (aside / old["flowtrain_launches"][0]["script"]["copy"]).read_bytes() == first
+    assert len(list(folder.glob("source/*"))) == 1
+
+
+@pytest.mark.bucket
+@pytest.mark.filterwarnings("ignore:Sending a large body")
+def test_the_how_to_for_buckets_runs_on_one(url, monkeypatch):
+    monkeypatch.setenv("LOG_DIR", url)
+    exec("\n".join(blocks(ROOT / "docs/buckets.md")), {"__name__": "example"})
+    assert (locate(url) / "largest.csv").read_text().startswith("30,")
+    assert not Path("train_log").exists()
+
+
+def test_ordinary_scripts_are_copied_as_they_are():
+    for path in (ROOT / "examples").glob("*.py"):
+        text = path.read_text()
+        expected = text.replace("ntfy://my-topic", "ntfy://<withheld>")
+        if path.name != "quickstart.py":  # its target is spelled out
+            assert Redactor(named_in(text), text).text(text) == expected, path.name
