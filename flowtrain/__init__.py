@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .model.losses import Weighted
     from .model.state import PerExample
     from .predictor import Predictor
+    from .range_test import find_learning_rate
     from .trainers import AsyncMultiDeviceTrainer, ShardedTrainer, SyncMultiDeviceTrainer
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "TrainConfig",
     "Weighted",
     "export_weights",
+    "find_learning_rate",
     "init_distributed",
 ]
 
@@ -55,6 +57,7 @@ _MODULES = {
     "TrainConfig": ".config",
     "Weighted": ".model.losses",
     "export_weights": ".checkpoint.weights",
+    "find_learning_rate": ".range_test",
     "init_distributed": ".cluster.distributed",
 }
 

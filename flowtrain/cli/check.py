@@ -11,6 +11,7 @@ from typing import NoReturn
 from .._util.text import printable
 from ..loop import dry_run
 from ..loop.trainer import Trainer
+from ..rundir import launch
 from ..rundir.status import STATUS
 from . import replay
 from .replay import Refusal
@@ -47,6 +48,8 @@ def _command(words: list[str]) -> list[str]:
 
 
 def _is_of_a_run(path: Path) -> bool:
+    if launch.is_aside():  # a range test, in a temporary folder
+        return False
     is_inside = any((folder / STATUS).is_file() for folder in path.parents)
     return is_inside or (path.is_dir() and any(path.rglob(STATUS)))
 

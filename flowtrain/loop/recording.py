@@ -7,7 +7,7 @@ import jax
 
 from .._util.log import logger
 from ..cluster import slurm
-from ..rundir import record
+from ..rundir import launch, record
 from .run import Run
 
 _COMPARED = "seed", "max_epoch", "max_steps", "precision", "accumulate", "ema_decay"
@@ -15,6 +15,8 @@ _COMPARED = "seed", "max_epoch", "max_steps", "precision", "accumulate", "ema_de
 
 def record_launch(run: Run, config: Any) -> None:
     """Call it on the chief, with the callbacks set up. A failure is only a warning."""
+    if launch.is_aside():
+        return
     try:
         facts = {
             "step": run.progress.step,

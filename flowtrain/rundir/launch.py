@@ -48,7 +48,7 @@ class Script:
 
     @functools.cached_property
     def repository(self) -> provenance.Repository | None:
-        return provenance.repository(str(self.path.resolve().parent))
+        return provenance.repository(self.path.resolve().parent)
 
 
 class Started(NamedTuple):
@@ -62,7 +62,10 @@ class Started(NamedTuple):
     texts: Collection[str] = ()
 
     def repository(self) -> provenance.Repository | None:
-        return self.script.repository if self.script else provenance.repository(os.curdir)
+        """The script's, or the working directory's if there is none or it is an installed one."""
+        if self.script is None or provenance.is_installed(self.script.path):
+            return provenance.repository(Path(_working_directory() or os.sep))
+        return self.script.repository
 
 
 def _main_file() -> str:
@@ -77,6 +80,7 @@ class _Process:
     scripts: dict[Path, Script] = {}  # noqa: RUF012
     first_folder: Location | None = None
     cwd = _working_directory()  # at import, since the script may change it before it trains
+    is_aside = False
     replaying_pid: int | None = None
     instead_of_train: Callable[[Any], None] | None = None
 
@@ -127,8 +131,24 @@ def replaying(verb: str, value: str, instead_of_train: Callable[[Any], None]) ->
         os.environ.pop(REPLAYS[verb], None)
 
 
+@contextlib.contextmanager
+def aside() -> Iterator[None]:
+    """A `train` in here is not the script's run: a replay lets it be, and it has no record."""
+    before, _Process.is_aside = _Process.is_aside, True
+    try:
+        yield
+    finally:
+        _Process.is_aside = before
+
+
+def is_aside() -> bool:
+    return _Process.is_aside
+
+
 def divert_if_replaying(trainer: Any) -> None:
     """Call it first in `train`. In a replay, the script's call does not return."""
+    if _Process.is_aside:
+        return
     for variable in REPLAYS.values():
         if variable in os.environ and _Process.replaying_pid != os.getpid():
             verbs = " or ".join(verb for verb in REPLAYS if REPLAYS[verb] == variable)
@@ -143,7 +163,8 @@ def divert_if_replaying(trainer: Any) -> None:
 
 def note_folder(folder: Location) -> None:
     """Call it at each `train`, even of a run that is finished."""
-    _Process.first_folder = _Process.first_folder or folder
+    if not _Process.is_aside:
+        _Process.first_folder = _Process.first_folder or folder
 
 
 def is_first(folder: Location) -> bool:
