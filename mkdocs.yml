@@ -2,33 +2,43 @@ site_name: flowtrain
 theme: readthedocs
 nav:
   - index.md
-  - models.md
-  - dataflow.md
-  - splits.md
-  - images.md
-  - detection.md
-  - text.md
-  - live-data.md
-  - callbacks.md
-  - evaluation.md
-  - writing-callbacks.md
-  - step-callbacks.md
-  - stats.md
-  - notifications.md
-  - checkpoints.md
-  - buckets.md
-  - fine-tuning.md
-  - weights.md
-  - freezing.md
-  - serving.md
-  - scaling.md
-  - asynchronous.md
-  - accelerators.md
-  - performance.md
-  - examples.md
-  - tensorpack.md
-  - api.md
-  - architecture.md
+  - How-tos:
+      - How to write a callback: writing-callbacks.md
+      - How to fine-tune: fine-tuning.md
+      - How to pre-train: pretraining.md
+      - How to sweep: sweeps.md
+      - How to debug a run: debugging.md
+      - How to run on a cluster: cluster.md
+      - How to run on a bucket: buckets.md
+  - Models and data:
+      - models.md
+      - dataflow.md
+      - splits.md
+      - images.md
+      - detection.md
+      - text.md
+      - live-data.md
+  - Callbacks and runs:
+      - callbacks.md
+      - evaluation.md
+      - step-callbacks.md
+      - stats.md
+      - notifications.md
+      - checkpoints.md
+  - Weights:
+      - weights.md
+      - freezing.md
+      - serving.md
+  - Scale and speed:
+      - scaling.md
+      - asynchronous.md
+      - accelerators.md
+      - performance.md
+  - Reference:
+      - examples.md
+      - tensorpack.md
+      - api.md
+      - architecture.md
 validation:
   omitted_files: warn
   absolute_links: warn

@@ -3,6 +3,8 @@
 import importlib
 import inspect
 import re
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -16,13 +18,30 @@ def blocks(page, language="python"):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+def is_how_to(page):
+    return page.read_text().startswith("# How to ")
+
+
 @pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.name)
-def test_a_pages_code_runs_and_its_links_lead_somewhere(page):
-    exec("\n".join(blocks(page)), {"__name__": "example"})
+def test_a_pages_code_runs_and_its_links_lead_somewhere(page, monkeypatch, tmp_path_factory):
+    (script := tmp_path_factory.mktemp("page") / "page.py").write_text("\n".join(blocks(page)))
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(script), raising=False)
+    exec(script.read_text(), {"__name__": "example"})
+    if is_how_to(page):
+        assert list(Path().rglob("log.log")), "A how-to must train something, in python blocks."
     for fragment in blocks(page, "py"):
         compile(fragment, page.name, "exec")
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists()
+
+
+def test_the_how_tos_come_first_in_the_readme_and_the_site():
+    how_tos = {page.name for page in PAGES if is_how_to(page)}
+    others = {page.name for page in PAGES[1:]} - how_tos - {"index.md"}
+    assert len(how_tos) >= 5
+    for text in (PAGES[0].read_text().partition("## Docs")[2], (ROOT / "mkdocs.yml").read_text()):
+        order = re.findall(r"[\w-]+\.md", text)
+        assert max(map(order.index, how_tos)) < min(map(order.index, others))
 
 
 @pytest.mark.parametrize("module", MODULES)
