@@ -20,6 +20,7 @@ from .checkpoint.restore import Branch, ParamRestore, SaverRestore
 from .config import TrainConfig
 from .loop.callback import StopTraining
 from .model.desc import ModelDesc
+from .parallel import processes
 from .rundir import launch
 from .trainers import SyncMultiDeviceTrainer
 
@@ -130,7 +131,7 @@ def find_learning_rate(
             callbacks=[ramp],
             default_callbacks=[],
             session_init=start,
-            log_dir=folder,
+            log_dir=processes.gather(folder)[0],  # only the chief writes there
             max_epoch=None,
             max_steps=steps + 1,
             steps_per_epoch=steps + 1,
