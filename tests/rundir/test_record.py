@@ -311,7 +311,7 @@ def test_in_a_bucket_it_is_kept_extended_and_moved_aside(cli, url):
     """
     assert cli("run", write_script(text), "--url", url)[0] == 0
     first, folder = Path("script.py").read_bytes(), locate(url)
-    write_script(text + "# edited")
+    write_script(text + "    edited = True")
     assert launch.script_has_changed(folder)
     assert "the script has changed" in cli("run", "script.py", "--url", url, "--epochs=2")[1]
     assert launch.settings(folder).items() >= {"url": url, "epochs": 2}.items()
