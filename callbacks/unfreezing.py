@@ -24,7 +24,7 @@ class Unfreeze(Callback):
         'Unfreeze(2)'
     """
 
-    phase, provides = "decide", ()
+    phase, provides, runs_in_replay = "decide", (), True
 
     def __init__(self, patterns: str | Sequence[str], after_epoch: int) -> None:
         self._patterns = [patterns] if isinstance(patterns, str) else list(patterns)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .config import TrainConfig, check_config
+from .loop.replay import Replay, replay
 from .loop.trainer import Trainer
 from .parallel.groups import ReplicaGroups
 from .parallel.layout import Devices, Layout, Replicas
@@ -17,6 +18,19 @@ class ConfiguredTrainer(Trainer):
         if not isinstance(config, TrainConfig):
             raise TypeError(f"A trainer takes a TrainConfig, but got {config!r:.80}.")
         super().__init__(config, layout, check_config)
+
+    def replay(self, step: int) -> Replay:
+        """Returns the `state` that a past step began with, its `batch` and its `loss`.
+
+        It trains a second copy of the model up to that step, from the checkpoint before it or from
+        the start. Neither this trainer nor the run's folder changes, and the only callbacks that
+        run are those with `runs_in_replay`. If a replayed loss is not the logged one, it warns, and
+        the result's `matches_log` is False. With several processes, all must call it.
+
+        Args:
+            step: The `global_step` at which the loss was logged, from 1.
+        """
+        return replay(self, step)
 
 
 class SyncMultiDeviceTrainer(ConfiguredTrainer):

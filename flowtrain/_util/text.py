@@ -4,6 +4,7 @@ import codecs
 import json
 import math
 import re
+import shlex
 import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
@@ -59,6 +60,10 @@ def duration(seconds: float) -> str:
 def json_safe(values: Mapping[str, float]) -> dict[str, float | str]:
     """JSON has no NaN or infinity, so they become strings that `float` and `Number` both read."""
     return {name: x if math.isfinite(x) else json.dumps(x) for name, x in values.items()}
+
+
+def explain_command(run: object, step: int) -> str:
+    return f"flowtrain explain {shlex.quote(str(run))} --step {step}"
 
 
 def printable(text: str) -> str:

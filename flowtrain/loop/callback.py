@@ -56,6 +56,8 @@ class Callback:
         answers_eval: True if `flowtrain ctl eval` may trigger it. It must then only log stats.
         state_per_run: True if its `state_dict` is complete from `__init__` on. The state is then
             not loaded again after `before_train`, and each trainer that uses it has its own.
+        runs_in_replay: True if `trainer.replay` must run it too, since it changes the weights or
+            the data. It must then send nothing, and write only in `trainer.log_dir`.
 
     Examples:
         >>> import optax
@@ -76,6 +78,7 @@ class Callback:
     wrapped_callback: "Callback | None" = None
     answers_eval: bool = False
     state_per_run: bool = False
+    runs_in_replay: bool = False
 
     @cached_property
     def state_key(self) -> str:

@@ -1,7 +1,7 @@
 """Training batches on their way to the devices, read and sent by another thread unless live."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +23,7 @@ class Stack(NamedTuple):
     """Batches of one shape on the devices, each with the position that follows it."""
 
     batches: Batch
+    loaded: Sequence[Batch]  # the same, as the dataflow gave them
     positions: list[Position]
     shape: Any
 
@@ -35,7 +36,7 @@ class Feed:
         groups = self._grouped(reader.training_batches(start, learner.steps_per_call))
         when_asked = (self._sent(group) for group in groups)
         self._stacks = when_asked if reader.is_live else map_ahead(self._sent, groups, threads=1)
-        self._stack, self._used = Stack(None, [], None), 0
+        self._stack, self._used = Stack(None, [], [], None), 0
 
     def take(self, most: int) -> tuple[Stack, int, int]:
         """Returns a stack and the range of the next batches in it: at least one, up to `most`."""
@@ -69,7 +70,7 @@ class Feed:
 
     def _sent(self, grouped: tuple[list[Any], Any]) -> Stack:
         batches, positions = zip(*grouped[0], strict=True)
-        return Stack(self._learner.put_batches(batches), list(positions), grouped[1])
+        return Stack(self._learner.put_batches(batches), batches, list(positions), grouped[1])
 
 
 def _shape(batch: Any) -> Any:

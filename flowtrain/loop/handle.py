@@ -9,11 +9,13 @@ import jax
 
 from .._util.checks import whole_number
 from .._util.log import logger
+from .._util.text import explain_command
 from ..checkpoint.restore import ParamRestore
 from ..model.context import Forward
 from ..model.state import Batch, Params, TrainState
 from ..parallel import processes
 from ..parallel.learner import Learner
+from ..rundir.folder import RunFolder
 from .actions import Actions
 from .events import Event
 from .hyperparams import Hyperparams
@@ -59,6 +61,7 @@ class RunStatus(NamedTuple):
 
 
 class Parts(Protocol):
+    folder: RunFolder
     learner: Learner
     progress: Progress
     actions: Actions
@@ -320,6 +323,6 @@ def report_divergence(run: Parts, step: int, problem: str) -> None:
         run.emit(Event("divergence", step, problem))
     if not run.actions.waiting("rollback"):
         raise FloatingPointError(
-            f"{problem} Try a lower learning rate or gradient clipping, and look for NaN in "
-            "the data. JAX_DEBUG_NANS=1 finds the operation; DivergenceGuard rolls back."
+            f"{problem} Try a lower learning rate or gradient clipping, or a DivergenceGuard to "
+            f"roll back. To find the cause, run: {explain_command(run.folder.path, step)}"
         )

@@ -136,11 +136,7 @@ def _train(run: Run, restored: snapshot.Restored | None, branching: Branching | 
     began, progress, loop = time.monotonic(), run.progress, Loop(run)
     run.actions.exchange(progress.step)  # which starts the shared clock
     logger.info("Batches of %d on %s.", run.learner.batch_size, run.learner.layout)
-    if branching is not None:
-        _begin_branch(run, branching)
-    else:
-        _begin(run, restored)
-    run.start.release()
+    begin(run, restored, branching)
     if run.saving.enabled:
         _prepare_saving(run)
         if (restored or branching) and run.start.uses_init:
@@ -158,6 +154,15 @@ def _train(run: Run, restored: snapshot.Restored | None, branching: Branching | 
         logger.info("Finished %s: %s.", ending, progress.finish_reason)
     else:
         logger.info("Paused %s: %s. %s", ending, progress.pause_reason, _advice(run))
+
+
+def begin(run: Run, restored: snapshot.Restored | None, branching: Branching | None) -> None:
+    """Tells the callbacks where the launch begins."""
+    if branching is not None:
+        _begin_branch(run, branching)
+    else:
+        _begin(run, restored)
+    run.start.release()
 
 
 def _begin(run: Run, restored: snapshot.Restored | None) -> None:

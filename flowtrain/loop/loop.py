@@ -9,7 +9,7 @@ from ..parallel import processes
 from ..rundir.lock import FolderLost
 from . import commands, rollback, snapshot
 from .actions import Action
-from .feed import Feed
+from .feed import Feed, Stack
 from .handle import report_divergence
 from .run import Interrupted, Run
 from .timer import COMPILING, DATA, DEVICE, LIVE_DATA, SAVING
@@ -27,22 +27,25 @@ class Loop:
 
     def run_until_ended(self) -> None:
         """Returns once the run has finished, paused or had a signal, and is on the disk."""
-        run, progress = self._run, self._progress
         try:
             self._apply_actions(exchange=True)
-            while not progress.ended or not self._finish():
-                if progress.pending_hooks:  # a checkpoint was taken in the middle of them
-                    names = run.learner.metric_names
-                    self._run_hooks({name: run.monitors.get_latest(name) for name in names})
-                elif progress.epoch_over:
-                    progress.begin_epoch()
-                    run.hooks.fire("before_epoch")
-                    commands.hold_settings(run, progress.step + 1)
-                    self._apply_actions(exchange=True)
-                else:
-                    self._run_hooks(self._take_steps())
+            while not self._progress.ended or not self._finish():
+                self._go_on()
         finally:
-            self._close_feed()
+            self.close_feed()
+
+    def _go_on(self) -> None:
+        run, progress = self._run, self._progress
+        if progress.pending_hooks:  # a checkpoint was taken in the middle of them
+            names = run.learner.metric_names
+            self._run_hooks({name: run.monitors.get_latest(name) for name in names})
+        elif progress.epoch_over:
+            progress.begin_epoch()
+            run.hooks.fire("before_epoch")
+            commands.hold_settings(run, progress.step + 1)
+            self._apply_actions(exchange=True)
+        else:
+            self._run_hooks(self._take_steps())
 
     def _take_steps(self) -> Mapping[str, float]:
         """Makes one call to the devices, with as many steps as it may. It does not wait for it."""
@@ -50,10 +53,7 @@ class Loop:
         round_end = run.learner.layout.round_end(progress.step)
         most = progress.steps_until(min(run.hooks.next_step(), round_end))
         timer.switch(LIVE_DATA if run.reader.is_live else DATA)
-        self._feed = self._feed or Feed(run.reader, run.learner, progress.position)
-        for _ in range(progress.batches_to_skip):
-            self._feed.take(1)
-        stack, start, stop = self._feed.take(most)
+        stack, start, stop = self._take_batches(most)
         program = stack.shape, run.learner.frozen
         is_new = program not in self._programs
         timer.switch(COMPILING if is_new else DEVICE)
@@ -68,6 +68,13 @@ class Loop:
             timer.start()
         run.hooks.schedule()
         return run.stats.put_steps(results, start, stop)
+
+    def _take_batches(self, most: int) -> tuple[Stack, int, int]:
+        run = self._run
+        self._feed = self._feed or Feed(run.reader, run.learner, self._progress.position)
+        for _ in range(self._progress.batches_to_skip):
+            self._feed.take(1)
+        return self._feed.take(most)
 
     def _run_hooks(self, metrics: Mapping[str, float]) -> None:
         run = self._run
@@ -122,7 +129,7 @@ class Loop:
             case "folder_lost":
                 raise FolderLost(run.folder.path)
             case "rollback":
-                self._close_feed()
+                self.close_feed()
                 rollback.roll_back(run, **arguments)
             case "set":
                 run.learner.set_hyperparam(**arguments)
@@ -140,7 +147,7 @@ class Loop:
             case "save":
                 run.saving.request()
 
-    def _close_feed(self) -> None:
+    def close_feed(self) -> None:
         feed, self._feed = self._feed, None
         if feed is not None:
             feed.close()

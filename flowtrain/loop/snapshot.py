@@ -16,6 +16,9 @@ from .events import Event
 from .run import Run
 from .twins import saved_keys
 
+CALLBACKS_ADDED = "New callbacks, which start afresh: %s."
+CALLBACKS_GONE = "Callbacks that are gone, with their state: %s."
+
 
 def has_state_per_run(callback: Callback) -> bool:
     return callback.state_per_run and describes(callback, "state_per_run", "state_dict")
@@ -87,9 +90,9 @@ class Restored:
         digests = saved.experiment["callbacks"], run.experiment["callbacks"]
         self._keys = saved_keys(*digests, saved.callbacks)
         if added := sorted(run.hooks.callbacks.keys() - self._keys.keys()):
-            logger.warning("New callbacks, which start afresh: %s.", ", ".join(added))
+            logger.warning(CALLBACKS_ADDED, ", ".join(added))
         if removed := sorted(saved.callbacks.keys() - self._keys.values()):
-            logger.warning("Callbacks that are gone, with their state: %s.", ", ".join(removed))
+            logger.warning(CALLBACKS_GONE, ", ".join(removed))
         now = {old: new for new, old in self._keys.items()}
         pending = run.progress.pending_hooks
         run.progress.pending_hooks = [(hook, now[key]) for hook, key in pending if key in now]

@@ -9,7 +9,7 @@ import pytest
 from flowtrain import export_weights
 from flowtrain.callbacks import ModelSaver
 from tests.checkpoint import large, released_runs
-from tests.helpers import assert_close, trained
+from tests.helpers import assert_close, stats_rows, trained
 
 HERE = Path(__file__).parent
 SIXTEEN_BITS = ("fp16", "frozen_bfloat16")  # JAX's versions round these differently
@@ -29,6 +29,16 @@ def test_a_run_ends_on_its_recorded_values(version, build, monkeypatch):
     expected = json.loads(Path("ending.json").read_text())
     tolerance = 2e-3 if build.__name__ in SIXTEEN_BITS else 1e-5
     assert_close(released_runs.ending(run), expected, tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", released_runs.RUNS[1])
+def test_a_released_runs_steps_can_be_replayed(build, monkeypatch):
+    shutil.unpack_archive(HERE / "format-1-runs.tar.gz", filter="data")
+    monkeypatch.chdir(build.__name__)
+    row = stats_rows()[-1]
+    tolerance = 2e-3 if build.__name__ in SIXTEEN_BITS else 1e-5
+    assert_close(build(cut=False).replay(row["global_step"]).loss, row["loss"], tolerance)
 
 
 @pytest.mark.parametrize("version", released_runs.RUNS)

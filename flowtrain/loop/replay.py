@@ -1,0 +1,254 @@
+"""Taking a run's past steps again, in a trainer of their own that writes and sends nothing."""
+
+import bisect
+import contextlib
+import copy
+import dataclasses
+import logging
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .._util.log import logger
+from ..checkpoint.format5 import Journal
+from ..checkpoint.restore import SaverRestore
+from ..dataflow.core.datapoints import Part
+from ..dataflow.reader import Position
+from ..model.state import Batch, TrainState
+from ..parallel import processes
+from ..step import hyperparams
+from . import lifecycle, snapshot
+from .actions import Action
+from .callback import Callback
+from .feed import Stack
+from .loop import Loop
+from .run import Run
+from .timeline import NoSuchStep, Timeline
+from .trainer import Trainer
+
+
+class Replay(NamedTuple):
+    """One past step of a run, as `trainer.replay` returns it.
+
+    Attributes:
+        state: What the step began with, as NumPy arrays. Its `step` is one less.
+        batch: What it trained on, after all the dataflow's stages. With several processes, this
+            may be only this one's part.
+        loss: The loss that it has had in the replay.
+        matches_log: True if every replayed loss is the logged one, bit for bit. It is None if the
+            run has logged none of them.
+    """
+
+    state: TrainState
+    batch: Batch
+    loss: float
+    matches_log: bool | None
+
+
+def replay(trainer: Trainer, step: int) -> Replay:
+    timeline = Timeline.of(trainer.log_dir)
+    if (run := trainer._assembled) is not None and trainer._has_begun:
+        run.stats.flush()  # the files may lag behind, or the run may write none
+        for name in run.stats.history.newest():
+            timeline.logged[name].update(run.stats.history.pairs(name, -1))
+        journal = run.progress.journal
+        timeline = dataclasses.replace(
+            timeline, skips=journal["skips"], commands=journal["held"], last_step=run.progress.step
+        )
+    with replaying(trainer, timeline, step) as replayer:
+        replayer.go_to(step)
+        state = jax.tree.map(_on_host, replayer.run.learner.state._replace())
+        loss = replayer.take_step()
+        matches, verdict = replayer.compare()
+    if not matches:
+        logger.warning("%s", verdict)
+    return Replay(state, replayer.batch, loss, matches)
+
+
+def _on_host(array: Any) -> Any:
+    is_key = jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return array.copy() if is_key else processes.to_host(array)
+
+
+@contextlib.contextmanager
+def replaying(
+    trainer: Trainer, timeline: Timeline, step: int, observers: Sequence[Callback] = ()
+) -> Iterator["Replayer"]:
+    """A replay that stands at the last checkpoint before `step`, or else at the run's start."""
+    timeline.check_has(step)
+    trainer._check_config()
+    config = trainer.config
+    with contextlib.ExitStack() as ending:
+        notes = ending.enter_context(_Notes.collecting())
+        checkpoint = timeline.checkpoint_before(step)
+        listed = [*config.callbacks, *config.default_callbacks]
+        kept = [one for one in listed if any(c.runs_in_replay for c in _with_wrapped(one))]
+        for callback in {id(c): c for one in kept for c in _with_wrapped(one)}.values():
+            ending.enter_context(_borrowed(callback))
+        changes = {
+            "callbacks": [*kept, *observers],
+            "default_callbacks": [],
+            "log_dir": ending.enter_context(tempfile.TemporaryDirectory()),
+            "session_init": (
+                SaverRestore(checkpoint.path) if checkpoint else copy.copy(config.session_init)
+            ),
+            "max_steps": config.max_steps and max(config.max_steps, step),
+        }
+        twin = Trainer(dataclasses.replace(config, **changes), trainer._layout, trainer._check)
+        run = twin._set_up(ending)
+        if run.progress.step >= step:
+            raise NoSuchStep(
+                f"The run in {timeline.folder} began after step {run.progress.step}, with "
+                f"{config.session_init}. Replay step {step} in the run that it came from."
+            )
+        run.learner.observe(run.hooks.observers())
+        run.progress.set_limits(config.max_epoch, twin.config.max_steps)
+        run.progress.journal = Journal(skips=timeline.skips, commands={}, held={})
+        lifecycle.begin(run, twin._restored, twin._branching)
+        ending.callback((replayer := Replayer(run, timeline, notes.texts)).close_feed)
+        yield replayer
+
+
+def _with_wrapped(callback: Callback) -> list[Callback]:
+    wrapped = callback.wrapped_callback
+    return [callback, *(_with_wrapped(wrapped) if wrapped else ())]
+
+
+@contextlib.contextmanager
+def _borrowed(callback: Callback) -> Iterator[None]:
+    """Frees a callback for the replay, and then gives it back to its trainer as it was."""
+    owner = vars(callback).pop("trainer", None)
+    has_state = owner is not None or snapshot.has_state_per_run(callback)
+    state = copy.deepcopy(callback.state_dict()) if has_state else None
+    if "_initial_state" in vars(callback):
+        callback.load_state_dict(copy.deepcopy(vars(callback)["_initial_state"]))
+    try:
+        yield
+    finally:
+        vars(callback).pop("trainer", None)
+        if owner is not None:
+            callback.trainer = owner
+        if has_state:
+            callback.load_state_dict(state)
+
+
+class _Notes(logging.Filter):
+    """Keeps a replay out of the log. Its warnings may yet explain why a loss differs."""
+
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        is_expected = record.msg in (snapshot.CALLBACKS_ADDED, snapshot.CALLBACKS_GONE)
+        if record.levelno >= logging.WARNING and not is_expected:
+            self.texts.append(record.getMessage())
+        return False
+
+    @classmethod
+    @contextlib.contextmanager
+    def collecting(cls) -> Iterator["_Notes"]:
+        logger.addFilter(notes := cls())
+        try:
+            yield notes
+        finally:
+            logger.removeFilter(notes)
+
+
+class Replayer(Loop):
+    """A loop that goes where it is told. It takes the hyperparameters from the log.
+
+    Attributes:
+        first_step: The first that it takes.
+        batch: That of the last step taken.
+    """
+
+    batch: Batch = None
+
+    def __init__(self, run: Run, timeline: Timeline, notes: list[str]) -> None:
+        super().__init__(run)
+        self.run, self._timeline, self._notes = run, timeline, notes
+        self.first_step, self._last_step = run.progress.step + 1, 0
+        self._settings = _settings(run, timeline)
+        self._setting_steps = [*sorted(self._settings), math.inf]
+
+    @property
+    def position(self) -> Position:
+        """The place in the data that follows `batch`."""
+        return self._progress.position
+
+    def go_to(self, step: int) -> None:
+        """Does all that comes before a step's update."""
+        progress, self._last_step = self._progress, step - 1
+        while progress.pending_hooks or progress.epoch_over or progress.step < self._last_step:
+            self._go_on()
+        self._set_hyperparams()
+
+    def take_step(self) -> float:
+        """Takes the step that `go_to` has led to, and returns its loss. No hook runs yet."""
+        self._last_step = self._progress.step + 1
+        metrics = self._take_steps()
+        self.run.learner.pool_metrics()
+        self.run.stats.flush()
+        return metrics["loss"]
+
+    def _set_hyperparams(self) -> None:
+        for name, value in self._settings.get(self._progress.step, {}).items():
+            self.run.learner.set_hyperparam(name, value)
+
+    def _take_batches(self, most: int) -> tuple[Stack, int, int]:
+        self._set_hyperparams()
+        step, due = self._progress.step, self._setting_steps
+        last = min(self._last_step, due[bisect.bisect_right(due, step)])
+        stack, start, stop = super()._take_batches(min(most, int(last) - step))
+        loaded = stack.loaded[stop - 1]
+        self.batch = loaded.batch if isinstance(loaded, Part) else loaded
+        return stack, start, stop
+
+    def _apply(self, action: Action) -> None:
+        """Nothing is saved, and nothing ends the replay."""
+        if action.kind == "set":
+            super()._apply(action)
+
+    def compare(self) -> tuple[bool | None, str]:
+        """Whether the losses so far are the logged ones, and a paragraph that says so."""
+        logged = self._timeline.logged["loss"]
+        replayed = self.run.stats.history.pairs("loss", self.first_step - 1)
+        pairs = [(step, loss, logged[step]) for step, loss in replayed if step in logged]
+        steps = f"steps {self.first_step} to {self._progress.step}"
+        if not pairs:
+            return None, (
+                f"The run has logged no loss for {steps}, so the replay could not be checked. "
+                "Nor does it know of any change to a hyperparameter."
+            )
+        for step, loss, was in pairs:
+            if not np.array_equal(loss, was, equal_nan=True):
+                problem = (
+                    f"The replay differs from the run: at step {step} its loss is {loss:.9g}, but "
+                    f"the run logged {was:.9g}. The script, the data, the devices or the packages' "
+                    "versions may have changed. If a callback changes the weights or the data, "
+                    "give it runs_in_replay = True."
+                )
+                return False, "\n".join([problem, *dict.fromkeys(self._notes)])
+        return True, f"Replayed {steps}. The losses are the logged ones, bit for bit."
+
+
+def _settings(run: Run, timeline: Timeline) -> dict[int, dict[str, float]]:
+    """The hyperparameters' new values, by the step after which they were set."""
+    opt_state, found = run.learner.local_opt_state, dict[int, dict[str, float]]()
+    of_each_step = hyperparams.logged_each_step(opt_state)
+    for name, hyperparam in hyperparams.find(opt_state).items():
+        if name in of_each_step:  # a step logs the value that it has used
+            series = {step - 1: value for step, value in timeline.logged[name].items()}
+        else:  # a setter logs the value that it has set
+            series = {} if name in run.learner.metric_names else dict(timeline.logged[name])
+            if name in timeline.commands:
+                series[int(timeline.commands[name][0])] = timeline.commands[name][1]
+        current = float(hyperparam.value)
+        for step in sorted(() if hyperparam.scheduled else series):
+            if step >= run.progress.step and series[step] != current:
+                current = found.setdefault(step, {})[name] = series[step]
+    return found
