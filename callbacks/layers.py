@@ -1,6 +1,5 @@
 """Watching each layer's gradients, updates and weights."""
 
-import re
 from typing import Any
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from flowtrain._util.checks import whole_number
-from flowtrain._util.trees import named
+from flowtrain._util.trees import by_layer, named
 
 from .base import Step, StepCallback
 
@@ -47,12 +46,9 @@ class LayerStats(StepCallback):
         self._find_layers()
 
     def _find_layers(self) -> None:
-        self._layers: dict[str, list[str]] = {}
-        for path, array in named(self.trainer.state.params).items():
-            if path not in self.trainer.frozen and array.size:
-                parts = re.split("(?=[/.])", path)
-                layer = "".join(parts[: self._depth or -1]) or path or "params"
-                self._layers.setdefault(layer, []).append(path)
+        params, frozen = named(self.trainer.state.params), self.trainer.frozen
+        trained = [path for path, array in params.items() if path not in frozen and array.size]
+        self._layers = by_layer(trained, self._depth)
         self.provides = [f"{kind}/{layer}" for kind in _NORMS for layer in self._layers]
 
     def inside_step(self, step: Step) -> Any:

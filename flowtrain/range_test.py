@@ -195,7 +195,7 @@ class _Ramp(Callback):
         if step == 1 and not math.isfinite(loss):
             raise FloatingPointError(
                 f"The loss is {loss} before any update, so the rate is not to blame. Look for NaN "
-                "in the data. JAX_DEBUG_NANS=1 finds the operation."
+                "in the data, or train for a step and run the flowtrain explain that it suggests."
             )
         self.losses += [loss] * math.isfinite(loss)
         # In terms of the loss's own range, since it may be negative or have any scale.

@@ -25,6 +25,15 @@ def with_named(tree: Any, changes: Mapping[str, Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
+def by_layer(paths: Iterable[str], depth: int | None = None) -> dict[str, list[str]]:
+    """Groups parameters by the module that has them, or by the first `depth` parts of the path."""
+    layers: dict[str, list[str]] = {}
+    for path in paths:
+        parts = re.split("(?=[/.])", path)
+        layers.setdefault("".join(parts[: depth or -1]) or path or "params", []).append(path)
+    return layers
+
+
 def nodes_of(tree: Any, classes: Any) -> list[Any]:
     """The parts of a tree that are instances of `classes`, however deep they lie."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, classes))

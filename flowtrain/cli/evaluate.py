@@ -40,8 +40,10 @@ def evaluate(
         raise Refusal(
             f"{run} holds no checkpoint. Expected the folder of a run that has a ModelSaver."
         )
-    found = relaunch.command_for(folder, command)
-    relaunch.until_train(found, folder, results, partial(_score_all, folder, results, watch))
+    found = relaunch.command_for("eval", folder, command)
+    relaunch.until_train(
+        "eval", found, folder, results, partial(_score_all, folder, results, watch)
+    )
 
 
 def _state(run: Location) -> str | None:

@@ -12,6 +12,7 @@ from ..rundir.mailbox import VERBS
 from . import watch
 
 _SWEEP = "train a script with each combination of some settings, and find the best"
+_COMMAND = "COMMAND replaces the one that the run recorded, as in: -- python train.py --lr 1"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,12 +51,17 @@ def _parser() -> argparse.ArgumentParser:
 
     score = command("eval", "score each checkpoint of a run with the run's own validation")
     score.usage = "flowtrain eval RUN [--watch] [-o FOLDER] [-- COMMAND]"
-    score.epilog = (
-        "COMMAND replaces the one that the run recorded, as in: -- python train.py --lr 1"
-    )
+    score.epilog = _COMMAND
     score.add_argument("run", type=_place, metavar="RUN")
     score.add_argument("--watch", action="store_true", help="go on until the run has ended")
     score.add_argument("-o", "--output", type=_place, metavar="FOLDER", help="by default RUN/eval")
+
+    explain = command("explain", "replay a step, to find the cause of a NaN or of a loss spike")
+    explain.usage, explain.epilog = "flowtrain explain RUN [--step N] [-- COMMAND]", _COMMAND
+    explain.add_argument("run", type=_place, metavar="RUN")
+    explain.add_argument(
+        "--step", type=_count, metavar="N", help="by default the first NaN, or the sharpest rise"
+    )
 
     export = command("export", "write a checkpoint's weights as .safetensors or .npz")
     sources = "a run, one checkpoint, RUN/min-STAT or hf://OWNER/MODEL; several are averaged"
@@ -140,13 +146,14 @@ def _gigabytes(text: str) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
-    end = words.index("--") if words[:1] in (["eval"], ["sweep"]) and "--" in words else len(words)
+    has_tail = "--" in words and words[0] in ("eval", "explain", "sweep")
+    end = words.index("--") if has_tail else len(words)
     if words[:1] == ["sweep"]:
         args, settings = _sweep_parser().parse_known_args(words[1:end])
         args.settings = settings + words[end + 1 :]
     else:
         args = _parser().parse_args(words[:end])
-    if args.command in ("eval", "check"):
+    if args.command in ("eval", "explain", "check"):
         return _replay(args, words[end + 1 :])
     if args.command == "run":  # an error in the user's script keeps its traceback
         from .launch import run
@@ -162,11 +169,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _replay(args: argparse.Namespace, command: Sequence[str]) -> int:
     from .check import check
     from .evaluate import evaluate
+    from .explain import explain
     from .replay import Refusal
 
     try:
         if args.command == "check":
             check(args.script, args.device_memory)
+        elif args.command == "explain":
+            explain(args.run, args.step, command)
         else:
             evaluate(args.run, args.output, args.watch, command)
     except Refusal as error:  # any other may be the script's, and keeps its traceback

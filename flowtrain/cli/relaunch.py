@@ -18,12 +18,12 @@ from . import replay
 from .replay import Refusal
 
 
-def command_for(run: Location, given: Sequence[str]) -> record.Launch:
+def command_for(verb: str, run: Location, given: Sequence[str]) -> record.Launch:
     """The command that was given by hand, or else the one that the run recorded."""
     found = record.read(run)
     if given:
         return record.Launch(list(given), os.getcwd(), found is None or found.is_first)
-    by_hand = f"flowtrain eval {shlex.quote(str(run))} --"
+    by_hand = f"flowtrain {verb} {shlex.quote(str(run))} --"
     if found is None:
         raise Refusal(
             f"{run} has no record of a script that trained it. Name the script and its settings: "
@@ -37,11 +37,17 @@ def command_for(run: Location, given: Sequence[str]) -> record.Launch:
         )
     if not os.path.isdir(found.cwd):
         raise Refusal(f"The run was started in {found.cwd}, which is gone. Adapt this: {again}")
+    if record.script_has_changed(run):
+        print(f"The script has been edited since {run} last ran it. That folder has a copy of it.")
     return found
 
 
 def until_train(
-    command: record.Launch, run: Location, output: Location, then: Callable[[Trainer], int]
+    verb: str,
+    command: record.Launch,
+    run: Location,
+    output: Location | None,
+    then: Callable[[Trainer], int],
 ) -> NoReturn:
     """Runs the script with `then` in place of its `train()`. Of the run, `output` may change."""
 
@@ -55,10 +61,11 @@ def until_train(
         is_output = output in (path, *path.parents) and output not in (run, *run.parents)
         return path in run.parents or (path.is_relative_to(run) and not is_output)
 
-    print(f"Building the model and its validation with: {printable(shlex.join(command.command))}")
-    with contextlib.chdir(command.cwd), replay.diverting("eval", str(run), is_protected, checked):
+    shown = f"Running the script again, as far as its train(): {shlex.join(command.command)}"
+    print(printable(f"{shown}\n  in {command.cwd}"), flush=True)
+    with contextlib.chdir(command.cwd), replay.diverting(verb, str(run), is_protected, checked):
         replay.execute(command.command)
-    raise Refusal("The script ended without calling train(), so there is no validation to run.")
+    raise Refusal("The script ended without calling train(), so there is no trainer to use.")
 
 
 def _check_same_run(log_dir: Location, run: Location, is_first: bool) -> None:
@@ -71,6 +78,6 @@ def _check_same_run(log_dir: Location, run: Location, is_first: bool) -> None:
     if log_dir != run and (log_dir / STATUS).exists():
         warning = (
             f"WARNING: This command trains the run in {log_dir}. Unless {run} is a copy of that, "
-            "it is being scored with another run's settings and validation data."
+            "it is being rebuilt with another run's settings and data."
         )
         print(printable(warning), file=sys.stderr, flush=True)

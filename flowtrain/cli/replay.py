@@ -29,7 +29,7 @@ def diverting(
     clauses and its exit handlers, which expect a trained model.
 
     Args:
-        verb: "eval" or "check".
+        verb: "eval", "explain" or "check".
         value: That of the verb's environment variable, by which a script can tell a replay.
         is_protected: Says which paths the script may not delete or overwrite.
         then: What to do with the trainer.

@@ -22,7 +22,8 @@ class CompiledStep:
 
     Attributes:
         every: The period of each observer, by its callback's key.
-        example: As it was given.
+        step: As it was given.
+        example: Likewise.
         traced: One step, with every observer in it.
     """
 
@@ -33,7 +34,7 @@ class CompiledStep:
         observers: Mapping[str, Observer],
         example: tuple[TrainState, Params, Batch],
     ) -> None:
-        self.example = example
+        self.step, self.example = step, example
         self.every = {key: observer.every for key, observer in observers.items()}
         self._periods = set(self.every.values()) - {1}
 

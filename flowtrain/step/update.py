@@ -77,13 +77,20 @@ class TrainStep:
     def __call__(
         self, state: TrainState, frozen: Params, batch: Batch, observers: Mapping[str, Observer]
     ) -> tuple[TrainState, StepResults]:
+        update, observed = self.run(state, frozen, batch, observers)
+        return update.state, step_results(update, observed)
+
+    def run(
+        self, state: TrainState, frozen: Params, batch: Batch, observers: Mapping[str, Observer]
+    ) -> tuple[Update, dict[str, Tree]]:
+        """Returns the step's update, and what each observer has made of it."""
         old, observed = merge_frozen(state, frozen), self._is_observed(observers)
         update, (rows, slices) = self._on_each_device(self._update, old, batch, observed)
         update = update._replace(state=merge_rows(update.state, rows))
         if not observed:
-            return update.state, step_results(update, {})
+            return update, {}
         update, step = self._finished(update, old.params, frozen, batch, slices)
-        return self._with_new_extra(update, step), step_results(update, observe(step, observers))
+        return update._replace(state=self._with_new_extra(update, step)), observe(step, observers)
 
     def _is_observed(self, observers: Mapping[str, Observer]) -> bool:
         has_update_extra = overrides(self.model, "update_extra", ModelDesc)

@@ -89,7 +89,8 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def _fingerprint(name: str, value: Any) -> Any:
     """Text may be a secret, so only a slow digest of it is kept."""
-    if value is None or isinstance(value, bool) or (_is_number(value) and abs(value) < 1e9):
+    is_plain = _is_number(value) and abs(value) < 1e9 and not is_secret(name, str(value))
+    if value is None or isinstance(value, bool) or is_plain:
         return value
 
     def described(part: Any) -> Any:

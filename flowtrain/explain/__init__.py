@@ -1,0 +1,1 @@
+"""Finding out what went wrong in a past step."""

@@ -1,0 +1,101 @@
+"""Choosing the step to explain, replaying the run up to it, and saying what is found there."""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+
+from .._util.text import some
+from .._util.trees import named
+from ..loop.replay import Replayer, replaying
+from ..loop.timeline import Timeline
+from ..loop.trainer import Trainer
+from ..rundir import status
+from ..rundir.locations import Location
+from . import nan, spike
+from .examples import Examples
+
+
+def choose(run: Location, step: int | None) -> tuple[Timeline, int, str]:
+    """Returns the timeline and the step to explain, with a sentence on why those."""
+    timeline = Timeline.of(run)
+    losses, abandoned = timeline.logged["loss"], timeline.before_rollback()
+    failed = min((at for at, loss in losses.items() if not math.isfinite(loss)), default=None)
+    failed = failed or _reported_step(run)
+    if step is None and failed:
+        return timeline, failed, f"The run diverged at step {failed}."
+    if abandoned and step in (None, abandoned.last_step) and not (step and step == failed):
+        why = (
+            f"The run was rolled back for step {abandoned.last_step}. This is that step as it was."
+        )
+        return abandoned, abandoned.last_step, why
+    if step is not None:
+        timeline.check_has(step)
+        kept = "The run was rolled back, and this is the step that it kept." * bool(abandoned)
+        return timeline, step, kept
+    if not losses:
+        raise ValueError(f"{run} has logged no loss. Name the step to look at with --step.")
+    step = spike.largest(losses)
+    return timeline, step, f"No loss is NaN. The sharpest rise is at step {step}."
+
+
+def _reported_step(run: Location) -> int | None:
+    """The step in the error that ended the run, which may have logged only finite losses."""
+    with contextlib.suppress(OSError, ValueError):
+        found = re.match(r"FloatingPointError.* --step (\d+)$", status.read(run)["detail"], re.S)
+        return int(found[1]) if found else None
+    return None
+
+
+def explain(trainer: Trainer, timeline: Timeline, step: int) -> Iterator[str]:
+    """Yields the report line by line, since each may take a while."""
+    # A NaN loss mostly comes from its own step or the one before. If not, every step is checked.
+    for first_checked in (step - 1, 0):
+        looks = [spike.Look(at) for at in (step, step - 1) if at]
+        with replaying(trainer, timeline, step, looks) as replayer:
+            yield f"Replaying from step {replayer.first_step}."
+            replayer.go_to(max(first_checked, replayer.first_step))
+            if replayer.run.learner.is_finite():
+                yield from _search(trainer, replayer, step, looks)
+                return
+            if first_checked <= replayer.first_step:
+                yield _bad_state(replayer, "The run began with")
+                return
+            yield f"The state is not finite by step {first_checked}, so the cause lies before it."
+
+
+def _search(
+    trainer: Trainer, replayer: Replayer, last: int, looks: list[spike.Look]
+) -> Iterator[str]:
+    learner, progress = replayer.run.learner, replayer.run.progress
+    while True:
+        state, before = jax.tree.map(jnp.copy, learner.donated), replayer.batch
+        loss = replayer.take_step()
+        is_bad = not (math.isfinite(loss) and learner.is_finite())
+        if is_bad or progress.step == last:
+            break
+        revision = learner.revision
+        replayer.go_to(progress.step + 1)
+        if learner.revision != revision and not learner.is_finite():
+            yield _bad_state(replayer, f"After step {progress.step}, a callback set")
+            return
+    yield replayer.compare()[1]
+    yield ""
+    examples = Examples(replayer.batch, replayer.position, trainer.config.dataflow, learner.seed)
+    if is_bad:
+        yield f"Step {progress.step} is the first to give NaN or infinity. Its loss is {loss:.4g}."
+        yield from nan.explain(learner, state, examples, before)
+        return
+    yield f"Step {last} has a loss of {loss:.4g}, and gives no NaN."
+    now, *earlier = looks
+    yield from spike.explain(now, next(iter(earlier), None), examples)
+
+
+def _bad_state(replayer: Replayer, who: str) -> str:
+    arrays = named(replayer.run.learner.donated)
+    floats = {name: x for name, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.inexact)}
+    bad = [name for name, x in floats.items() if not jnp.isfinite(x).all()]
+    return f"{who} NaN or infinity in {some(bad, 3)}."
