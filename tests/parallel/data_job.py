@@ -44,6 +44,7 @@ def seen(folder):
                 ModelSaver(), model=model, dataflow=data, log_dir=f"{folder}/{name}", **options
             )
             found[name] = history(run, "loss")
+            assert run.replay(steps - 1).matches_log
     return found
 
 

@@ -286,3 +286,10 @@ def test_two_processes_move_only_their_own_shards(storage, url, fsdp, capsys):
         alone.train()
         assert_close(alone.state, whole.state)
     assert "0.0 is missing. Using step-4 instead" in capsys.readouterr().out
+
+
+@only_s3
+def test_a_step_is_replayed_from_a_buckets_checkpoint(storage, url):
+    done = trained(ModelSaver(), log_dir=url)
+    past = trainer(log_dir=url).replay(6)
+    assert (past.matches_log, past.loss) == (True, done.monitors.get_history("loss")[5][1])
