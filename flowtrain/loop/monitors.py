@@ -87,7 +87,8 @@ class Monitors:
         """
         numbers = np.asarray(values, np.float64).ravel()
         if edges is None:
-            numbers, edges = np.histogram(numbers[np.isfinite(numbers)], _BINS)
+            finite = numbers[np.isfinite(numbers)]
+            numbers, edges = np.histogram(finite, _BINS, _histogram_range(finite))
         edges = np.array(edges, np.float64)
         if edges.shape != (len(numbers) + 1,) or not (np.diff(edges) >= 0).all():
             raise ValueError(
@@ -218,3 +219,11 @@ class Monitors:
             fn: It takes no arguments.
         """
         self._stats.then(fn)
+
+
+def _histogram_range(values: np.ndarray) -> tuple[float, float]:
+    """NumPy's default, widened where rounding would give two bins the same edge."""
+    low, high = (values.min(), values.max()) if values.size else (0, 1)
+    narrowest = 2 * _BINS * np.spacing(max(abs(low), abs(high)))
+    margin = max(0.5, narrowest) if high - low < narrowest else 0
+    return low - margin, high + margin

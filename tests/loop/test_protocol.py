@@ -282,6 +282,27 @@ def test_callbacks_and_inferencers_log_histograms_texts_and_figures():
     assert re.fullmatch(r"<pre>&lt;b&gt;\*not\* markup&lt;/b&gt;\n# é</pre>", page)
 
 
+def test_a_histogram_takes_values_that_are_too_close_for_its_bins():
+    cases = {"rounding": [0.1 + 0.2, 0.3], "mask": [-1e30] * 3, "same": [2.0] * 2, "nan": [np.nan]}
+    found = {}
+
+    class Collect(Monitor):
+        def trigger(self):
+            for name, values in cases.items():
+                self.trainer.monitors.put_histogram(name, values)
+
+        def process_histogram(self, name, step, counts, edges):
+            found[name] = counts, edges
+
+    trained(Collect(), max_epoch=1)
+    for name in ("rounding", "mask"):
+        (counts, edges), values = found[name], cases[name]
+        assert counts.sum() == len(values)
+        assert edges[0] < min(values) <= max(values) < edges[-1]
+    np.testing.assert_equal(found["same"], np.histogram([2, 2], 32))
+    np.testing.assert_equal(found["nan"], np.histogram([], 32))
+
+
 @pytest.mark.parametrize(
     ("message", "put"),
     [
