@@ -144,7 +144,9 @@ class WorstExamples(Inferencer):
         ]
 
     def _class(self, number: Any) -> str:
-        return self._classes.get(number, str(number)) if self._classes else str(number)
+        if not self._classes:
+            return str(number)
+        return self._classes.get(np.asarray(number).item(), str(number))  # JAX arrays have no hash
 
     def result(self) -> Mapping[str, float]:
         name = f"{self.runner_prefix}_worst_{self._value}".lstrip("_")

@@ -269,6 +269,12 @@ def test_a_tuples_label_is_named_and_a_mask_is_not_the_image():
     np.testing.assert_array_equal(worst.examples[0].image, images[1])
 
 
+def test_a_label_in_a_jax_array_is_named():
+    worst = WorstExamples(1, classes=["cat", "dog"])
+    worst.update(None, {"loss": np.arange(2)}, {"label": jnp.arange(2)})
+    assert worst.examples[0].text == "example 1, loss 1\nlabel: dog"
+
+
 class Rising(Inferencer):
     def __init__(self):
         self.higher_is_better = {"loss_margin": True}  # against what the name suggests
