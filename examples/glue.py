@@ -300,6 +300,8 @@ def main() -> None:
         config.callbacks.append(SendStat(args.notify, names))
     trainer = SyncMultiDeviceTrainer(config)
     trainer.train()
+    if not trainer.progress.finished:  # it was paused, and the same command resumes it
+        return
 
     if args.export:
         export(trainer.params, source, trainer.evaluate(), args)

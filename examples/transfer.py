@@ -141,11 +141,11 @@ def fine_tune(args: argparse.Namespace) -> None:
     )
     trainer = SyncMultiDeviceTrainer(config)
     trainer.train()
+    if not trainer.progress.finished:  # it was paused, and the same command resumes it
+        return
 
-    best, matrix = (
-        ParamRestore(f"{args.log_dir}/max-validation_accuracy"),
-        ConfusionMatrix(classes, prefix="test"),
-    )
+    best = ParamRestore(f"{args.log_dir}/max-validation_accuracy")
+    matrix = ConfusionMatrix(classes, prefix="test")
     accuracy = trainer.evaluate(test, matrix, weights=best)["test_accuracy"]
     print(f"Test accuracy of the best weights: {accuracy:.1%}. A row for each true class:")
     print(matrix.counts)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from flowtrain.callbacks import TimeLimit
 from tests.examples import support
 from tests.examples.support import load, run, run_with_a_break
 from tests.helpers import python, stats_rows
@@ -87,6 +88,15 @@ def test_glue_regresses_on_pairs():
     data, model = support.write_task("data", "stsb"), support.write_bert("bert")
     run(load("glue"), "stsb", data, *GLUE, "--model", model, "--log-dir", "run")
     assert stats_rows()[-1]["dev-pearson"] > 0.95
+
+
+@pytest.mark.slow
+def test_glue_exports_nothing_of_a_paused_run(monkeypatch):
+    example, data, model = load("glue"), support.write_task("data", "cola"), support.write_bert("b")
+    monkeypatch.setattr(example, "ModelSaver", lambda max_to_keep: TimeLimit(1e-9))
+    run(example, "cola", data, *GLUE, "--model", model, "--log-dir", "run", "--export", "out")
+    assert json.loads(Path("run/status.json").read_text())["state"] == "stopped"
+    assert not Path("out").exists()
 
 
 def test_each_glue_task_has_its_own_metrics():
