@@ -66,17 +66,16 @@ class Verdict(Callback):
             for a launch's first, in which one-off costs such as compiling would dominate.
 
     Examples:
-        >>> Verdict(min_seconds=60).min_seconds
-        60
+        >>> default_callbacks = [Verdict(min_seconds=60)]
     """
 
     phase, provides = "report", ()
-    min_seconds = 10.0
+    _min_seconds = 10.0  # also for a subclass whose __init__ does not call this one
 
-    def __init__(self, *, min_seconds: float = min_seconds) -> None:
+    def __init__(self, *, min_seconds: float = _min_seconds) -> None:
         if not min_seconds >= 0:
             raise ValueError(f"min_seconds must be at least 0, but it is {min_seconds}.")
-        self.min_seconds = min_seconds
+        self._min_seconds = min_seconds
 
     def before_train(self) -> None:
         self._culprit: str | None = None
@@ -88,9 +87,9 @@ class Verdict(Callback):
         if epoch.steps <= 0 or not epoch.total:
             return
         logger.info("%s", self._summary(epoch), extra=FILE_ONLY)
-        if self._launch.steps or epoch.total >= self.min_seconds:
+        if self._launch.steps or epoch.total >= self._min_seconds:
             self._unjudged = self._unjudged.plus(epoch)
-            if self._unjudged.total >= self.min_seconds:
+            if self._unjudged.total >= self._min_seconds:
                 self._judge(self._unjudged)
                 self._unjudged = _Span()
         # Read again, so that the verdict never blames its own printing.

@@ -88,22 +88,21 @@ class TimeLimit(Callback):
         hours: More time.
 
     Examples:
-        >>> TimeLimit(hours=3, minutes=50).seconds
-        13800
+        >>> within_a_four_hour_job = TimeLimit(hours=3, minutes=50)
     """
 
     phase, provides = "decide", ()
 
     def __init__(self, seconds: float = 0, *, minutes: float = 0, hours: float = 0) -> None:
-        self.seconds = seconds + 60 * minutes + 3600 * hours
-        if not self.seconds > 0:
+        self._seconds = seconds + 60 * minutes + 3600 * hours
+        if not self._seconds > 0:
             raise ValueError(
-                f"The time limit must be above 0, but it is {self.seconds} seconds. Write it like "
+                f"The time limit must be above 0, but it is {self._seconds} seconds. Write it like "
                 "this: TimeLimit(hours=3, minutes=50)."
             )
 
     def before_train(self) -> None:
-        self._deadline = self.trainer.progress.clock + self.seconds
+        self._deadline = self.trainer.progress.clock + self._seconds
 
     def _is_over(self) -> bool:
         return self.trainer.progress.clock >= self._deadline
@@ -113,4 +112,4 @@ class TimeLimit(Callback):
 
     def trigger_step(self, metrics: Mapping[str, float]) -> None:
         if self._is_over():
-            raise PauseTraining(f"it reached its time limit of {duration(self.seconds)}")
+            raise PauseTraining(f"it reached its time limit of {duration(self._seconds)}")
