@@ -12,12 +12,16 @@ import inspect
 from pathlib import Path
 
 from flowtrain import SyncMultiDeviceTrainer
-from flowtrain.callbacks import InferenceRunner, ScalarStats
+from flowtrain.callbacks import InferenceRunner, ScalarStats, Step
 from flowtrain.cli.main import _parser
+from flowtrain.model.context import StepContext
+from flowtrain.model.state import TrainState
+from flowtrain.step.context import TrainStepContext
 from tests.helpers import config, flow, hooks, linear, linear_forward, trained
 
 LIST = Path(__file__).with_name("released_api.txt")
 MODULES = ["", ".callbacks", ".compat", ".dataflow", ".dataflow.dataset", ".dataflow.imgaug"]
+HANDED = "checkpoints", "hyperparams", "monitors", "progress", "state", "timings"
 
 
 def arguments(name, function):
@@ -32,11 +36,18 @@ def arguments(name, function):
             yield f"{name} requires {parameter.name}"
 
 
+def internal(value):
+    """The members of a handed object that have no underscore, but that api.md does not list."""
+    if isinstance(value, TrainStepContext):
+        return {*dir(value)} - {*dir(StepContext), *StepContext.__annotations__}
+    return {"scratch"} if isinstance(value, TrainState) else set()
+
+
 def members(name, value):
     kind = value if inspect.isclass(value) else type(value)
     foreign = {member for base in (tuple, Exception) for member in dir(base)}
     fields = [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    for member in {*dir(value), *fields} - foreign:
+    for member in {*dir(value), *fields} - foreign - internal(value):
         if not member.startswith("_") or member in ("__call__", "__len__", "__iter__"):
             yield f"{name}.{member}"
             if inspect.isfunction(method := getattr(kind, member, None)):
@@ -58,7 +69,7 @@ def handed_objects():
     model = linear(forward=forward)
     model.train_step = train_step
     run = trained(hooks(), model=model, max_epoch=1)
-    return {**found, "monitors": run.monitors, "state": run.state}
+    return found | {name: getattr(run, name) for name in HANDED}
 
 
 def commands():
@@ -82,7 +93,8 @@ def api():
             lines.add(name)
             if inspect.isclass(value):
                 lines.update(members(name, value))
-            if inspect.isfunction(getattr(value, "__init__", None)) or inspect.isfunction(value):
+            has_init = inspect.isfunction(getattr(value, "__init__", None)) and value is not Step
+            if has_init or inspect.isfunction(value):
                 lines.update(arguments(name, value))
     return lines
 
