@@ -7,7 +7,6 @@ scalar in the same form; 3 is a tuple; 4 is the bytes of an image file, which is
 
 import contextlib
 import os
-import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from flowtrain._util import checks
+from flowtrain._util import checks, durable
 
 from .base import Stage, node_of
 from .core import datapoints
@@ -141,8 +140,7 @@ def write_array_record(
     if target.exists():
         raise FileExistsError(f"{target} exists already. Remove it, or choose another name.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
-    try:
+    with durable.replacing(target) as partial:
         writer = ArrayRecordWriter(str(partial), "group_size:1")
         with contextlib.closing(writer), contextlib.closing(Pools()) as pools:
             rows = (with_encoded_images if packer else node_of)(ds).rows(Context(pools=pools))
@@ -151,9 +149,6 @@ def write_array_record(
                 for point in rows:
                     writer.write(_pack(datapoints.map_fields(_storable, point)))
                     count += 1
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
     return count
 
 

@@ -6,9 +6,10 @@ import os
 import sys
 import urllib.error
 import urllib.request
-import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+from flowtrain._util import durable
 
 from ..images import StrPath as StrPath
 
@@ -54,11 +55,10 @@ def _fetch(url: str, target: Path, checksum: str) -> None:
     from rich import console, progress
 
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f"{target.name}.{uuid.uuid4().hex}.partial")
     digest = hashlib.sha256()
     columns = (*progress.Progress.get_default_columns(), progress.DownloadColumn())
     bar = progress.Progress(*columns, console=console.Console(file=sys.stderr, force_jupyter=False))
-    try:
+    with durable.replacing(target) as partial:
         with urllib.request.urlopen(url, timeout=30) as response, partial.open("wb") as file, bar:
             task = bar.add_task(target.name, total=response.length)
             while block := response.read(1 << 16):
@@ -67,9 +67,6 @@ def _fetch(url: str, target: Path, checksum: str) -> None:
                 bar.advance(task, len(block))
         if digest.hexdigest() != checksum:
             raise OSError(f"its SHA-256 checksum is {digest.hexdigest()}, not {checksum}")
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def split_name(split: str, valid: Sequence[str]) -> str:

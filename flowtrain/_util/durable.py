@@ -1,8 +1,10 @@
 """Writing files so that a crash or a power cut leaves either the old state or the new."""
 
+import contextlib
 import errno
 import os
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 _PARTIAL = ".partial-"
@@ -29,19 +31,22 @@ def is_partial(name: str) -> bool:
     return name.startswith(_PARTIAL)
 
 
-def commit(partial: Path, target: Path) -> None:
-    """Renames a finished file or folder to `target`, once all of it is on the disk."""
-    for path in [*partial.rglob("*"), partial]:
-        sync(path)
-    partial.replace(target)
-    sync(target.parent)
-
-
-def write(target: Path, data: bytes, sync: bool = True) -> None:
-    """Replaces a file atomically. Without `sync`, a power cut may still lose it."""
+@contextlib.contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Gives a temporary file to write, which is renamed to `target` unless there is an error."""
     partial = target.parent / partial_name()
     try:
-        partial.write_bytes(data)
-        (commit if sync else Path.replace)(partial, target)
+        yield partial
+        partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write(target: Path, data: bytes, synced: bool = True) -> None:
+    """Replaces a file atomically. Unless it is `synced`, a power cut may still lose it."""
+    with replacing(target) as partial:
+        partial.write_bytes(data)
+        if synced:
+            sync(partial)
+    if synced:
+        sync(target.parent)
