@@ -16,7 +16,7 @@ from ..rundir import files as run_files
 from ..rundir import outage
 from ..rundir.locations import Location
 from ..rundir.working_copy import WorkingCopy
-from . import arrays, checksums, format1, format2, format3, format4, format5
+from . import arrays, checksums, format1, format2, format3, format5
 from .frozen import FrozenFiles
 from .staging import Staging
 
@@ -57,7 +57,7 @@ class Checkpoint:
     def contents(self) -> dict[str, Any]:
         """What checkpoint.json holds, upgraded to the current format if it is older."""
         contents: dict[str, Any] = json.loads((self.path / CONTENTS).read_bytes())
-        for older in (format1, format2, format3, format4):
+        for older in (format1, format2, format3):
             if contents["format"] <= older.VERSION:
                 contents = older.upgrade(contents)
         return contents

@@ -1,6 +1,7 @@
 """Format 5, the one that is written: every name in checkpoint.json.
 
-docs/checkpoints.md describes it. Changing a name here needs a new format.
+docs/checkpoints.md describes it. Changing a name here needs a new format. Format 4 only lacks the
+arrays of local steps, and so is read with no upgrade.
 """
 
 from collections.abc import Mapping

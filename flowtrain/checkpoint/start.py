@@ -99,7 +99,9 @@ class Start:
             return self._stores.regular.newest_good()
         # A requeued job runs the same command, which must not start over each time.
         newest = slurm.is_restart_of(slurm.job_id()) and self._stores.regular.newest_good()
-        return newest if newest and slurm.is_restart_of(_origin(newest)["slurm_job"]) else None
+        if newest and slurm.is_restart_of(newest.saved_run().origin["slurm_job"]):
+            return newest
+        return None
 
     def _unsaved_rollback(self, saved: format5.Journal) -> format5.Rollback | None:
         last: format5.Rollback | None = self._folder.last_rollback()
@@ -146,7 +148,3 @@ class Start:
             if aside := stores.move_later_aside((step, number if is_regular else 0), True):
                 logger.warning("Moved the checkpoints after step %d to %s.", step, aside)
             self._folder.unmark_finished()
-
-
-def _origin(checkpoint: Checkpoint) -> format5.Origin:
-    return checkpoint.saved_run().origin

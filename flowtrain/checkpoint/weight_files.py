@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
+from .._util.filenames import HISTORY
 from .._util.text import some
 from ..rundir.locations import Location
 from ..rundir.working_copy import WorkingCopy
@@ -58,7 +59,7 @@ def holds_weights(folder: Location) -> bool:
 
 
 def _files(folder: Location) -> list[Location]:
-    hidden = (".", "history.bin")  # a run's history is no pickle
+    hidden = (".", HISTORY)  # a run's history is no pickle
     return sorted(path for path in folder.iterdir() if not path.name.startswith(hidden))
 
 
