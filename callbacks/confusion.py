@@ -9,6 +9,7 @@ import numpy as np
 from . import pictures
 from .base import Inferencer
 from .labelled import Field, Labelled, are_one_hot, class_names, is_float
+from .watching import prefixed
 
 
 class ConfusionMatrix(Inferencer):
@@ -120,5 +121,4 @@ class ConfusionMatrix(Inferencer):
         return "\n".join(lines)
 
     def _stat(self, name: str) -> str:
-        prefix = self.runner_prefix if self._prefix is None else self._prefix
-        return f"{prefix}_{name}" if prefix else name
+        return prefixed(self.runner_prefix if self._prefix is None else self._prefix, name)

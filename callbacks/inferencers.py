@@ -13,7 +13,7 @@ from flowtrain._util.trees import named
 from flowtrain.dataflow.core import datapoints
 
 from .base import Inferencer, Weighted
-from .watching import stat_names
+from .watching import prefixed, stat_names
 
 
 class ScalarStats(Inferencer):
@@ -45,8 +45,7 @@ class ScalarStats(Inferencer):
             mean.add(values[name], datapoints.batch_size(batch))
 
     def _stat(self, name: str) -> str:
-        prefix = self.runner_prefix if self._prefix is None else self._prefix
-        return f"{prefix}_{name}" if prefix else name
+        return prefixed(self.runner_prefix if self._prefix is None else self._prefix, name)
 
     def result(self) -> Mapping[str, float]:
         return {self._stat(name): mean.result() for name, mean in self._means.items()}

@@ -14,6 +14,7 @@ from flowtrain._util import checks
 
 from .base import Inferencer
 from .labelled import Field, Labelled, are_one_hot, is_float
+from .watching import prefixed
 
 # By scikit-learn's conventions, the names of a function and its second argument declare these.
 _TAKES = {
@@ -142,8 +143,7 @@ class Score(Inferencer):
         return labels.astype(np.int64), self._convert(scores)
 
     def result(self) -> Mapping[str, float]:
-        prefix = f"{self.runner_prefix}_" if self.runner_prefix else ""
-        stat = self._name or prefix + self._fn_name
+        stat = self._name or prefixed(self.runner_prefix, self._fn_name)
         self.higher_is_better = {} if self._maximize is None else {stat: self._maximize}
         labels, predicted = self._whole_set()
         self._parts = []

@@ -6,6 +6,7 @@ from typing import Any, Self
 from flowtrain.dataflow.reader import check_ends
 
 from .base import Callback, Inferencer, TrainerHandle
+from .watching import prefixed
 
 
 class InferenceRunner(Callback):
@@ -49,10 +50,8 @@ class InferenceRunner(Callback):
         if self._tried_by is not self.trainer:
             tried = self._run_pass(trial=True)
             declared = _declared(self._inferencers, "provides")
-            self._stat_names, self._tried_by = (
-                list(dict.fromkeys([*tried, *declared])),
-                self.trainer,
-            )
+            self._stat_names = list(dict.fromkeys([*tried, *declared]))
+            self._tried_by = self.trainer
         self.provides, self._shared_stats = self._stat_names, set()
         for other in _runners(self.trainer.config.callbacks):
             self._share_names(other)
@@ -67,8 +66,7 @@ class InferenceRunner(Callback):
             other.provides = list(map(other._logged_as, other._stat_names))
 
     def _logged_as(self, name: str) -> str:
-        prefix = self._pass_options["prefix"]
-        return f"{prefix}_{name}" if prefix and name in self._shared_stats else name
+        return prefixed(self._pass_options["prefix"], name) if name in self._shared_stats else name
 
     def trigger(self) -> None:
         stats = self._run_pass(trial=False)

@@ -1,4 +1,4 @@
-"""The base of callbacks that act on stats, each value once."""
+"""The names of stats, and the base of callbacks that act on each value of a stat once."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,6 +14,10 @@ def stat_names(names: str | Sequence[str]) -> list[str]:
     if not listed or not all(isinstance(name, str) for name in listed):
         raise TypeError(f"Expected the name of a stat, such as 'val-error', but got {names!r}.")
     return [str(name) for name in listed]
+
+
+def prefixed(prefix: str, name: str) -> str:
+    return f"{prefix}_{name}" if prefix else name
 
 
 class StatWatcher(Callback):

@@ -12,6 +12,7 @@ from flowtrain.dataflow.core import datapoints
 from . import pictures
 from .base import Inferencer, Weighted
 from .labelled import Field, class_names, field, main_output
+from .watching import prefixed
 
 _CHANNELS = 1, 3, 4
 _LONGEST_FIELD = 500
@@ -149,7 +150,7 @@ class WorstExamples(Inferencer):
         return self._classes.get(np.asarray(number).item(), str(number))  # JAX arrays have no hash
 
     def result(self) -> Mapping[str, float]:
-        name = f"{self.runner_prefix}_worst_{self._value}".lstrip("_")
+        name = prefixed(self.runner_prefix, f"worst_{self._value}")
         has_images = self.examples and self.examples[0].image is not None
         text = "\n\n".join(example.text for example in self.examples)
         pictures.log(self, name, text, self.figure if has_images else None)
