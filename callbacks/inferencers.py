@@ -88,7 +88,7 @@ class SavePredictions(Inferencer):
         self, outputs: str | Sequence[str] | None = None, fields: Sequence[str | int] = ()
     ) -> None:
         self._outputs = None if outputs is None else stat_names(outputs)
-        self._fields = [fields] if isinstance(fields, str) else list(fields)
+        self._fields = datapoints.listed(fields)
 
     def reset(self) -> None:
         self._parts: dict[str, list[Any]] = defaultdict(list)

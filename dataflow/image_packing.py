@@ -13,7 +13,7 @@ from .core.datapoints import Field
 from .core.decoding import EncodedImage
 from .core.values import as_array, holds_numbers
 from .imgaug.boxes import BoxFields
-from .imgaug.recipe import Recipe, listed, opened
+from .imgaug.recipe import Recipe, opened
 from .imgaug.resampling import ShrinkToFit
 
 
@@ -34,7 +34,7 @@ class ImagePacker:
         if quality > 100:
             raise ValueError(f"quality must be from 1 to 100, but it is {quality}.")
         self.recipe = Recipe([ShrinkToFit(self.max_side)], None, masks, points, boxes)
-        self.unchanged = listed(unchanged)
+        self.unchanged = datapoints.listed(unchanged)
 
     def __call__(self, point: Any) -> Any:
         key, *annotations = self.recipe.fields(point)

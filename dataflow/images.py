@@ -11,7 +11,7 @@ from .base import Stage
 from .core import datapoints
 from .core.chunk import Chunk, Cursor
 from .core.decoding import MAX_PIXELS, EncodedImage, EncodedMask, ImageError
-from .core.files import is_visible, visible_files
+from .core.files import StrPath, is_visible, visible_files
 from .core.keys import Indices
 from .core.node import Context, InPlace, Node
 from .core.origins import Classes, Files
@@ -19,7 +19,6 @@ from .core.primitives import Table, shuffled
 from .core.values import as_array, as_numbers, in_order
 from .core.warn import logger
 
-StrPath = str | os.PathLike[str]
 _EXTENSIONS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 
 

@@ -1,7 +1,7 @@
 """Mixup and CutMix: stages that blend the examples of a batch, and their labels."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from .core.chunk import Chunk, Cursor
 from .core.datapoints import Field, Part
 from .core.keys import Indices, generator, spread
 from .core.node import Context, InPlace, Node
-from .core.values import as_array
+from .core.values import as_array, field_name
 from .imgaug.base import probability
 
 Array = NDArray[Any]
@@ -26,10 +26,14 @@ class _Mixer:
 
     With neighbours as partners, a host needs only its own part of the batch. Partners share their
     draws, so each gives the other as much as it takes, and no example is lost or doubled.
+
+    `blend(images, partners, weights, places)` returns the mixed images, and the share that each
+    kept of itself. `weights` are the drawn shares, and `places` two uniform draws for each image.
     """
 
     def __init__(
         self,
+        blend: Callable[[Array, Indices, Array, Array], tuple[Array, Array]],
         num_classes: int,
         alpha: float,
         prob: float,
@@ -44,16 +48,7 @@ class _Mixer:
                 f"{smoothing}. To turn the mixing off, set prob=0."
             )
         self.alpha, self.prob, self.smoothing = alpha, probability(prob), smoothing
-        self.index, self.label = index, label
-
-    def blend(
-        self, images: Array, partners: Indices, weights: Array, places: Array
-    ) -> tuple[Array, Array]:
-        """Returns the mixed images, and the share that each kept of itself.
-
-        `weights` are the shares that were drawn, and `places` is two uniform draws for each image.
-        """
-        raise NotImplementedError
+        self.blend, self.index, self.label = blend, index, label
 
     def __call__(self, given: Any, key: int, part_number: int) -> Any:
         batch = given.batch if isinstance(given, Part) else given
@@ -100,38 +95,32 @@ def _check_no_masks(batch: Any, index: Field) -> None:
     for path, value in datapoints.fields(batch).items():
         if path != (index,) and getattr(value, "ndim", 0) > 2:
             raise ValueError(
-                f"Mixing changes only the image and its label, so {datapoints.field_name(path)} of "
+                f"Mixing changes only the image and its label, so {field_name(path)} of "
                 f"shape {value.shape} would no longer match them. Drop it with SelectComponent."
             )
 
 
-class _Blend(_Mixer):
-    def blend(
-        self, images: Array, partners: Indices, weights: Array, places: Array
-    ) -> tuple[Array, Array]:
-        result, precise = np.empty_like(images), np.result_type(images.dtype, np.float32)
-        # One image at a time, so that the floats stay in the CPU's cache.
-        for i, (partner, weight) in enumerate(zip(partners, weights.astype(precise), strict=True)):
-            mixed = images[i] * weight + images[partner] * (1 - weight)
-            result[i] = np.rint(mixed) if images.dtype.kind in "biu" else mixed
-        return result, weights
+def _blend(images: Array, partners: Indices, weights: Array, places: Array) -> tuple[Array, Array]:
+    result, precise = np.empty_like(images), np.result_type(images.dtype, np.float32)
+    # One image at a time, so that the floats stay in the CPU's cache.
+    for i, (partner, weight) in enumerate(zip(partners, weights.astype(precise), strict=True)):
+        mixed = images[i] * weight + images[partner] * (1 - weight)
+        result[i] = np.rint(mixed) if images.dtype.kind in "biu" else mixed
+    return result, weights
 
 
-class _Paste(_Mixer):
-    def blend(
-        self, images: Array, partners: Indices, weights: Array, places: Array
-    ) -> tuple[Array, Array]:
-        if images.ndim not in (3, 4):
-            raise ValueError(
-                f"CutMix needs a batch of images, (N, H, W, C) or (N, H, W), not {images.shape}."
-            )
-        size = np.array(images.shape[1:3])
-        centres, halves = places * size, np.sqrt(1 - weights)[:, None] * size / 2
-        starts, ends = np.rint([centres - halves, centres + halves]).clip(0, size).astype(int)
-        result = images.copy()
-        for i, (top, left, bottom, right) in enumerate(np.hstack([starts, ends]).tolist()):
-            result[i, top:bottom, left:right] = images[partners[i], top:bottom, left:right]
-        return result, 1 - (ends - starts).prod(axis=1) / size.prod()
+def _paste(images: Array, partners: Indices, weights: Array, places: Array) -> tuple[Array, Array]:
+    if images.ndim not in (3, 4):
+        raise ValueError(
+            f"CutMix needs a batch of images, (N, H, W, C) or (N, H, W), not {images.shape}."
+        )
+    size = np.array(images.shape[1:3])
+    centres, halves = places * size, np.sqrt(1 - weights)[:, None] * size / 2
+    starts, ends = np.rint([centres - halves, centres + halves]).clip(0, size).astype(int)
+    result = images.copy()
+    for i, (top, left, bottom, right) in enumerate(np.hstack([starts, ends]).tolist()):
+        result[i, top:bottom, left:right] = images[partners[i], top:bottom, left:right]
+    return result, 1 - (ends - starts).prod(axis=1) / size.prod()
 
 
 def _in_pairs(ctx: Context) -> Context:
@@ -202,7 +191,7 @@ class Mixup(Stage):
         index: Field | None = None,
         label: Field | None = None,
     ) -> None:
-        mixer = _Blend(num_classes, alpha, prob, smoothing, index, label)
+        mixer = _Mixer(_blend, num_classes, alpha, prob, smoothing, index, label)
         super().__init__(_Mixed(node_of(ds), mixer))
 
 
@@ -241,5 +230,5 @@ class CutMix(Stage):
         index: Field | None = None,
         label: Field | None = None,
     ) -> None:
-        mixer = _Paste(num_classes, alpha, prob, smoothing, index, label)
+        mixer = _Mixer(_paste, num_classes, alpha, prob, smoothing, index, label)
         super().__init__(_Mixed(node_of(ds), mixer))

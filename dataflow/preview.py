@@ -16,9 +16,9 @@ from flowtrain._util import checks
 from .base import DataFlow, node_of
 from .core import datapoints
 from .core.datapoints import Field
+from .core.files import StrPath
 from .core.node import Context
 from .core.values import as_array
-from .images import StrPath
 
 _SIDE, _GAP, _LINE = 224, 6, 15  # pixels: a tile's longer side, between tiles, a line of text
 _TINT = 0.45

@@ -7,7 +7,7 @@ scalar in the same form; 3 is a tuple; 4 is the bytes of an image file, which is
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from .base import Stage, node_of
 from .core import datapoints
 from .core.datapoints import Field
 from .core.decoding import EncodedImage
+from .core.files import Paths, StrPath
 from .core.keys import Indices
 from .core.node import Context, Node
 from .core.origins import Records
@@ -28,7 +29,7 @@ from .core.primitives import Table, shuffled
 from .core.values import Path as FieldPath
 from .core.values import unwrapped
 from .image_packing import ImagePacker
-from .images import StrPath, repeatable
+from .images import repeatable
 from .imgaug.boxes import BoxFields
 from .imgaug.stage import with_encoded_images
 
@@ -173,7 +174,7 @@ class DataFromArrayRecord(Stage):
 
     def __init__(
         self,
-        paths: StrPath | Iterable[StrPath],
+        paths: Paths,
         shuffle: bool = False,
         *,
         decode: Callable[[bytes], Any] | None = None,

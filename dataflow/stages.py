@@ -135,7 +135,7 @@ class SelectComponent(Stage):
     """
 
     def __init__(self, ds: Any, keys: Sequence[Field]) -> None:
-        wanted = [keys] if isinstance(keys, str | int) else list(keys)
+        wanted = datapoints.listed(keys)
 
         def select(point: Any) -> Any:
             values = [datapoints.get_field(point, key) for key in wanted]

@@ -16,9 +16,10 @@ from flowtrain._util.text import some
 from .core.columns import is_frame, named_columns
 from .core.decoding import MAX_PIXELS
 from .core.digests import sample
+from .core.files import StrPath
 from .core.origins import Classes
 from .core.values import in_order
-from .images import ImageFromFile, StrPath
+from .images import ImageFromFile
 
 _FILES_CHECKED = 1024  # at the start; looking for millions would take long on a network's disk
 _LIKE_A_NUMBER = re.compile(r"\W*\d[\W\deE]*")  # such as "1,5", "$20" and "3%"

@@ -229,7 +229,7 @@ class DataFromParquet(Stage):
         for path in files:
             with _parquet(path) as file:
                 names, size = file.schema_arrow.names, size + file.metadata.num_rows
-            for name in wanted or ():
+            for name in wanted:
                 if name not in names:  # pyarrow would leave it out and say nothing
                     raise ValueError(
                         f"{path} has no column {name!r}. {checks.choices(name, names)}"

@@ -14,12 +14,12 @@ from .base import Stage, node_of
 from .core import datapoints, token_store
 from .core.chunk import Chunk, Cursor
 from .core.contents import checksum
+from .core.files import StrPath
 from .core.node import Context, Node
 from .core.origins import Items
 from .core.pool import Pools, Prefetch
 from .core.primitives import Table, Transform, shuffled
 from .dataset.files import cache_folder
-from .images import StrPath
 from .token_key import pipeline_key
 
 _FORMAT = 1  # of the cache. It is part of the folder's name

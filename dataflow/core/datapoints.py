@@ -14,9 +14,8 @@ import numpy as np
 
 from flowtrain._util.checks import choices
 
-from .values import NUMBERS, stacked
+from .values import NUMBERS, Path, field_name, stacked
 from .values import Field as Field
-from .values import field_name as field_name
 
 _SINGLE_FIELDS = (str, bytes, os.PathLike, list, *NUMBERS)
 
@@ -48,7 +47,7 @@ class Placeholder:
     """Stands in a batch for a field that was left out. Like None, it has no batch axis."""
 
 
-def map_fields(fn: Callable[..., Any], *points: Any, path: tuple[Field, ...] = ()) -> Any:
+def map_fields(fn: Callable[..., Any], *points: Any, path: Path = ()) -> Any:
     """Maps `fn(path, *values)` over the fields of datapoints that have the same structure.
 
     It is like `jax.tree.map`, except that a list inside a datapoint is one field. `path` is the
@@ -73,7 +72,7 @@ def _like(sequence: Any, values: list[Any]) -> Any:
     return kind(*values) if hasattr(kind, "_fields") else kind(values)
 
 
-def _check_alike(points: Sequence[Any], path: tuple[Field, ...], form: Callable[..., Any]) -> None:
+def _check_alike(points: Sequence[Any], path: Path, form: Callable[..., Any]) -> None:
     expected = form(points[0])
     for point in points[1:]:
         if form(point) != expected:
@@ -83,11 +82,16 @@ def _check_alike(points: Sequence[Any], path: tuple[Field, ...], form: Callable[
             )
 
 
-def fields(point: Any) -> dict[tuple[Field, ...], Any]:
+def fields(point: Any) -> dict[Path, Any]:
     """Flattens a datapoint into a dict from each field's path to its value."""
-    found: dict[tuple[Field, ...], Any] = {}
+    found: dict[Path, Any] = {}
     map_fields(found.__setitem__, point)
     return found
+
+
+def listed(keys: Field | Sequence[Field]) -> list[Field]:
+    """An argument that names one field or several, as a list."""
+    return [keys] if isinstance(keys, str | int) else list(keys)
 
 
 def get_field(point: Any, key: Field) -> Any:
@@ -131,7 +135,7 @@ def stack(points: Sequence[Any]) -> Any:
     return map_fields(_stack_field, *points)
 
 
-def _stack_field(path: tuple[Field, ...], *values: Any) -> Any:
+def _stack_field(path: Path, *values: Any) -> Any:
     if isinstance(values[0], str | bytes):
         return np.array(values, dtype=object)
     return stacked(path, values)

@@ -17,7 +17,8 @@ from .node import Context
 from .origins import Files
 from .warn import warn_once
 
-Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+StrPath = str | os.PathLike[str]
+Paths = StrPath | Iterable[StrPath]
 ReadFile = Callable[[str, int], Iterator[tuple[Any, int]]]
 """`read(path, skip)` skips lines or rows, then yields each datapoint with the next `skip`."""
 
@@ -60,7 +61,7 @@ def is_visible(name: str) -> bool:
     return not name.startswith(".") and name not in ("__MACOSX", "@eaDir")
 
 
-def visible_files(folder: str | os.PathLike[str]) -> Iterator[str]:
+def visible_files(folder: StrPath) -> Iterator[str]:
     """The files under `folder`, at any depth, in sorted order."""
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if is_visible(entry.name):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from flowtrain._util import durable
 
-from ..images import StrPath as StrPath
+from ..core.files import StrPath as StrPath
 
 
 def cache_folder(name: str) -> Path:

@@ -91,11 +91,8 @@ class RandAugment(Augmentor):
     ) -> None:
         if not 0 <= magnitude <= _STRONGEST:
             raise ValueError(f"magnitude must be from 0 to {_STRONGEST}, but it is {magnitude}.")
-        self._count, self._level = (
-            checks.whole_number("num_ops", num_ops, 0),
-            magnitude / _STRONGEST,
-        )
-        self._fills = fill, mask_fill
+        self._count = checks.whole_number("num_ops", num_ops, 0)
+        self._level, self._fills = magnitude / _STRONGEST, (fill, mask_fill)
 
     def _run(self, sample: Sample, keys: Keys) -> Sample:
         if sample.images.dtype != np.uint8 or sample.images.shape[3] not in (1, 3):

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..core import datapoints
 from ..core.chunk import Chunk
-from ..core.datapoints import Field
+from ..core.datapoints import Field, listed
 from ..core.decoding import EncodedImage
 from ..core.keys import Keys, spread
 from ..core.values import as_array
@@ -25,10 +25,6 @@ HOW_TO_NAME = {
     "boxes": 'boxes={"boxes": ["labels"]}',
 }
 _SCALARS = frozenset(np.dtype(code).type for code in "?bhilqBHILQefd")
-
-
-def listed(keys: Field | Sequence[Field]) -> list[Field]:
-    return [keys] if isinstance(keys, str | int) else list(keys)
 
 
 class Recipe:
