@@ -1,33 +1,19 @@
 """Prefetching: Grain runs a node's tasks on background threads, and returns results in order."""
 
-import contextlib
 import itertools
-import logging
 import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+from flowtrain._util.log import root_logger_kept
+
 from .chunk import Cursor
 from .node import Chunks, Context, InPlace, Node, Work
 from .processes import Processes
 
 _GROUP_SECONDS, _LARGEST_GROUP = 0.004, 32
-
-
-@contextlib.contextmanager
-def root_logger_kept() -> Iterator[None]:
-    """Restores the root logger's handlers on exit.
-
-    Importing Grain or Orbax adds a root handler, which would make the user's later call of
-    `logging.basicConfig` do nothing.
-    """
-    before = list(logging.root.handlers)
-    try:
-        yield
-    finally:
-        logging.root.handlers[:] = before
 
 
 class _Outcomes:

@@ -32,6 +32,20 @@ def to_console(is_chief: bool) -> None:
         logger.setLevel(logger.level or logging.INFO)
 
 
+@contextlib.contextmanager
+def root_logger_kept() -> Iterator[None]:
+    """Restores the root logger's handlers on exit.
+
+    Importing Grain or Orbax adds a root handler, which would make the user's later call of
+    `logging.basicConfig` do nothing.
+    """
+    before = list(logging.root.handlers)
+    try:
+        yield
+    finally:
+        logging.root.handlers[:] = before
+
+
 class FileLog:
     """Collects messages from the start, and writes them once the run's folder is ready."""
 

@@ -23,8 +23,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from .._util.log import root_logger_kept
 from .._util.paths import plain_path
-from ..dataflow.core.pool import root_logger_kept
 from ..parallel import processes
 from ..rundir.working_copy import WorkingCopy
 from . import chunks

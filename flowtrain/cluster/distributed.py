@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 import jax
 
-from flowtrain._util.checks import whole_number
-from flowtrain._util.log import logger
-from flowtrain.rundir.launch import REPLAYS
-
+from .._util.checks import whole_number
+from .._util.log import logger
+from ..rundir.launch import REPLAYS
 from . import kubernetes, launchers
 from .failures import exit_at_once_on_error
 from .job import Job

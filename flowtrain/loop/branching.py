@@ -137,11 +137,8 @@ class Branching:
         """The parent's place in the data, in this run's batches."""
         if self._why_new_data:
             return BEGINNING
-        saved, before, position = (
-            self._saved.progress,
-            self._saved.experiment,
-            run.progress.position,
-        )
+        saved, before = self._saved.progress, self._saved.experiment
+        position = run.progress.position
         old_size, new_size = before["batch_size"], run.learner.batch_size
         if old_size == new_size and before["dense"] == run.experiment["dense"]:
             return position

@@ -58,9 +58,6 @@ class Hooks:
         self.callbacks[key] = callback
         return key
 
-    def has_observers(self) -> bool:
-        return any(isinstance(callback, StepCallback) for callback in self.callbacks.values())
-
     def observers(self) -> dict[str, Observer]:
         return {
             key: Observer(int(callback.every), callback.inside_step)

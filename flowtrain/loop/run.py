@@ -74,7 +74,7 @@ class Run:
             )
         batch = self.reader.first_batch(training=True)
         # A checkpoint or a StepCallback may yet change the step, which would waste the compiling.
-        is_final = not (self.start.checkpoint or self.start.parent or self.hooks.has_observers())
+        is_final = not (self.start.checkpoint or self.start.parent or self.hooks.observers())
         self.learner = learner = learner_class(layout)(
             config, layout, batch, self.start.pretrained, compile_ahead=to_train and is_final
         )

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
@@ -21,11 +21,6 @@ from ..parallel.learner import Learner
 from .actions import Actions
 from .progress import Progress
 from .stats import Stats
-
-
-class _BestRequest(NamedTuple):
-    best: format5.Best
-    weights_only: bool
 
 
 class Saving:
@@ -49,7 +44,7 @@ class Saving:
         self._spare: Spare | None = None
         self._frozen_files = FrozenFiles()
         self._regular = False
-        self._best: dict[tuple[str, bool], _BestRequest] = {}
+        self._best: dict[tuple[str, bool], tuple[format5.Best, bool]] = {}
         self.mark_saved()
 
     def _revision(self) -> tuple[int, ...]:
@@ -89,7 +84,7 @@ class Saving:
         self, stat: str, value: float, maximize: bool, averaged: bool, weights_only: bool
     ) -> None:
         best = format5.Best(stat=stat, value=value, averaged=averaged)
-        self._best[stat, maximize] = _BestRequest(best, weights_only)
+        self._best[stat, maximize] = best, weights_only
 
     def cancel_requests(self) -> None:
         self._regular, self._best = False, {}

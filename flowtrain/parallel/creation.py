@@ -28,8 +28,8 @@ class Plan:
 
         def computed(arg: Any) -> dict[tuple[int, str], Any]:
             trees = fn(arg)
-            structures[:] = [jax.tree.structure(trees), list(_by_key(trees))]
             arrays = _by_key(trees)
+            structures[:] = [jax.tree.structure(trees), list(arrays)]
             traced = {key: x for key, x in arrays.items() if isinstance(x, jax.core.Tracer)}
             self.existing = {key: x for key, x in arrays.items() if key not in traced}
             return {key: typed_like(x, x) for key, x in traced.items()}

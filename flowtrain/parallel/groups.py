@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
-from flowtrain._util import checks
-
+from .._util import checks
 from ..model.axis import AXIS, REPLICA_AXIS
 from ..model.state import Params, Tree
 from ..step import exchange, local

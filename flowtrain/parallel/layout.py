@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from flowtrain._util import checks
-
+from .._util import checks
 from ..dataflow.core import datapoints
 from ..dataflow.core.datapoints import Share
 from ..model.axis import AXIS

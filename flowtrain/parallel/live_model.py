@@ -72,7 +72,7 @@ class LiveModel:
         network.leave_out(constants)
         self.frozen -= constants
         trained = arrays.keys() - self.frozen if dtype else ()
-        params = with_named(params, {name: widened(arrays[name]) for name in trained})
+        params = with_named(params, {name: _widened(arrays[name]) for name in trained})
         params = partition(params, constants)[0]
         places = (
             layout.for_params(params, network),
@@ -135,6 +135,6 @@ class LiveModel:
         self.state = self.with_values(self.state, values, *parts)
 
 
-def widened(like: Any) -> jax.ShapeDtypeStruct:
+def _widened(like: Any) -> jax.ShapeDtypeStruct:
     wide: jax.ShapeDtypeStruct = jax.eval_shape(at_least_float32, like)
     return wide

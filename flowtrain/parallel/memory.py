@@ -14,6 +14,7 @@ from . import processes
 from .compiled import CompiledStep
 
 _STEP = "the step's activations and gradients"
+_OTHERS = "other arrays: prefetched batches, and any that the script or a callback keeps"
 
 
 def bytes_per_device(tree: Tree) -> int:
@@ -102,9 +103,7 @@ def explanation(step: CompiledStep, state: Tree, precision: str, remat: bool) ->
     own = set(map(id, jax.tree.leaves(state)))
     others = [x for x in jax.live_arrays() if id(x) not in own and device in x.sharding.device_set]
     if size := bytes_per_device(others) * is_allocated:
-        sizes["other arrays: prefetched batches, and any that the script or a callback keeps"] = (
-            size
-        )
+        sizes[_OTHERS] = size
     return (
         f"A device ran out of memory. Training needs this much on each:\n"
         f"{listing(sizes, limit_of(device))}\n{advice(sizes, step, precision, remat)}\n"

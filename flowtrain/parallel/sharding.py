@@ -8,8 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from flowtrain._util.checks import choices, whole_number
-
+from .._util.checks import choices, whole_number
 from .._util.trees import compile_patterns, describe, matching, named, with_named
 from ..model.axis import as_one_device
 from ..model.networks import Network

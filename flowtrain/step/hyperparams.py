@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowtrain._util.checks import choices
-
+from .._util.checks import choices
 from .._util.trees import named
 
 

@@ -7,8 +7,7 @@ from typing import Any
 import jax
 import optax
 
-from flowtrain._util.checks import choices
-
+from .._util.checks import choices
 from .._util.trees import matching, named, typed_like, with_named
 from ..model.state import Params
 from . import late_starts
