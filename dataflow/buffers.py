@@ -102,7 +102,7 @@ class BucketByLength(Stage):
             )
 
         def pad_each(chunk: Chunk, _: None) -> Chunk:
-            return chunk.holding([_padded(point, limits, pad, mask) for point in chunk.rows()])
+            return chunk.with_data([_padded(point, limits, pad, mask) for point in chunk.rows()])
 
         def bucket(points: Iterator[Any], _: np.random.Generator, ctx: Context) -> Iterator[Any]:
             buckets: dict[int, list[Any]] = {limit: [] for limit in limits}

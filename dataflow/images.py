@@ -37,7 +37,7 @@ class SkipDamaged(InPlace):
 
     def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Chunk]:
         for chunk in self.parent.read(ctx, cursor, width):
-            yield chunk.holding([self._kept(row) for row in chunk.data]).without_none()
+            yield chunk.with_data([self._kept(row) for row in chunk.data]).without_none()
 
     def _kept(self, row: Any) -> Any:
         if isinstance(row, dict):

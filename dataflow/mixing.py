@@ -142,7 +142,7 @@ class _Mixed(InPlace):
         def work(ctx: Context, task: Any) -> Chunk:
             chunk: Chunk = upstream(_in_pairs(ctx), task) if upstream else task
             batches = zip(chunk.rows(), spread(ctx.key(salt), chunk.positions), strict=True)
-            return chunk.holding([mixer(batch, key, ctx.share.number) for batch, key in batches])
+            return chunk.with_data([mixer(batch, key, ctx.share.number) for batch, key in batches])
 
         self.work = work
 

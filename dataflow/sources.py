@@ -232,7 +232,7 @@ class FakeData(Stage):
             return values if isinstance(shapes, Mapping) else list(values.values())
 
         def fill(chunk: Chunk, keys: Keys) -> Chunk:
-            return chunk.holding([draw(generator(key)) for key in keys])
+            return chunk.with_data([draw(generator(key)) for key in keys])
 
         fixed = draw(generator(0))
         table = Table(

@@ -47,7 +47,7 @@ class MapData(Stage):
         checks.function("MapData's fn", fn)
 
         def apply(chunk: Chunk, _: None) -> Chunk:
-            return chunk.holding(_checked([fn(row) for row in chunk.rows()], drops))
+            return chunk.with_data(_checked([fn(row) for row in chunk.rows()], drops))
 
         super().__init__(Transform(node_of(ds), apply, drops=drops, by_user=True))
 
@@ -84,7 +84,7 @@ class RandomMapData(Stage):
 
         def apply(chunk: Chunk, keys: Keys) -> Chunk:
             rows = [fn(row, generator(key)) for row, key in zip(chunk.rows(), keys, strict=True)]
-            return chunk.holding(_checked(rows, drops))
+            return chunk.with_data(_checked(rows, drops))
 
         super().__init__(Transform(node_of(ds), apply, random=True, drops=drops, by_user=True))
 
@@ -143,7 +143,7 @@ class SelectComponent(Stage):
 
         def apply(chunk: Chunk, _: None) -> Chunk:
             data = select(chunk.data) if chunk.stacked else [select(row) for row in chunk.data]
-            return chunk.holding(data, chunk.stacked)
+            return chunk.with_data(data, chunk.stacked)
 
         super().__init__(Transform(node_of(ds), apply, vectorised=True))
 

@@ -36,7 +36,7 @@ def _texts(node: Node, key: str | int) -> Node:
                     f"Field {key!r} of document {position} is {text!r:.60}, and not text. Drop or "
                     "convert it with MapData, or pass key=None to give your function the datapoint."
                 )
-        return chunk.holding(texts)
+        return chunk.with_data(texts)
 
     return Transform(node, pick)
 
@@ -46,7 +46,9 @@ def _encoded(node: Node, tokenizer: Any, eos: int | None) -> Node:
         inputs = chunk.rows()
         if not callable(tokenizer):
             with contextlib.suppress(TypeError):  # the loop below finds the text that it refuses
-                return chunk.holding([_fields(x.ids, eos) for x in tokenizer.encode_batch(inputs)])
+                return chunk.with_data(
+                    [_fields(x.ids, eos) for x in tokenizer.encode_batch(inputs)]
+                )
         documents = []
         for position, one in zip(chunk.positions, inputs, strict=True):
             try:
@@ -55,7 +57,7 @@ def _encoded(node: Node, tokenizer: Any, eos: int | None) -> Node:
             except Exception as error:
                 error.add_note(f"TokenizeData was at document {position}: {one!r:.200}")
                 raise
-        return chunk.holding(documents)
+        return chunk.with_data(documents)
 
     return Transform(node, encode)
 

@@ -43,7 +43,7 @@ class Chunk:
         """Returns a chunk with the same data at other positions."""
         return Chunk(positions, self.data, self.stacked, anchor)
 
-    def holding(self, data: Any, stacked: bool = False) -> "Chunk":
+    def with_data(self, data: Any, stacked: bool = False) -> "Chunk":
         """Returns a chunk with other data at the same positions."""
         return Chunk(self.positions, data, stacked, self.anchor)
 

@@ -68,7 +68,7 @@ class Brightness(Augmentor):
         self._range = -delta, delta
 
     def _run(self, sample: Sample, keys: Keys) -> Sample:
-        return sample.painted(sample.images + _between(self._range, keys))
+        return sample.with_values(sample.images + _between(self._range, keys))
 
 
 class BrightnessScale(Augmentor):
@@ -92,7 +92,7 @@ class BrightnessScale(Augmentor):
         self._range = _range("range", range)
 
     def _run(self, sample: Sample, keys: Keys) -> Sample:
-        return sample.painted(sample.images * _between(self._range, keys))
+        return sample.with_values(sample.images * _between(self._range, keys))
 
 
 class Contrast(Augmentor):
@@ -118,7 +118,7 @@ class Contrast(Augmentor):
 
     def _run(self, sample: Sample, keys: Keys) -> Sample:
         factor, mean = _between(self._range, keys), _mean(_grey(sample.images), (1, 2, 3))
-        return sample.painted(sample.images * factor + mean * (1 - factor))
+        return sample.with_values(sample.images * factor + mean * (1 - factor))
 
 
 class Saturation(Augmentor):
@@ -145,7 +145,7 @@ class Saturation(Augmentor):
     def _run(self, sample: Sample, keys: Keys) -> Sample:
         _require_rgb(self, sample)
         factor = _between(self._range, keys)
-        return sample.painted(sample.images * factor + _grey(sample.images) * (1 - factor))
+        return sample.with_values(sample.images * factor + _grey(sample.images) * (1 - factor))
 
 
 class Lighting(Augmentor):
@@ -189,7 +189,7 @@ class Lighting(Augmentor):
         radius, angle = uniform(keys, 6).reshape(2, 3, -1)
         normal = np.sqrt(-2 * np.log1p(-radius)) * np.cos(2 * np.pi * angle)
         shift = (self._components[:, :, None] * normal).sum(axis=1).T.astype(np.float32)
-        return sample.painted(sample.images + shift[:, None, None, :])
+        return sample.with_values(sample.images + shift[:, None, None, :])
 
 
 class Normalize(Augmentor):
@@ -221,7 +221,7 @@ class Normalize(Augmentor):
         channels = sample.images.shape[3]
         if {*self._mean.shape[-1:], *self._std.shape[-1:]} - {1, channels}:
             raise ValueError(f"Normalize needs one mean and std, or one for each of {channels}.")
-        return sample.showing((sample.images.astype(np.float32) - self._mean) / self._std)
+        return sample.with_images((sample.images.astype(np.float32) - self._mean) / self._std)
 
 
 class MeanVarianceNormalize(Augmentor):
@@ -249,7 +249,7 @@ class MeanVarianceNormalize(Augmentor):
     def _run(self, sample: Sample, keys: Keys) -> Sample:
         centred = sample.images.astype(np.float32) - _mean(sample.images, self._axes)
         floor = sample.images[0].size ** -0.5  # keeps a flat image finite
-        return sample.showing(centred / np.sqrt(_mean(centred**2, self._axes)).clip(min=floor))
+        return sample.with_images(centred / np.sqrt(_mean(centred**2, self._axes)).clip(min=floor))
 
 
 class RandomCutout(Augmentor):
@@ -286,4 +286,4 @@ class RandomCutout(Augmentor):
             inside.append((offsets >= 0) & (offsets < length))
         images = sample.images.copy()
         images[inside[0][:, :, None] & inside[1][:, None, :]] = self._fill
-        return sample.showing(images)
+        return sample.with_images(images)

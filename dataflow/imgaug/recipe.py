@@ -81,7 +81,7 @@ class Recipe:
             positions = np.arange(datapoints.batch_size(batch))
             done = self.on_examples(Chunk(positions, batch, True), spread(int(key), positions))
             batches.append(done.data if done.stacked else datapoints.stack(done.data))
-        return chunk.holding(batches)
+        return chunk.with_data(batches)
 
     def on_examples(self, chunk: Chunk, keys: Keys) -> Chunk:
         """Augments a chunk of examples: all at once if their shapes agree, else one at a time."""
@@ -94,7 +94,7 @@ class Recipe:
             new = self._augment(given, keys)
             if chunk.stacked and not self.boxes:
                 arrays = {key: np.asarray(column) for key, column in new.items()}
-                return chunk.holding(datapoints.with_fields(chunk.data, arrays), stacked=True)
+                return chunk.with_data(datapoints.with_fields(chunk.data, arrays), stacked=True)
         except Ragged:
             singles = [
                 self._augment({key: column[i : i + 1] for key, column in given.items()}, keys[[i]])
@@ -102,12 +102,12 @@ class Recipe:
             ]
             new = {key: [single[key][0] for single in singles] for key in given}
         if not chunk.stacked and (stack := _stacked_rows(chunk.data, new)) is not None:
-            return chunk.holding(stack, stacked=True)
+            return chunk.with_data(stack, stacked=True)
         rows = [
             datapoints.with_fields(row, {key: column[i] for key, column in new.items()})
             for i, row in enumerate(chunk.rows())
         ]
-        return chunk.holding(rows)
+        return chunk.with_data(rows)
 
     def _augment(self, given: Columns, keys: Keys) -> Columns:
         image_key = next(iter(given))

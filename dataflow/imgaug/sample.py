@@ -46,14 +46,14 @@ class Sample:
     def shape(self) -> tuple[int, int]:
         return self.images.shape[1], self.images.shape[2]
 
-    def painted(self, values: Array) -> "Sample":
+    def with_values(self, values: Array) -> "Sample":
         """Replaces the pixel values but keeps the dtype, rounding and clipping for integers."""
         dtype = self.images.dtype
         if dtype.kind in "iu":
             values = np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
-        return self.showing(values.astype(dtype, copy=False))
+        return self.with_images(values.astype(dtype, copy=False))
 
-    def showing(self, images: Array) -> "Sample":
+    def with_images(self, images: Array) -> "Sample":
         """Replaces the images with `images`, in whatever dtype those have."""
         return Sample(images, self.masks, self.points, self.boxes)
 

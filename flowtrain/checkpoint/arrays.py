@@ -67,7 +67,7 @@ def start_writing(
     `under` names a folder for the arrays in the checkpoint.
     """
     folder, tag = checkpoint.path / under, checkpoint.place.name + under
-    apart = checkpoint.is_apart and not processes.is_alone()
+    own_folders = checkpoint.in_bucket and not processes.is_alone()
     folder.mkdir(parents=True, exist_ok=True)
     index: Index = {}
     trees: dict[str, dict[str, Any]] = {_ORBAX: {}, _HOST: {}}
@@ -93,7 +93,7 @@ def start_writing(
         if index[name]["in"] == _ORBAX:
             index[name]["in"] = store_of[index[name]["key"]]
     waits = {
-        store: staging.start(group, partial(_start, folder, store, group, tag, apart))
+        store: staging.start(group, partial(_start, folder, store, group, tag, own_folders))
         for store, group in stores.items()
     }
     on_host = trees[_HOST]
@@ -104,7 +104,7 @@ def start_writing(
         if processes.is_chief():
             (folder / _HOST).write_bytes(safetensors.numpy.save(on_host))
             _check_readable(folder, index)
-        if apart:
+        if own_folders:
             return [path for store in waits for path in chunks.written(folder / store)]
         own = [folder / store / f"{_SHARDS}{jax.process_index()}" for store in waits]
         return [path for shards in own for path in shards.rglob("*") if path.is_file()]
@@ -113,12 +113,12 @@ def start_writing(
 
 
 def _start(
-    folder: Path, store: str, tree: Mapping[str, Any], tag: str, apart: bool
+    folder: Path, store: str, tree: Mapping[str, Any], tag: str, own_folders: bool
 ) -> Callable[[], None]:
     """Begins one Orbax checkpoint, and returns the function that waits for it."""
     options = ocp.options.MultiprocessingOptions(barrier_sync_key_prefix=tag + store)
     layout = {}
-    if apart:
+    if own_folders:
         options = _alone(tag + store)
         handler = ocp.type_handlers.ArrayHandler(
             primary_host=None, min_slice_bytes_for_replica_parallel=_LEAST_SPLIT_BYTES
@@ -128,12 +128,12 @@ def _start(
     saver = ocp.PyTreeCheckpointHandler(
         use_compression=False, multiprocessing_options=options, **layout
     )
-    if apart:  # it would warn at each save that it has no OCDBT stores to merge
+    if own_folders:  # it would warn at each save that it has no OCDBT stores to merge
         saver.finalize = lambda directory: None
     checkpointer = ocp.AsyncCheckpointer(
         saver,
         async_options=ocp.options.AsyncOptions(
-            timeout_secs=timeout(tree.values()), create_directories_asynchronously=not apart
+            timeout_secs=timeout(tree.values()), create_directories_asynchronously=not own_folders
         ),
         multiprocessing_options=options,
         atomicity_options=_IN_PLACE,

@@ -190,7 +190,7 @@ def start_writing(
     index, wait = arrays.start_writing(partial, own, staging)
     index = {name: shared.get(name) or index[name] for name in named_arrays}
     whole = {"format": format5.VERSION, "time": time.time(), **contents, "arrays": index}
-    seconds = arrays.timeout(named_arrays.values()) + outage.PATIENCE_SECONDS * partial.is_apart
+    seconds = arrays.timeout(named_arrays.values()) + outage.PATIENCE_SECONDS * partial.in_bucket
 
     def finish() -> format5.Files:
         try:

@@ -35,7 +35,7 @@ class Mirror:
             raise ValueError(
                 f"Name a file or folder inside log_dir, such as 'a.csv', not {name!r}."
             )
-        if self._copy.is_apart:
+        if self._copy.in_bucket:
             self._fetch(str(relative))
         path = self._copy.path / relative
         if len(relative.parts) > 1:
@@ -96,7 +96,7 @@ class Mirror:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """It may be nested. The outermost uploads what is left."""
-        if self._is_running or not self._copy.is_apart:
+        if self._is_running or not self._copy.in_bucket:
             yield
             return
         self._is_running, over = True, threading.Event()

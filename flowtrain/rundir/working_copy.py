@@ -56,11 +56,11 @@ class WorkingCopy:
 
     Attributes:
         place: Where the files belong.
-        is_apart: True if `path` is another folder, which only this process sees.
+        in_bucket: If True, `path` is a temporary folder, which only this process sees.
     """
 
     def __init__(self, place: Location) -> None:
-        self.place, self.is_apart = place, isinstance(place, BucketPath)
+        self.place, self.in_bucket = place, isinstance(place, BucketPath)
 
     @functools.cached_property
     def path(self) -> Path:
@@ -72,13 +72,13 @@ class WorkingCopy:
 
     def names_in(self, folder: str) -> list[str]:
         """The files in and below one of the place's folders. A disk has none to fetch."""
-        found = files.stamps(self.place / folder) if self.is_apart else ()
+        found = files.stamps(self.place / folder) if self.in_bucket else ()
         return [f"{folder}/{name}" for name in found]
 
     def fetch(self, names: Iterable[str]) -> Path:
         """Downloads those of the files that are in the place and not yet here. Returns `path`."""
         path = self.path
-        if self.is_apart:
+        if self.in_bucket:
             outage.each(self._fetch, {name for name in names if not (path / name).exists()})
         return path
 
@@ -107,10 +107,10 @@ class WorkingCopy:
             with self._partial() as partial:
                 target._upload(Path(shutil.copyfile(path, partial)) if may_grow else path)
 
-        if self.is_apart:
+        if self.in_bucket:
             outage.each(send, paths)
 
     def release(self) -> None:
         """Frees the local disk. Files can be fetched again afterwards."""
-        if self.is_apart and (folder := vars(self).pop("path", None)):
+        if self.in_bucket and (folder := vars(self).pop("path", None)):
             shutil.rmtree(folder, ignore_errors=True)
