@@ -142,7 +142,7 @@ class Labelled:
             self._seem_probabilities.add(in_range and add_up)
 
     def warn_of_probabilities(self) -> None:
-        """For the end of a whole pass."""
+        """Warns if the outputs of a whole pass looked like probabilities, and not like logits."""
         if self._from_logits and self._seem_probabilities == {True}:
             warn_once(
                 f"{self._owner} takes the outputs for logits, but all lie between 0 and 1. If "

@@ -14,7 +14,7 @@ from flowtrain.dataflow.core.warn import warn_once
 
 from .base import Inferencer
 
-_MOST_NAMES, _MOST_COUNTS = 50, 20  # the most classes for which each can be read
+_MOST_NAMES, _MOST_COUNTS = 50, 20  # with more classes, names or counts would be illegible
 
 
 def log(inferencer: Inferencer, name: str, text: str, draw: Callable[[], Any] | None) -> None:

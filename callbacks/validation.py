@@ -57,7 +57,7 @@ class InferenceRunner(Callback):
             self._share_names(other)
 
     def _share_names(self, other: Self) -> None:
-        """Of two runners, the one that is set up later finds the names that both must prefix."""
+        """Prefixes the stats that both runners log. It acts once both have had their trial."""
         if other is not self and other._tried_by is self.trainer:
             both = set(self._stat_names) & set(other._stat_names)
             self._shared_stats |= both

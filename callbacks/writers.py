@@ -1,4 +1,4 @@
-"""stats.jsonl."""
+"""Writing stats.jsonl, and cutting it back to a checkpoint at a resume."""
 
 import json
 import math

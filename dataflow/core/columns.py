@@ -49,7 +49,7 @@ def table_of(arrays: Any) -> Table:
 
 
 def _gathered(column: Any, rows: Indices) -> Any:
-    """`take` is quicker than indexing, but would first copy all of an array that has gaps."""
+    """`take` is quicker than indexing, but would first copy all of a non-contiguous array."""
     is_plain = type(column) is np.ndarray and column.flags.c_contiguous and column.flags.aligned
     return column.take(rows, axis=0) if is_plain else column[rows]
 

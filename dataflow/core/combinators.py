@@ -63,7 +63,7 @@ class Combined(Anchored):
         return [node.nth(inner, index, place.row)]
 
     def _can_locate(self, ctx: Context) -> bool:
-        """By default, `locate` takes each input's passes to have one known length."""
+        """True if `locate` applies. By default, it needs each input's passes to have one length."""
         return all(_has_fixed_length(parent, ctx) for parent in self.parents)
 
     def _in_turn(

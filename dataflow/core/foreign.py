@@ -24,7 +24,7 @@ Blocks = Generator[tuple[list[Any], Any], None, None]
 
 
 def _is_a(value: Any, module: str, name: str) -> bool:
-    """Whoever has such an object has imported its library."""
+    """An `isinstance` that imports nothing: a library must be loaded for its objects to exist."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 

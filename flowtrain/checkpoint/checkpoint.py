@@ -97,7 +97,7 @@ class Checkpoint:
                 raise DamagedCheckpoint(f"The checkpoint {self.path} is damaged{where}: {problem}.")
 
     def _open(self) -> tuple[str | None, tuple[int, int] | None]:
-        """What is wrong with the lists of checksums, or else what tells this folder from a copy."""
+        """Checks the lists of checksums. Returns a problem, or else the folder's `identity`."""
         if not (sums := self.path / _SUMS).is_file():
             return f"{_SUMS} is missing", None
         lines = sums.read_bytes().decode("ascii", "replace")
@@ -209,7 +209,7 @@ def start_writing(
 
 
 def _deliver(partial: WorkingCopy, paths: Sequence[Path]) -> format5.Files:
-    """Makes the files last, on the disk or in the bucket, and returns their checksums."""
+    """Syncs the files to the disk or uploads them, and returns their checksums."""
     sums = checksums.sync_and_sum(partial.path, paths)
     partial.upload(paths)
     return sums

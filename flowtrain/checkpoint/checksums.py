@@ -17,7 +17,7 @@ _READ_BYTES = 1 << 20  # the least for which google_crc32c releases the GIL
 
 
 def _crc32c(path: Path, offset: int) -> str:
-    """Of the block that begins at `offset`."""
+    """The checksum of the block that begins at `offset`."""
     checksum, left = 0, BLOCK_BYTES
     with path.open("rb", buffering=0) as file:
         file.seek(offset)

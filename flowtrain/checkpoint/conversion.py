@@ -40,7 +40,7 @@ class Conversion:
             checks.function(f"transform[{pattern.pattern!r}]", fn)
 
     def apply(self, arrays: Mapping[str, Lazy], owner: object) -> list[Entry]:
-        """`owner` is what errors name."""
+        """Returns the renamed and transformed arrays. Errors call their source `owner`."""
         entries = [Entry(self._renamed(name), array, name) for name, array in arrays.items()]
         for pattern, fn in self._transform:
             groups = _by_name(entries)
@@ -109,7 +109,7 @@ def _transformed(group: list[Entry], pattern: re.Pattern[str], fn: Any) -> Itera
 
 
 def _read_only(value: Any) -> Any:
-    """Or a function that works in place would change the user's array, and do so twice."""
+    """Keeps a transform, which runs twice, from changing the user's array in place."""
     view = np.asarray(value).view()
     view.flags.writeable = False
     return view

@@ -27,7 +27,7 @@ class Match(NamedTuple):
 
 
 class Matcher:
-    """`owner` is what messages name."""
+    """Pairs one source's arrays with a model's weights. Messages call the source `owner`."""
 
     def __init__(self, owner: object, model: Wanted, from_torch: bool) -> None:
         self._owner, self._model = owner, model
@@ -132,7 +132,7 @@ def layout_hint(unused: list[str], from_torch: bool) -> str:
 
 
 def _warn_of_squares(entries: dict[str, Entry]) -> None:
-    """No shape can show that these needed a transpose."""
+    """Warns of square kernels from PyTorch, whose shape cannot show a missing transpose."""
     square = [
         name
         for name, entry in entries.items()

@@ -63,7 +63,7 @@ def describe_data(dataflow: Any, reader: Reader, learner: Learner) -> dict[str, 
 
 
 def _digest(batches: Sequence[Batch], size: int | None = None) -> str:
-    """Of the first `size` examples, however they are batched."""
+    """A digest of the first `size` examples, however they are batched."""
     digest = hashlib.sha256()
     for arrays in zip(*(named(numeric_part(batch)).values() for batch in batches), strict=False):
         left = size

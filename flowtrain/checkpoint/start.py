@@ -23,7 +23,7 @@ class Start:
         parent: The checkpoint that a new `Branch` begins from.
         uses_init: True if `session_init` is new to this run. One that it has used is ignored.
         origin: What checkpoints record, so that a later launch can tell that.
-        rollback: One that was killed before its checkpoint was saved, and must be completed.
+        rollback: A rollback that a kill interrupted before its checkpoint. It must be completed.
     """
 
     def __init__(

@@ -101,7 +101,7 @@ def as_flax(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _turn(layer: Any, leaf: str, shape: tuple[int, ...], target: tuple[int, ...]) -> Turn | None:
-    """Further leading axes are those of a stack of layers, as `scan` makes."""
+    """The function from PyTorch's axes to Flax's. Extra leading axes are a `scan`'s layers."""
     swap = operator.methodcaller("swapaxes", -1, -2)
     if isinstance(layer, nn.DenseGeneral | nnx.LinearGeneral) and leaf in ("kernel", "bias"):
         return _general(layer, leaf, shape, target)

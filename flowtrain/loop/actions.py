@@ -21,8 +21,8 @@ KINDS = (
 )
 """The actions of one step are applied in this order."""
 
-_SECONDS, _MOST_STEPS = 1.0, 100  # how rarely processes compare their queues, at the least
-_ROUND_SECONDS = 4.0  # how long that may wait for a round's end, where replicas meet anyway
+_SECONDS, _MOST_STEPS = 1.0, 100  # the longest interval between two exchanges of queues
+_ROUND_SECONDS = 4.0  # under local steps, an exchange may wait this long for a round's end
 
 
 class Action(NamedTuple):
@@ -71,7 +71,7 @@ class Actions:
         return any(action.kind in ("folder_lost", "rollback", "signal") for action in self._agreed)
 
     def exchange(self, step: int) -> None:
-        """Makes everything that any process has queued so far agreed. All must call it."""
+        """Exchanges the processes' queues now. All must call it."""
         self._exchange_if_due(step, True)
 
     def waiting(self, kind: str) -> list[dict[str, Any]]:

@@ -43,7 +43,7 @@ class History:
         self._unarchived[name] = self._unarchived.get(name, 0) + len(steps)
 
     def update_best(self, name: str, value: float) -> None:
-        """Only the stats that callbacks put have a best: one batch's loss would mean little."""
+        """Tracks the extremes of a callback's stat. Step metrics are too noisy to have a best."""
         if math.isfinite(value):
             seen = [value, *self.extremes.get(name, ())]
             self.extremes[name] = [min(seen), max(seen)]

@@ -66,7 +66,7 @@ class Hooks:
         }
 
     def call(self, key: str, hook: str, *args: Any) -> None:
-        """Runs one hook. Its wish to stop or pause becomes an action, so the others still run."""
+        """Runs one hook. A stop or a pause that it raises is queued, so other hooks still run."""
         callback, outer = self.callbacks[key], self._timer.switch(key)
         try:
             getattr(callback, hook)(*args)
@@ -83,12 +83,12 @@ class Hooks:
             self.call(key, hook, *args)
 
     def trigger_aside(self, key: str) -> None:
-        """Triggers a callback out of turn, which must not end the run."""
+        """Triggers a callback outside its schedule. It cannot stop or pause the run."""
         with contextlib.suppress(StopTraining, PauseTraining):
             self.callbacks[key].trigger_epoch()
 
     def tell_monitors(self, hook: str, *args: Any) -> None:
-        """Every monitor hears, even if one raises: the NaN that ends a run belongs in its stats."""
+        """Calls every monitor even if one raises, so that the NaN that ends a run is logged."""
         errors = []
         for key in self._monitors:
             try:

@@ -36,7 +36,7 @@ def roll_back(run: Run, step: int, skip: int, reason: str) -> None:
 
 
 def complete(run: Run, restored: Restored, text: str) -> None:
-    """What follows the restore. A launch does it too if the last was killed before saving it."""
+    """Finishes a rollback after its restore. A resume calls it if a kill interrupted one."""
     logger.warning("%s", text)
     journal = run.progress.journal
     for name, settings in journal["commands"].items():

@@ -1,4 +1,4 @@
-"""The parts of a run, put together. None of them knows of the others beyond what it is given."""
+"""Builds the parts of a run and connects them. No part holds a reference to the whole."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property

@@ -30,7 +30,7 @@ class Saving:
         retention: How many regular checkpoints to keep, and one for every how many hours.
         enabled: True once a callback has shown that it wants checkpoints. The run is then also
             saved on a signal, at a pause and at its end.
-        classes: Those in the callbacks' states at the launch, which a resume has at hand.
+        classes: The custom classes in the callbacks' initial states, which a resume can rebuild.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Saving:
         return self._regular or bool(self._best)
 
     def reserve_memory(self) -> None:
-        """It is done again if the state has gained or lost arrays, as by unfreezing."""
+        """Allocates the `Spare`, and again if the state's arrays change, as by unfreezing."""
         state = self._learner.donated
         if self._spare is None or not self._spare.suits(state):
             self._spare = None  # or there would be two for a moment
@@ -138,7 +138,7 @@ class Saving:
 
 
 def _typed_like(state: TrainState, earlier: TrainState) -> TrainState:
-    """A parameter that has been unfrozen since may have become float32."""
+    """Casts `earlier` to the dtypes of `state`: unfreezing may have widened a parameter."""
     typed: TrainState = jax.tree.map(
         lambda now, then: then if then.dtype == now.dtype else then.astype(now.dtype),
         state,

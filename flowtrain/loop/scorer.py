@@ -71,7 +71,7 @@ def _load_weights(run: Run, checkpoint: Checkpoint) -> None:
     if missing := sorted(named(learner.state.params).keys() - checkpoint.specs("params").keys()):
         raise ValueError(f"The model has changed: {checkpoint.path} lacks {some(missing)}.")
     if checkpoint.contents["format"] >= 4:  # before it, nothing could be unfrozen
-        # Those in the frozen folder were frozen then, as were any that a `train_step` writes to.
+        # The arrays in the frozen folder were frozen, and so were any that `train_step` writes to.
         specs, written = checkpoint.specs("params"), learner.frozen - learner.constant
         apart = {name for name, spec in specs.items() if spec.get("under") == format5.FROZEN}
         learner.set_frozen(learner.frozen_at_first & (apart | written))

@@ -20,7 +20,7 @@ from .history import History
 from .progress import Progress
 from .timer import Timer
 
-_SECONDS, _STEPS = 0.2, 1024  # the longest and the most that finished values wait
+_SECONDS, _STEPS = 0.2, 1024  # finished values are delivered at least this often
 
 
 class Listeners(Protocol):
@@ -60,7 +60,7 @@ class _Entry(NamedTuple):
 
 
 class Stats:
-    """The queue between what is logged and those who hear of it. It keeps the loop from waiting.
+    """Queues logged values for the history and the callbacks, so that the loop need not wait.
 
     Attributes:
         put_at: The step at which a callback last put each stat.
@@ -70,7 +70,7 @@ class Stats:
         quiet: The stats to keep off the console and out of the status.
         averaged: For each stat that `evaluate` has returned, whether it last came from the
             evaluation weights.
-        stats_without_ema: Those that had not, when they were last put.
+        stats_without_ema: The stats whose latest value was measured on the trained weights.
         monitors_listen: False outside `train`, and in every process but the chief.
     """
 
@@ -96,7 +96,7 @@ class Stats:
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[dict[str, float]]:
-        """For a while, the scalars that are put go to a dict, and nothing is logged."""
+        """In this context, the scalars that are put go to a dict, and nothing is logged."""
         self.flush()
         outer, self._captured = self._captured, {}
         try:
@@ -166,7 +166,7 @@ class Stats:
         )
 
     def deliver_finished(self) -> None:
-        """Now and then, hands over what the devices are known to have finished."""
+        """Periodically delivers the results of the calls that have finished. It does not wait."""
         waiting = self._progress.step - self._delivered_step
         if not waiting:
             self.flush()
@@ -181,7 +181,7 @@ class Stats:
             self._deliver(self._observed_step)
 
     def flush(self) -> None:
-        """Hands over everything, which waits for the devices."""
+        """Delivers everything in the queue, waiting for the devices."""
         self._deliver(self._progress.step)
 
     def _deliver(self, last_step: int) -> None:
@@ -197,7 +197,7 @@ class Stats:
             while self._queue and self._queue[0].step <= last_step:
                 self._queue.popleft().deliver()
                 if not (self._queue and self._queue[0].step <= last_step):
-                    self._send_records()  # to which a monitor may answer by logging more
+                    self._send_records()  # a monitor may log more, which the loop then delivers
             self._send_records()
         finally:
             self._delivering, self._backdated = False, None

@@ -44,7 +44,7 @@ class Timer:
         return before
 
     def wait_for(self, arrays: Any) -> None:
-        """A callback that waits for the device is not to blame for that time."""
+        """Waits for the arrays, and books that time to the device, not to the caller."""
         outer = self.switch(DEVICE)
         jax.block_until_ready(arrays)
         self.switch(outer)
@@ -75,7 +75,7 @@ class Timer:
         return Timings(self.steps, dict(self._seconds))
 
     def steps_per_second(self) -> float | None:
-        """Validation and saving included."""
+        """The speed since `start`, with the time for validation and saving included."""
         if self._started is None or not self.steps:
             return None
         return self.steps / (time.perf_counter() - self._started)

@@ -28,7 +28,7 @@ def _settings(callback: Callback) -> dict[str, Any]:
 
 
 def _plain(value: Any, depth: int) -> Any:
-    """What is the same about a value in every launch."""
+    """Reduces a value to builtins that are the same in every launch."""
     if isinstance(value, str | bytes | int | float | PurePath | None):
         return value
     if isinstance(value, Callback) and depth:

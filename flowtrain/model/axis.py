@@ -16,7 +16,7 @@ import jax
 from .rewriting import Rewrite
 
 AXIS = "batch"
-REPLICA_AXIS = "replica"  # under local steps, it counts the groups of devices that AXIS spans
+REPLICA_AXIS = "replica"  # under local steps: across replicas, while AXIS is within one
 
 
 def as_one_device(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Holding BatchNorm layers still in training: they use their running statistics, and keep them."""
+"""Freezing BatchNorm layers: in training, they use their running statistics and keep them."""
 
 import functools
 import inspect
@@ -36,13 +36,13 @@ def held_layers(
 
 
 def _nearest_params(path: str, params: Collection[str]) -> list[str]:
-    """A layer with no scale and no bias goes by the module around it."""
+    """The layer's parameters or, if it has none, those of the nearest module around it."""
     own = [name for name in params if not path or name.startswith(f"{path}/")]
     return own if own or not path else _nearest_params(path.rpartition("/")[0], params)
 
 
 def hold_linen_call(call: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """Sets the layer's mode. Returns the call's arguments without theirs, as Linen refuses both."""
+    """Sets evaluation mode, and clears the mode in the call's arguments: Linen refuses both."""
     object.__setattr__(call.module, _FLAG, True)
     bound = inspect.signature(call.orig_method).bind(*args, **kwargs)
     if _FLAG in bound.arguments:
@@ -57,7 +57,7 @@ class _HeldBatchNorm(nnx.BatchNorm):
 
 @functools.cache
 def _held_class(cls: type) -> type:
-    """A subclass's own `__call__` still runs, and its `super()` is the held one."""
+    """Puts `_HeldBatchNorm` behind a subclass, so that its own `__call__` still runs."""
     return _HeldBatchNorm if cls is nnx.BatchNorm else type(cls.__name__, (cls, _HeldBatchNorm), {})
 
 

@@ -20,7 +20,7 @@ class Network:
     `dtype` is the 16-bit type to compute in, or None for the model's own.
 
     Attributes:
-        annotations: Flax's partition names by path. Like the next three, it is known after `init`.
+        annotations: Flax's partition names by path. `init` fills this and the next three.
         layers: Each Flax module by its path, with its settings and without its weights.
         aliases: For each further path of a tied weight, the one that it is kept under.
         optional: The arrays from `init` that may be left out of the parameters, with `leave_out`.

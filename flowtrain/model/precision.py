@@ -40,5 +40,5 @@ def cast_floats(tree: Tree, dtype: Any) -> Tree:
 
 
 def at_least_float32(array: Any) -> Any:
-    """In 16 bits, a small update or a slow average would round to no change at all."""
+    """Widens a 16-bit array, in which a small update or a slow average would round to zero."""
     return array.astype(jnp.float32) if array.dtype.itemsize < 4 else array

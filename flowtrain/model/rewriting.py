@@ -24,7 +24,7 @@ class Rewrite:
         return True
 
     def effects(self, traced: Any) -> Any:
-        """Those that a rewritten jaxpr or equation still has."""
+        """The effects that a jaxpr or an equation still has once it is rewritten."""
         return traced.effects
 
     def __call__(self, fn: Callable[..., Any], *args: Any) -> Any:

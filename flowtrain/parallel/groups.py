@@ -88,7 +88,7 @@ class ReplicaGroups(Replicas):
         return jax.tree.map(lambda x: jnp.broadcast_to(x, (self.count, *x.shape)), tree)
 
     def means(self, stacked: dict[str, Any], near: dict[str, Any]) -> dict[str, Any]:
-        """The replicas' mean of each array, given a shared one `near` some. It is a collective."""
+        """The replicas' mean of each array, by `exchange.mean`. It is a collective."""
         found: dict[str, Any] = self._means(stacked, near)
         return found
 
@@ -111,7 +111,7 @@ class ReplicaGroups(Replicas):
         return jax.jit(end_round, donate_argnums=0, out_shardings=shardings)
 
     def _on_each_device(self, fn: Callable[[Tree, Tree], Tree]) -> Callable[[Tree, Tree], Tree]:
-        """`fn` maps one replica's arrays, and shared ones, to a shared result."""
+        """Maps `fn(own, shared)` over the replicas. Its result must be the same in all."""
         return jax.shard_map(
             lambda stacked, shared: fn(local.unstack(stacked), shared),
             mesh=self.groups,

@@ -165,7 +165,7 @@ class Layout:
         return self.put(stack, self._split_stack, (length, datapoints.batch_size(batches[0])))
 
     def put(self, tree: Any, sharding: NamedSharding, sizes: tuple[int, ...]) -> Any:
-        """`sizes` are the global ones of the first axes, of which this process may have a share."""
+        """Sends arrays, or this process's share. `sizes` are their leading axes' global sizes."""
         if self._alone:
             return jax.device_put(tree, sharding)
         # Not device_put, which would run a collective to compare the processes' values.

@@ -29,13 +29,13 @@ class LiveModel:
 
     The weights that `pretrained` offers are loaded one at a time, and never drawn at random first.
     With a 16-bit `dtype`, the parameters that are not frozen are widened to float32. Given a
-    `creation`, the state has placeholders until the caller has that allocate them.
+    `creation`, the state has placeholders until the caller runs its `allocate`.
 
     Attributes:
         frozen: The parameters that are not trained: those that `freeze` matches, and integers.
     """
 
-    whole_values: frozenset[str] = frozenset()  # those of `loss` that no mean of slices gives
+    whole_values: frozenset[str] = frozenset()  # values of `loss` that need the whole batch
 
     def __init__(
         self,

@@ -144,7 +144,7 @@ class LiveState(LiveModel):
 
     @contextlib.contextmanager
     def evaluating(self, weights: Mapping[str, Any], extra: Mapping[str, Any]) -> Iterator[None]:
-        """For a while, inference uses these arrays in place of the live ones of the same names."""
+        """In this context, inference uses these arrays in place of the live ones."""
         state = self.with_values(self.inference_state(False), weights, "params", "model_state")
         if missing := sorted(named(state.extra).keys() - extra.keys()):
             logger.warning("The weights lack the extra state %s, so the live one is used.", missing)

@@ -33,7 +33,7 @@ def learner_class(layout: Layout) -> type[Learner]:
 
 
 class LocalLearner(Learner):
-    """Its `donated` has every replica's state, and its `state` is their mean.
+    """A learner whose `donated` has every replica's state, and whose `state` is their mean.
 
     An array that is assigned to `state` goes to all replicas. One that was read from it, and is
     assigned back, stays each replica's own.
@@ -166,7 +166,7 @@ class LocalLearner(Learner):
         self.outer_state = with_named(self.outer_state, carried_over(old, self.outer_state))
 
     def _build_exchange(self) -> None:
-        """Traces it for what is frozen now, which finds mistakes before the first round ends."""
+        """Builds and traces the exchange, so that a mistake shows before the first round ends."""
         outer, params = self.layout.outer, combine(self.anchor, self._constants)
         self._outer = None if outer is None else Optimizers(outer, params, self.frozen)
         self.reset_outer_state()

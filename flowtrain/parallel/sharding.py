@@ -152,7 +152,7 @@ class Sharded(Layout):
 
 
 class Unsplit(Sharded):
-    """The same mesh, so that a model's constraints hold, with whole weights on each device."""
+    """Replicated weights on `Sharded`'s mesh, so that a model's sharding constraints hold."""
 
     def __init__(self, devices: Devices) -> None:
         super().__init__(devices, 1, 1, (), {})

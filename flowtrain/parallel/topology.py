@@ -23,7 +23,7 @@ def by_interconnect(devices: Sequence[Any], shape: Sequence[int], batch_parts: i
 
 
 def _device_mesh(devices: Sequence[Any], shape: Sequence[int]) -> np.ndarray:
-    """The network between slices, which are TPU slices or GPU nodes, goes to the first axes."""
+    """Puts the slower network, between TPU slices or GPU nodes, on the first axes."""
     slices = Counter(getattr(device, "slice_index", 0) for device in devices)
     if len(slices) == 1:
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)

@@ -22,7 +22,7 @@ from .layout import Layout
 
 _SMALL_BYTES = 1 << 16  # a result below this is replicated, which makes it quicker to fetch
 _PIECE_BYTES = 1 << 22  # what a device may gather at once, if its own shard is smaller
-# Their bodies see whole arrays, which those of `shard_map` and of kernels do not.
+# The primitives to rewrite inside. Their bodies see whole arrays, unlike that of `shard_map`.
 _CALLS = (
     "jit",
     "custom_jvp_call",
@@ -115,7 +115,7 @@ class UnevenBatch(Rewrite):
 
 
 def _split(layout: Layout, x: Any, axis: int) -> Any:
-    """The other dimensions are left to the compiler, which may split them by "tensor"."""
+    """Shards `x` along `axis`. The compiler may split the other axes by "tensor"."""
     is_compiled = isinstance(x, jax.core.Tracer)  # it is not under `jax.disable_jit`
     if layout.slices == 1 or not is_compiled or x.shape[axis] < 2:
         return x

@@ -58,13 +58,13 @@ def is_taken(path: Location) -> bool:
 
 
 def matching(folder: Location, pattern: str) -> list[Location]:
-    """In the order of their names."""
+    """The paths that match a glob pattern, sorted."""
     found: Iterable[Location] = folder.glob(pattern)
     return sorted(found, key=str)
 
 
 def stamps(folder: Location) -> dict[str, Stamp]:
-    """Of all the files in and below a folder, by their relative paths."""
+    """The stamp of each file in and below a folder, by its relative path."""
     if isinstance(folder, BucketPath):
         return dict(folder._files())
     found = {}
@@ -149,7 +149,7 @@ def is_whole(folder: Location) -> bool:
 
 
 def whole_entries(folder: Location) -> list[Location]:
-    """What a folder holds, but for the marks and what they stand beside."""
+    """A folder's entries, without the marks and the unfinished folders that they name."""
     # Not `glob`, which takes a folder that it may not read for an empty one.
     found = {path.name: path for path in folder.iterdir()} if folder.is_dir() else {}
     return [p for n, p in found.items() if not n.startswith(_MARK) and _MARK + n not in found]

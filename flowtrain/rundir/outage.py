@@ -35,7 +35,7 @@ def impatient() -> Iterator[None]:
 
 
 def _is_patient() -> bool:
-    """Nor does the tidying up after Ctrl-C wait."""
+    """False inside `impatient`, and during the cleanup after Ctrl-C or a signal."""
     return _may_wait.get() and isinstance(sys.exception(), Exception | None)
 
 
@@ -92,14 +92,14 @@ def _answer(error: Exception, path: object) -> OSError | None:
 
 
 def _kind(error: Exception) -> str:
-    """Never the client's own message or traceback, which may quote a key or a signed request."""
+    """The error's code or type. Its message and traceback may quote a key or a signature."""
     response = getattr(error.__cause__, "response", None)
     code = response.get("Error", {}).get("Code") if isinstance(response, dict) else None
     return str(code or type(error).__name__)
 
 
 def each(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Does several at a time, since a request spends most of its time waiting."""
+    """Maps `work` over the items on threads, since a request spends most of its time waiting."""
     threads = ThreadPoolExecutor(_AT_ONCE, "flowtrain-files", _may_wait.set, (_is_patient(),))
     try:
         return list(threads.map(work, items))

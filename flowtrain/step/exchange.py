@@ -32,7 +32,7 @@ def _mean_change(own: jax.Array, base: jax.Array) -> jax.Array:
 
 
 def _first(own: jax.Array) -> jax.Array:
-    """A sum with zeros, since gathering would need room for every replica's array."""
+    """The first replica's array. It uses a sum, since a gather would need room for all."""
     if jnp.issubdtype(own.dtype, jax.dtypes.prng_key):
         data = _first(jax.random.key_data(own))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(own))

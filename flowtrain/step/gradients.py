@@ -44,7 +44,7 @@ class Gradients:
     on_cpu: bool
     frozen: Collection[str]
     per_example: Collection[str]  # the paths of the `PerExample` arrays in the extra state
-    replica_axes: tuple[str, ...] = ()  # those along which the devices have weights of their own
+    replica_axes: tuple[str, ...] = ()  # under local steps, the mesh's axes across replicas
     # What tracing has shown of the values of `loss`, by their names.
     minimised: set[str] = field(default_factory=set)
     without_batch_axis: set[str] = field(default_factory=set)
@@ -82,7 +82,7 @@ class Gradients:
         return summed._replace(grads=grads, means=means, fractions=fractions)
 
     def fractions(self, values: dict[str, Any]) -> dict[str, Any]:
-        """Only replicas with weights of their own need them, since no collective joins those."""
+        """The `losses.fractions` under local steps, where the host pools the replicas' means."""
         return losses.fractions(values) if self.replica_axes else {}
 
     def run_model(self, state: TrainState, part: Slice, of: str) -> tuple[Any, Any, Tree]:
@@ -117,7 +117,7 @@ class Gradients:
             policy = jax.checkpoint_policies.dots_saveable if self.remat is True else self.remat
             objective = jax.checkpoint(objective, policy=policy)
         grads, rest = jax.grad(objective, has_aux=True)(trained)
-        grads = jax.tree.map(lambda g: g.conj(), grads)  # the way down, for a complex weight
+        grads = jax.tree.map(lambda g: g.conj(), grads)  # the descent direction, if complex
         return Gradient(grads if scale is None else jax.tree.map(lambda g: g / scale, grads), *rest)
 
     def _with_zeros(self, grads: Params, params: Params) -> Params:
@@ -141,7 +141,7 @@ class Gradients:
         return Gradient(grads, means, state.model_state, None, {})
 
     def _total_weights(self, state: TrainState, slices: Slice, of: str) -> Any:
-        """Weights do not depend on parameters, so the compiler drops the network from this pass."""
+        """Sums the `Weighted` weights. They depend on no parameter, so XLA drops the network."""
         each = jax.lax.map(lambda part: losses.weights(self.run_model(state, part, of)[1]), slices)
         return jax.lax.psum(jax.tree.map(lambda x: x.sum(0), each), AXIS)
 
@@ -172,7 +172,7 @@ def _addends(gradient: Gradient) -> tuple[Params, dict[str, Any], dict[str, Any]
 
 
 def only_arrays(outputs: Any) -> Tree:
-    """`forward` may hand `loss` any object, but only numbers can leave a traced function."""
+    """Replaces each leaf that is not numeric by None, since it cannot leave a traced function."""
     numeric = jax.Array | np.ndarray | np.generic | int | float
     return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, numeric) else None, outputs)
 

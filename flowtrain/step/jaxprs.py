@@ -7,7 +7,7 @@ from jax.extend import core
 
 
 def has_convolution(jaxpr: Any) -> bool:
-    """On a CPU, a convolution inside a loop is some ten times slower than outside one."""
+    """True if there is one. On a CPU, it is some ten times slower inside a loop than outside."""
     return any(
         equation.primitive.name == "conv_general_dilated"
         or any(map(has_convolution, core.jaxprs_in_params(equation.params)))

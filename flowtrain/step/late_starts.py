@@ -33,9 +33,9 @@ def _is_counting(node: Any) -> bool:
 def settle(
     opt_state: Tree, carried: Collection[str], before: Mapping[str, int]
 ) -> tuple[Tree, dict[str, int]]:
-    """Returns the state and the late starts, given which of its arrays have a history.
+    """Returns the state and the late starts, given the paths of the arrays `carried` over.
 
-    A count starts again from 0 where none of its moments has one.
+    A count restarts from 0 if none of its moments was carried over.
     """
     starts: dict[str, int] = {}
     restarted = {}
