@@ -57,10 +57,9 @@ class ScheduledHyperParamSetter(_Setter):
         if interp not in (None, "linear"):
             raise ValueError(f"interp must be None or 'linear', but it is {interp!r}.")
         self._param, self.state_key = param, f"{self.state_key}({param})"
-        self._times = [
-            checks.whole_number("A schedule's time", at, 0) for at, _ in sorted(schedule)
-        ]
-        self._values = [float(value) for _, value in sorted(schedule)]
+        schedule = sorted(schedule)
+        self._times = [checks.whole_number("A schedule's time", at, 0) for at, _ in schedule]
+        self._values = [float(value) for _, value in schedule]
         if not self._times or len(set(self._times)) < len(self._times):
             raise ValueError(
                 f"A schedule needs one value for each of its times, but is {schedule}."

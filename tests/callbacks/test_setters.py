@@ -49,6 +49,11 @@ def test_schedules(schedule, options, expected):
     )
 
 
+def test_a_schedule_may_be_an_iterator():
+    setter = ScheduledHyperParamSetter("learning_rate", zip([3, 1], [0.1, 0.5], strict=True))
+    assert_close(rates(setter), np.array([1, 1, 0.5, 0.5, 0.5, 0.5, 0.1, 0.1]))
+
+
 def test_a_function_of_the_epoch():
     setter = HyperParamSetterWithFunc("learning_rate", lambda epoch, old: old / (epoch + 1))
     assert_close(rates(setter), np.repeat([1, 1 / 2, 1 / 6, 1 / 24], 2))
