@@ -10,7 +10,7 @@ import jax
 from . import serving
 from ._util import log
 from ._util.classes import overrides
-from .checkpoint.restore import ParamRestore, SaverRestore, check_session_init
+from .checkpoint.restore import Branch, ParamRestore, SaverRestore, check_session_init
 from .dataflow.reader import Reader
 from .model.context import Forward
 from .model.desc import ModelDesc, check_model
@@ -47,7 +47,7 @@ class Predictor:
     def __init__(
         self,
         model: ModelDesc,
-        session_init: SaverRestore | ParamRestore,
+        session_init: SaverRestore | Branch | ParamRestore,
         fn: Forward | None = None,
         *,
         devices: Devices = None,
@@ -56,7 +56,7 @@ class Predictor:
         check_session_init(session_init)
         if session_init is None:
             raise TypeError("A Predictor needs weights: Predictor(model, ParamRestore(path)).")
-        if isinstance(session_init, SaverRestore):
+        if isinstance(session_init, SaverRestore | Branch):
             session_init = ParamRestore(session_init.path)
         self._weights = session_init
         self._model, self._fn, self._seed = check_model(model), fn, seed

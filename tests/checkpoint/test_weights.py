@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from flowtrain import ParamRestore, Predictor, SmartInit, export_weights
+from flowtrain import Branch, ParamRestore, Predictor, SmartInit, export_weights
 from flowtrain.callbacks import ModelSaver
 from flowtrain.dataflow import PrefetchData, SelectComponent
 from tests.helpers import (
@@ -149,3 +149,9 @@ BAD = {
 def test_bad_input_names_the_cause(message):
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         BAD[message]()
+
+
+def test_a_predictor_takes_the_weights_that_a_branch_names():
+    weights, x = trained(ModelSaver(), max_epoch=1).params, arrays(3)["x"]
+    expected = linear_forward(weights, {"x": x}, None)
+    assert_close(Predictor(linear(), Branch("run"))({"x": x}), expected)
