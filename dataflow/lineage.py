@@ -6,6 +6,7 @@ import numpy as np
 
 from .base import node_of
 from .core import datapoints
+from .core.files import FileStream
 from .core.node import Context, Node, Place
 from .core.origins import Files
 from .core.primitives import Table, Transform
@@ -18,19 +19,20 @@ class Source(NamedTuple):
 
     Attributes:
         name: Such as "example 12", with its file if it has one.
-        point: The datapoint before any stage, or None if the source is a stream.
+        point: The datapoint before any stage, or None if the source cannot give it again.
     """
 
     name: str
     point: Any
 
 
-def trace(ds: Any, seed: int, after: Position, row: int) -> list[Source]:
-    """The sources of one row of the batch that `after` follows. A join has several."""
+def trace(ds: Any, seed: int, before: Position, after: Position, row: int) -> list[Source]:
+    """The sources of one row of the batch between two positions. A join or a pack has several."""
     root = node_of(ds)
     ctx = Context(seed, after.pass_num, full_batches=True)
     roots = _roots(root)
-    ends = _ends(Place(root, ctx, after.cursor.position - 1, row))
+    anchor = before.cursor.anchor if before.pass_num == after.pass_num else None
+    ends = _ends(Place(root, ctx, after.cursor.position - 1, row, anchor))
     return [_source(place, roots) for place in ends]
 
 
@@ -45,7 +47,9 @@ def _ends(place: Place) -> list[Place]:
 
 
 def _source(place: Place, roots: list[Node]) -> Source:
-    node, ctx, position, row = place
+    node, ctx, position, row, _ = place
+    if isinstance(node, FileStream):
+        return Source(*node.describe(place))
     inside = "" if row is None else f"row {row} of "
     numbers = [str(roots.index(one) + 1) for one in _roots(node) if one in roots]
     of = f" of source {' or '.join(numbers)}" if 0 < len(numbers) < len(roots) else ""

@@ -1,5 +1,6 @@
 """Packing documents of any length into rows of one length."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,11 +10,11 @@ from flowtrain._util import checks
 
 from .base import Stage, node_of
 from .core import datapoints, rows
-from .core.anchors import LongStream
+from .core.anchors import LongStream, placed_rows
 from .core.chunk import START, Chunk, Cursor
 from .core.fills import checked_fill
 from .core.keys import Indices
-from .core.node import Context, Node
+from .core.node import Context, Node, Place
 from .core.warn import warn_once
 
 # Checkpoints rely on it: another number would pack a resumed run's documents differently.
@@ -36,7 +37,7 @@ class _Pack(LongStream):
         self.parent, self.length, self.key, self.fill, self.pad = parent, length, key, fill, pad
         self.settings = length, key, fill, pad
         self.tag = "packing"
-        self.counted, self.varies, self.vectorised = True, True, False
+        self.counted, self.vectorised = True, False
 
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
         cursor, used, given = state or (START, 0, 0)
@@ -53,6 +54,22 @@ class _Pack(LongStream):
                 data = {name: array[first:end] for name, array in packed.items()}
                 yield Chunk(np.arange(end - first), data, stacked=True), (*start, end)
             given = 0
+
+    def made_from(self, place: Place) -> list[Place]:
+        """The documents of a row's segments, in their order."""
+        start, used, given = self.state_after(place)
+        ctx, cursor = place.ctx.of_examples(), Cursor(*start)
+        _, lengths, _ = next(self._groups(ctx, cursor, used))
+        layout = self._layout(lengths)
+        documents = np.searchsorted(np.cumsum(lengths), np.cumsum(layout.sizes))
+        placed = enumerate(placed_rows(self.parent, ctx, cursor))
+        nonempty = (at for n, (point, at) in placed if len(point[self.key]) > (0 if n else used))
+        ends = list(itertools.islice(nonempty, len(lengths)))
+        in_row = (ends[number] for number in documents[layout.rows == given - 1])
+        return [Place(self.parent, ctx, end.position - 1, None, end.anchor) for end in in_row]
+
+    def _layout(self, lengths: Indices) -> rows.Layout:
+        return (rows.end_to_end if self.fill else rows.best_fit)(lengths, self.length)
 
     def _groups(
         self, ctx: Context, cursor: Cursor, used: int
@@ -131,7 +148,7 @@ class _Pack(LongStream):
         return list(point)
 
     def _packed(self, columns: Columns, lengths: Indices) -> dict[str, Any]:
-        layout = (rows.end_to_end if self.fill else rows.best_fit)(lengths, self.length)
+        layout = self._layout(lengths)
         starts, segments = rows.places(layout, self.length)
         sizes, count = layout.sizes, int(layout.rows.max()) + 1
         positions = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)

@@ -128,7 +128,6 @@ class _PerPass(Node):
     """The node of `DataFromPasses`: it builds a new pipeline for each pass and reads from that."""
 
     dense = False  # a later pass may use a pipeline with a filter
-    varies = True
     salt = 1 << 20  # so that later stages never share a random key with a pass's own stages
 
     def __init__(self, fn: Callable[[int], Any]) -> None:

@@ -88,6 +88,7 @@ def _by_paragraph(path: str, skip: int, encoding: str) -> Points:
 
 
 _DOCUMENTS = {"file": _by_file, "paragraph": _by_paragraph, "line": _by_line}
+_UNITS = {"paragraph": "the paragraph that ends at line", "line": "line"}
 
 
 class DataFromText(Stage):
@@ -126,7 +127,7 @@ class DataFromText(Stage):
             )
         files, codec = _text_files(paths, ".txt"), _codec(encoding)
         read = functools.partial(_DOCUMENTS[by], encoding=codec)
-        super().__init__(FileStream(files, read, shuffle_files, (by, codec)))
+        super().__init__(FileStream(files, read, shuffle_files, (by, codec), _UNITS.get(by)))
 
 
 def _json_objects(path: str, skip: int, encoding: str) -> Points:
@@ -174,7 +175,7 @@ class DataFromJsonLines(Stage):
     ) -> None:
         files = _text_files(paths, ".jsonl", ".ndjson", ".json")
         read = functools.partial(_json_objects, encoding=_codec(encoding))
-        super().__init__(FileStream(files, read, shuffle_files, ("json", _codec(encoding))))
+        super().__init__(FileStream(files, read, shuffle_files, ("json", _codec(encoding)), "line"))
 
 
 @contextlib.contextmanager
@@ -235,4 +236,4 @@ class DataFromParquet(Stage):
                         f"{path} has no column {name!r}. {checks.choices(name, names)}"
                     )
         read = functools.partial(_parquet_rows, columns=wanted or None)
-        super().__init__(FileStream(files, read, shuffle_files, ("parquet", wanted), size))
+        super().__init__(FileStream(files, read, shuffle_files, ("parquet", wanted), "row", size))

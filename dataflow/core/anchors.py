@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from .chunk import Anchor, Cursor
-from .node import Context, Node, Stream
+from .node import Context, Node, Place, Stream
 
 
 class Anchored(Stream):
@@ -19,18 +19,32 @@ class Anchored(Stream):
     tag: str | None = None
 
     def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Any]:
-        if cursor.anchor:
-            position, state = cursor.anchor
-            tag = state.get("tag") if isinstance(state, dict) else None
-            anchor = (position, state["state"] if tag else state) if tag == self.tag else None
-            cursor = Cursor(cursor.position, anchor)
-        for task in super().tasks(ctx, cursor, width):
+        for task in super().tasks(ctx, cursor._replace(anchor=self._own(cursor.anchor)), width):
             if not self.indexed and task.anchor:
                 task.anchor = self.labelled(*task.anchor)
             yield task
 
     def labelled(self, position: int, state: Any) -> Anchor:
         return position, {"tag": self.tag, "state": state} if self.tag else state
+
+    def _own(self, anchor: Anchor | None) -> Anchor | None:
+        """The anchor without its label, or None if it has another stream's."""
+        if not anchor:
+            return None
+        position, state = anchor
+        tag = state.get("tag") if isinstance(state, dict) else None
+        return (position, state["state"] if tag else state) if tag == self.tag else None
+
+    def state_after(self, place: Place) -> Any:
+        """The state just after a datapoint, which tells where in the input that came from."""
+        anchor, after = place.anchor, place.position + 1
+        if not anchor or anchor[0] != after:
+            start = Cursor(place.position, anchor if anchor and anchor[0] < after else None)
+            anchor = next(filter(len, self.read(place.ctx, start, 1))).anchor
+        own = self._own(anchor)
+        assert own is not None
+        assert own[0] == after
+        return own[1]
 
 
 class LongStream(Anchored):

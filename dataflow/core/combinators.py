@@ -13,7 +13,7 @@ import numpy as np
 from .anchors import Anchored, placed_rows
 from .chunk import START, Chunk, Cursor
 from .keys import Indices, fold, spread
-from .node import Context, InPlace, Node, Place, Stream, in_chunks
+from .node import Context, Node, Place, Stream, in_chunks
 
 BLOCK = 1024  # positions of a mixture that are planned together
 
@@ -56,15 +56,18 @@ class Combined(Anchored):
         return Chunk(positions, rows)
 
     def made_from(self, place: Place) -> list[Place]:
-        if not self._can_locate(place.ctx):
-            return []
-        number, index = (int(x[0]) for x in self.locate(place.ctx, np.array([place.position])))
-        node, inner = self.segment(place.ctx, number)
-        return [node.nth(inner, index, place.row)]
+        number, (after, anchor) = self._located(place) if self.indexed else self._streamed(place)
+        return [Place(*self.segment(place.ctx, number), after - 1, place.row, anchor)]
 
-    def _can_locate(self, ctx: Context) -> bool:
-        """True if `locate` applies. By default, it needs each input's passes to have one length."""
-        return all(_has_fixed_length(parent, ctx) for parent in self.parents)
+    def _located(self, place: Place) -> tuple[int, Cursor]:
+        """A datapoint's segment, and the cursor after it in there."""
+        number, index = (int(x[0]) for x in self.locate(place.ctx, np.array([place.position])))
+        return number, Cursor(index + 1)
+
+    def _streamed(self, place: Place) -> tuple[int, Cursor]:
+        """The same from the stream's state, which by default ends with those two."""
+        *_, number, cursor = self.state_after(place)
+        return number, Cursor(*cursor)
 
     def _in_turn(
         self, ctx: Context, numbers: Callable[[int], Iterable[int]], state: Any, width: int
@@ -82,16 +85,6 @@ class Combined(Anchored):
             if not cursor.position and self.for_ever:
                 return  # the input is empty, so repeating it would loop for ever
             cursor = START
-
-
-def _has_fixed_length(node: Node, ctx: Context) -> bool:
-    """A filter may keep more in one pass than in another, unless it has yet to drop anything."""
-    if node.varies or not node.finite:
-        return False
-    if node.dense and not node.counted:
-        return True
-    drops = isinstance(node, InPlace) and node.count(ctx) != node.parents[0].count(ctx)
-    return not drops and all(_has_fixed_length(parent, ctx) for parent in node.parents)
 
 
 class Concat(Combined):
@@ -277,6 +270,10 @@ class Interleave(Combined):
             position += len(rows)
             yield Chunk(np.arange(len(rows)), rows), (position, [*map(tuple, cursors)])
 
+    def _streamed(self, place: Place) -> tuple[int, Cursor]:
+        number, _ = self._located(place)
+        return number, Cursor(*self.state_after(place)[1][number])
+
 
 class Zip(Stream):
     """Reads its inputs side by side until the shortest ends, and calls `merge` on each group."""
@@ -299,5 +296,5 @@ class Zip(Stream):
         return in_chunks(map(self.merge, zip(*inputs, strict=False)), width)
 
     def made_from(self, place: Place) -> list[Place]:
-        _, ctx, position, row = place
+        _, ctx, position, row, _ = place
         return [parent.nth(ctx.branch(i), position, row) for i, parent in enumerate(self.parents)]

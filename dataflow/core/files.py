@@ -13,7 +13,7 @@ from flowtrain._util.text import some
 from .anchors import LongStream
 from .chunk import Chunk
 from .keys import permute
-from .node import Context
+from .node import Context, Place
 from .origins import Files
 from .warn import warn_once
 
@@ -73,6 +73,7 @@ class FileStream(LongStream):
 
     Attributes:
         settings: The arguments that decide what `read` makes of a file.
+        unit: What a datapoint is called, before the `skip` that follows it, such as "line".
         size: The number of datapoints, if it is known without reading them.
     """
 
@@ -82,12 +83,13 @@ class FileStream(LongStream):
         read: ReadFile,
         shuffle: bool,
         settings: Any,
+        unit: str | None,
         size: int | None = None,
     ) -> None:
         super().__init__()
         self.paths, self.read_file, self.shuffle, self.size = paths, read, shuffle, size
         self.origin, self.settings = Files(paths, None, None), (settings, shuffle)
-        self.counted, self.salt = size is None, 1
+        self.unit, self.counted, self.salt = unit, size is None, 1
         self.tag = f"files, {self.settings}"
 
     def count(self, ctx: Context) -> int:
@@ -99,9 +101,19 @@ class FileStream(LongStream):
             yield Chunk(np.arange(len(group)), [point for point, _ in group]), group[-1][1]
 
     def _placed(self, ctx: Context, first: int, skip: int) -> Iterator[tuple[Any, tuple[int, int]]]:
-        order = np.arange(first, len(self.paths))
+        for number, path in enumerate(self._in_order(ctx)[first:], first):
+            for point, after in self.read_file(path, skip if number == first else 0):
+                yield point, (number, after)
+
+    def _in_order(self, ctx: Context) -> list[str]:
+        order = np.arange(len(self.paths))
         if self.shuffle:
             order = permute(order, len(self.paths), ctx.key(self.salt))
-        for number, index in enumerate(order, first):
-            for point, after in self.read_file(self.paths[index], skip if number == first else 0):
-                yield point, (number, after)
+        return [self.paths[index] for index in order]
+
+    def describe(self, place: Place) -> tuple[str, Any]:
+        """Where a datapoint is in its file, and the datapoint. Of a paragraph, only its end."""
+        number, after = self.state_after(place)
+        path = self._in_order(place.ctx)[number]
+        point, _ = next(self.read_file(path, after - 1))
+        return (f"{self.unit} {after} of {path}" if self.unit else path), point

@@ -9,7 +9,7 @@ from .anchors import placed_rows
 from .chunk import Anchor, Chunk, Cursor
 from .combinators import BLOCK, Combined, Repeat, interleaved, nothing_to_draw
 from .keys import Indices, fold
-from .node import Context, Node
+from .node import Context, Node, Place
 from .schedule import FixedShares, Schedule
 
 _PASSES_REMEMBERED = 8
@@ -43,8 +43,9 @@ class Mixture(Combined):
     def segment(self, ctx: Context, number: int) -> tuple[Node, Context]:
         return self.parents[number], ctx.branch(number)._replace(pass_num=0)
 
-    def _can_locate(self, ctx: Context) -> bool:
-        return True
+    def _streamed(self, place: Place) -> tuple[int, Cursor]:
+        number, cursor = self._located(place)
+        return number, cursor._replace(anchor=self.state_after(place)[1][number])
 
     def _block(self, ctx: Context, drawn: int) -> tuple[int, Indices, Indices]:
         """Returns the start of the block that holds `drawn`, and its inputs and their positions."""

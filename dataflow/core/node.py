@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .chunk import START, Chunk, Cursor
+from .chunk import START, Anchor, Chunk, Cursor
 from .datapoints import Share
 from .keys import Indices, fold
 from .origins import Origin
@@ -65,12 +65,16 @@ class Context(NamedTuple):
 
 
 class Place(NamedTuple):
-    """One datapoint of a node, or one example of it if it is a batch. It is used for debugging."""
+    """One datapoint of a node, or one example of it if it is a batch. It is used for debugging.
+
+    With an `anchor` near it, a stream need not be read from the start of its pass to find it.
+    """
 
     node: "Node"
     ctx: Context
     position: int
     row: int | None = None
+    anchor: Anchor | None = None
 
 
 Work = Callable[[Context, Any], Chunk]
@@ -96,7 +100,6 @@ class Node:
         finite: `count` can give the length of a pass. A stream of unknown length is neither
             `finite` nor `endless`.
         counted: `count` has to read a whole pass to find the length.
-        varies: Later passes may have another length than `count`, even with no filter.
         endless: A pass is known never to end.
         batched: Its datapoints are batches, and it obeys `Context.full_batches`.
         shareable: It can load just one process's `Part` of each batch, as `Context.share` asks.
@@ -112,7 +115,6 @@ class Node:
     dense = True
     finite = True
     counted = False
-    varies = False
     endless = False
     batched = False
     shareable = False

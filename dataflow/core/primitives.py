@@ -182,16 +182,17 @@ class Batch(Node):
         if place.row is None:
             return []
         if self.dense:
-            return [Place(self.parent, ctx, last * self.size + place.row)]
+            return [Place(self.parent, ctx, last * self.size + place.row, None, place.anchor)]
         # Its examples are the last few that a filter has kept, however far back they begin.
         kept: list[int] = []
-        start, span = last + 1, self.size
+        start, span, anchor = last + 1, self.size, place.anchor
         while len(kept) < self.size and start > 0:
             start, span = max(0, last + 1 - span), span * 4
-            chunks = self.parent.read(ctx, Cursor(start), self.size)
+            cursor = Cursor(start, anchor if anchor and anchor[0] <= start else None)
+            chunks = self.parent.read(ctx, cursor, self.size)
             positions = (at for chunk in chunks for at in chunk.positions.tolist())
             kept = list(itertools.takewhile(lambda at: at <= last, positions))
-        return [Place(self.parent, ctx, kept[-self.size :][place.row])]
+        return [Place(self.parent, ctx, kept[-self.size :][place.row], None, anchor)]
 
 
 def _regroup(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:

@@ -19,9 +19,10 @@ _BATCHES_TRIED = 8
 
 
 class Examples(NamedTuple):
-    """A training batch, with the place in the data that follows it."""
+    """A training batch, with the places in the data before and after it."""
 
     batch: Batch
+    start: Position
     position: Position
     dataflow: Any
     seed: int
@@ -31,13 +32,13 @@ class Examples(NamedTuple):
         return datapoints.batch_size(self.batch)
 
     def sources(self, row: int) -> list[lineage.Source]:
-        return lineage.trace(self.dataflow, self.seed, self.position, row)
+        return lineage.trace(self.dataflow, self.seed, self.start, self.position, row)
 
     def listing(self, notes: Mapping[int, str]) -> list[str]:
         """A line for each of the first few rows, with a note on it."""
         lines = []
         for row, note in itertools.islice(notes.items(), MOST_LISTED):
-            names = " with ".join(source.name for source in self.sources(row))
+            names = " + ".join(source.name for source in self.sources(row))
             lines.append(f"  {names}, in row {row} of the batch{note and ': '}{note}")
         if lineage.may_move_rows(self.dataflow):
             lines.append(

@@ -73,7 +73,7 @@ def _search(
     learner, progress = replayer.run.learner, replayer.run.progress
     while True:
         state, before = jax.tree.map(jnp.copy, learner.donated), replayer.batch
-        loss = replayer.take_step()
+        start, loss = progress.position, replayer.take_step()
         is_bad = not (math.isfinite(loss) and learner.is_finite())
         if is_bad or progress.step == last:
             break
@@ -84,7 +84,8 @@ def _search(
             return
     yield replayer.compare()[1]
     yield ""
-    examples = Examples(replayer.batch, replayer.position, trainer.config.dataflow, learner.seed)
+    dataflow = trainer.config.dataflow
+    examples = Examples(replayer.batch, start, progress.position, dataflow, learner.seed)
     if is_bad:
         yield f"Step {progress.step} is the first to give NaN or infinity. Its loss is {loss:.4g}."
         yield from nan.explain(learner, state, examples, before)

@@ -17,7 +17,6 @@ from .._util.log import logger
 from ..checkpoint.format5 import Journal
 from ..checkpoint.restore import SaverRestore
 from ..dataflow.core.datapoints import Part
-from ..dataflow.reader import Position
 from ..model.state import Batch, TrainState
 from ..parallel import processes
 from ..step import hyperparams
@@ -174,11 +173,6 @@ class Replayer(Loop):
         self.first_step, self._last_step = run.progress.step + 1, 0
         self._settings = _settings(run, timeline)
         self._setting_steps = [*sorted(self._settings), math.inf]
-
-    @property
-    def position(self) -> Position:
-        """The place in the data that follows `batch`."""
-        return self._progress.position
 
     def go_to(self, step: int) -> None:
         """Does all that comes before a step's update."""
