@@ -39,6 +39,7 @@ def draw(
     beside: Mapping[str, str] | None = None,
     log: bool = False,
     smooth: int = 1,
+    diverged: Collection[str] = (),
 ) -> bytes:
     """A panel for each stat, with a line for each run. A run has one colour in all of them.
 
@@ -49,6 +50,7 @@ def draw(
         beside: For a validation stat, the training stat that is drawn dashed in its panel.
         log: Gives a log scale to the panels that have no negative value.
         smooth: Each point is the mean of those within a window of so many steps.
+        diverged: Runs that may leave the panels, since their values would flatten the others.
     """
     beside = beside or {}
     stats = [stat for stat in panels if stat not in beside.values()]
@@ -56,7 +58,7 @@ def draw(
     rows = -(-len(stats) // columns)
     runs = list(dict.fromkeys(run for curves in panels.values() for run in curves))
     width = max(4.6 * columns, 6.4 if len(runs) > 1 else 0)
-    labels = [_shortened(run, 60) for run in runs]
+    labels = [_shortened(run, 60) + " (diverged)" * (run in diverged) for run in runs]
     across = max(1, min(2 * columns, int(width / (0.7 + 0.085 * max(map(len, labels))))))
     size = (width, 3 * rows + 0.2 + 0.22 * -(-len(runs) // across))
     figure = optional_import("matplotlib.figure", "plot").Figure(size, layout="constrained")
@@ -68,9 +70,11 @@ def draw(
             steps, values = _thinned(_smoothed(curve, smooth))
             style = {"color": colours[run], "marker": "o" if len(steps) < 40 else None}
             (handles[run],) = axes.plot(steps, values, markersize=3, linewidth=1.4, **style)
+        lines = [(run, handles[run]) for run in panels[stat]]
         if stat in beside:
             dashed = _add_training(axes, stat, beside[stat], panels[beside[stat]], colours, smooth)
-            handles = dashed | handles
+            handles, lines = dashed | handles, [*lines, *dashed.items()]
+        _fit(axes, [line for run, line in lines if run not in diverged])
         _finish(axes, stat, log)
     if len(runs) > 1:
         place = {"loc": "outside upper center", "ncols": across}
@@ -119,6 +123,13 @@ def _add_training(
     labels = [_shortened(name, 40) for name in (stat, training)]
     _legend(axes, keys, labels, {"loc": "best", "fontsize": "small"})
     return lines
+
+
+def _fit(axes: Any, lines: Sequence[Any]) -> None:
+    """Has only these lines decide the range of the values, if there are any."""
+    if 0 < len(lines) < len(axes.lines):
+        points = np.concatenate([line.get_xydata() for line in lines])
+        axes.dataLim.update_from_data_xy(points, ignore=True, updatex=False)
 
 
 def _finish(axes: Any, stat: str, log: bool) -> None:

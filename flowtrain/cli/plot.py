@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -12,16 +13,18 @@ from flowtrain._util.checks import choices
 from .._util import curves
 from .._util.filenames import STATS
 from .._util.text import printable
-from ..rundir import status
+from ..rundir import status, trials
 from ..rundir.locations import Location
 from ..rundir.stats import read_stats
 from . import ranking, tables
+from .sweep import space
 from .watch import headline
 
 _Report = tuple[str, Mapping[str, float]]
 """A run's state in words, and the best value of each stat that has one."""
 
 _MOST_PANELS, _MOST_RUNS = 18, 20
+_EXPLODED = 100  # times the first loss
 _VALIDATION = re.compile(r"(?:validation|valid|val)[-_/](.+)")
 _STYLE = """
 body { font: 15px system-ui, sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em; }
@@ -73,8 +76,10 @@ def plot(
         print(printable(line))
     notes += [f"Averaged over {smooth:,} steps."] if smooth > 1 else []
     note, beside = " ".join(notes), _beside(drawn, pairs)
+    diverged = [run for run in runs if _has_diverged(found[run], states.get(runs[run]))]
+    form = "svg" if kind == "html" else kind
     picture = curves.draw(
-        drawn, "svg" if kind == "html" else kind, note, beside=beside, log=log, smooth=smooth
+        drawn, form, note, beside=beside, log=log, smooth=smooth, diverged=diverged
     )
     if kind == "html":
         picture = _page(list(ranked.values()), reports, panels, chosen, picture)
@@ -95,9 +100,23 @@ def _runs(
         chosen += logged[:_MOST_RUNS]
         if len(logged) > _MOST_RUNS:
             notes.append(f"Showing the first {_MOST_RUNS} of the {len(logged)} runs in {folder}.")
-    names = [folder.resolve().name for folder in chosen]
+    # A trial's folder may spell its settings badly, as it does a list.
+    plans = {folder: trials.read_plan(folder) for folder in ranked}
+    spelled = {
+        folder / name: space.label(settings)
+        for folder, plan in plans.items()
+        for name, settings in (plan.trials.items() if plan else ())
+    }
+    names = [spelled.get(folder) or folder.resolve().name for folder in chosen]
     labels = names if len(set(names)) == len(names) else map(str, chosen)
     return dict(zip(labels, chosen, strict=True)), notes
+
+
+def _has_diverged(stats: Mapping[str, curves.Curve], state: str | None) -> bool:
+    """A loss may also explode and stay finite."""
+    losses = stats["loss"][1] if "loss" in stats else [0.0]
+    has_exploded = losses[0] > 0 and losses[-1] > _EXPLODED * losses[0]
+    return state == "diverged" or has_exploded or not math.isfinite(losses[-1])
 
 
 def _split_pairs(stats: Sequence[str], known: Sequence[str]) -> tuple[list[str], dict[str, str]]:

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from flowtrain.callbacks import SendStat
 from flowtrain.cli.main import main
+from flowtrain.rundir.trials import Plan, write_plan
 from tests.cli.test_table import write_run as write_run_of_folder
 from tests.helpers import hooks, trained
 
@@ -161,3 +162,27 @@ def test_of_a_folder_the_best_runs_are_drawn_each_in_its_own_colour(figures, cap
     assert labels == [f"_{number}" for number in range(24, 4, -1)]
     assert len({line.get_color() for line in figures[0].axes[0].lines}) == 20
     assert "<td>25</td><td>1</td>" in Path("report.html").read_text()
+
+
+@pytest.mark.parametrize("scale", [[], ["--log"]])
+def test_runs_that_diverge_do_not_flatten_the_others(scale, figures):
+    curves = {"good": [2, 1, 0.5], "nan": [2, 1e20, np.nan], "huge": [2, 1e9, 1e16]}
+    for name, values in curves.items():
+        write_run_of_folder(name, values, stat="loss")
+    assert main(["plot", "runs", *scale]) == 0
+    low, high = figures[0].axes[0].get_ylim()
+    assert 0.3 < low < 0.5 < 2 < high < 3
+    labels = {text.get_text() for text in figures[0].legends[0].get_texts()}
+    assert labels == {"good", "nan (diverged)", "huge (diverged)"}
+    assert main(["plot", "runs/huge", *scale]) == 0
+    assert figures[1].axes[0].get_ylim()[1] > 1e16
+
+
+def test_trials_are_labelled_by_their_settings(figures):
+    settings = {"a-1f": {"hidden": "[16]"}, "b-2e": {"hidden": "[16,8]"}}
+    for name in settings:
+        write_run_of_folder(name, [2, 1])
+    write_plan(Path("runs"), Plan("", "", "val-error", False, {}, {}, 1, None, 0, settings))
+    assert main(["plot", "runs"]) == 0
+    labels = [text.get_text() for text in figures[0].legends[0].get_texts()]
+    assert labels == ["hidden=[16]", "hidden=[16,8]"]

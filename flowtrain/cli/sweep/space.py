@@ -51,6 +51,10 @@ def split_values(name: str, text: str) -> list[str]:
             f"The list of --{name} has an empty value. Write it with no spaces and no comma at "
             f"its end: --{name} A,B"
         )
+    if "None" in parts:
+        raise ValueError(
+            f"For Python's None, write null in --{name}. For the text, put None in double quotes."
+        )
     return list(map(_unquoted, parts))
 
 
@@ -81,11 +85,14 @@ def combinations(axes: Mapping[str, Sequence[Any]]) -> Iterator[Settings]:
         yield dict(zip(axes, values, strict=True))
 
 
+def label(settings: Mapping[str, Any]) -> str:
+    return ",".join(f"{name}={as_text(value)}" for name, value in settings.items())
+
+
 def folder_name(settings: Mapping[str, Any]) -> str:
     """Such as "lr=0.001,seed=0". Where text had to be changed or cut, a digest tells them apart."""
-    texts = {name: as_text(value) for name, value in settings.items()}
-    exact = ",".join(f"{name}={text}" for name, text in texts.items())
-    name = ",".join(f"{file_name(name)}={file_name(text)}" for name, text in texts.items())
+    exact = label(settings)
+    name = ",".join(f"{file_name(name)}={file_name(as_text(x))}" for name, x in settings.items())
     name = name.encode()[:_LONGEST_NAME].decode(errors="ignore")
     digest = zlib.crc32(exact.encode(errors="surrogateescape"))
     return name if name == exact else f"{name}-{digest:08x}"
