@@ -4,7 +4,7 @@ import contextlib
 import logging
 import logging.handlers
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 logger = logging.getLogger("flowtrain")
@@ -30,6 +30,15 @@ def to_console(is_chief: bool) -> None:
         logger.addHandler(_Console(logging.NOTSET if is_chief else logging.ERROR))
         logger.propagate = False
         logger.setLevel(logger.level or logging.INFO)
+
+
+@contextlib.contextmanager
+def filtered(keeps: Callable[[logging.LogRecord], bool]) -> Iterator[None]:
+    logger.addFilter(keeps)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keeps)
 
 
 @contextlib.contextmanager

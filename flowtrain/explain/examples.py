@@ -73,7 +73,10 @@ def to_blame(
         return [], "No example can be singled out, since no batch nearby has the same shapes."
     sound = next((other for other in itertools.chain([first], alike) if not fails(other)), None)
     if sound is None:
-        return [], "The batches around it fail too, so the cause is not in a few of its examples."
+        return [], (
+            "The batches around it fail too, so the cause is not in a few of its examples. If the "
+            "numbers above are huge, try a lower learning rate or gradient clipping."
+        )
 
     def fails_with(rows: list[int]) -> bool:
         kept = np.isin(np.arange(examples.size), rows)

@@ -19,6 +19,10 @@ from . import nan, spike
 from .examples import Examples
 
 
+class NotReproduced(Exception):
+    """The replay lacks the NaN that the run had."""
+
+
 def choose(run: Location, step: int | None) -> tuple[Timeline, int, str]:
     """Returns the timeline and the step to explain, with a sentence on why those."""
     timeline = Timeline.of(run)
@@ -52,6 +56,7 @@ def _reported_step(run: Location) -> int | None:
 
 def explain(trainer: Trainer, timeline: Timeline, step: int) -> Iterator[str]:
     """Yields the report line by line, since each may take a while."""
+    was_finite = math.isfinite(timeline.logged["loss"].get(step, 0))
     # A NaN loss mostly comes from its own step or the one before. If not, every step is checked.
     for first_checked in (step - 1, 0):
         looks = [spike.Look(at) for at in (step, step - 1) if at]
@@ -59,7 +64,7 @@ def explain(trainer: Trainer, timeline: Timeline, step: int) -> Iterator[str]:
             yield f"Replaying from step {replayer.first_step}."
             replayer.go_to(max(first_checked, replayer.first_step))
             if replayer.run.learner.is_finite():
-                yield from _search(trainer, replayer, step, looks)
+                yield from _search(trainer, replayer, step, looks, was_finite)
                 return
             if first_checked <= replayer.first_step:
                 yield _bad_state(replayer, "The run began with")
@@ -68,7 +73,7 @@ def explain(trainer: Trainer, timeline: Timeline, step: int) -> Iterator[str]:
 
 
 def _search(
-    trainer: Trainer, replayer: Replayer, last: int, looks: list[spike.Look]
+    trainer: Trainer, replayer: Replayer, last: int, looks: list[spike.Look], was_finite: bool
 ) -> Iterator[str]:
     learner, progress = replayer.run.learner, replayer.run.progress
     while True:
@@ -90,6 +95,8 @@ def _search(
         yield f"Step {progress.step} is the first to give NaN or infinity. Its loss is {loss:.4g}."
         yield from nan.explain(learner, state, examples, before)
         return
+    if not was_finite:
+        raise NotReproduced(f"The replay does not diverge at step {last}, so it cannot tell why.")
     yield f"Step {last} has a loss of {loss:.4g}, and gives no NaN."
     now, *earlier = looks
     yield from spike.explain(now, next(iter(earlier), None), examples)

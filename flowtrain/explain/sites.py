@@ -33,7 +33,9 @@ def is_users(site: Site) -> bool:
 def _operand(array: Any) -> str:
     if array.size == 1:
         return f"{array.item():.6g}"
-    return f"values up to {np.abs(array[~np.isnan(array)]).max(initial=0).item():.6g}"
+    is_nan = np.isnan(array)
+    largest = np.abs(array[~is_nan]).max(initial=0).item()
+    return f"{'nan and ' * bool(is_nan.any())}values up to {largest:.6g}"
 
 
 def describe(operation: Operation) -> list[str]:

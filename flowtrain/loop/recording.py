@@ -1,4 +1,4 @@
-"""What a trainer adds to the record of its launch."""
+"""What a trainer adds to the record of its launch, and how it differs from a recorded one."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,8 @@ import jax
 
 from .._util.log import logger
 from ..cluster import slurm
-from ..rundir import launch, record
+from ..rundir import launch, record, run_file
+from ..rundir.locations import Location
 from .run import Run
 
 _COMPARED = "seed", "max_epoch", "max_steps", "precision", "accumulate", "ema_decay"
@@ -29,6 +30,16 @@ def record_launch(run: Run, config: Any) -> None:
         # The text of any other might quote the script, or a callback's secret.
         cause = error if isinstance(error, OSError) else type(error).__name__
         logger.warning("This launch is not recorded in run.json: %s", cause)
+
+
+def changes_since(folder: Location, step: int, run: Run, config: Any) -> list[str]:
+    """Sentences on how a trainer differs from the launch that took a step."""
+    if (then := run_file.launch_that_took(folder, step)) is None:
+        return []
+    found = record.changed_values(then, _compared(run, config))
+    if then.get("devices") not in (None, devices := str(run.learner.layout)):
+        found.insert(0, f"The run had {then['devices']}, but the replay has {devices}.")
+    return found
 
 
 def _secrets(run: Run) -> Iterator[str]:

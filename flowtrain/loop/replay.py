@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import copy
 import dataclasses
+import functools
 import logging
 import math
 import tempfile
@@ -13,14 +14,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._util.log import logger
+from .._util.log import filtered, logger
 from ..checkpoint.format5 import Journal
 from ..checkpoint.restore import SaverRestore
 from ..dataflow.core.datapoints import Part
 from ..model.state import Batch, TrainState
 from ..parallel import processes
 from ..step import hyperparams
-from . import lifecycle, snapshot
+from . import lifecycle, recording, snapshot
 from .actions import Action
 from .callback import Callback
 from .feed import Stack
@@ -28,6 +29,11 @@ from .loop import Loop
 from .run import Run
 from .timeline import NoSuchStep, Timeline
 from .trainer import Trainer
+
+_OTHER_CAUSES = (
+    "A replay needs the run's code, settings, data and devices. If a callback changes the weights "
+    "or the data, give it runs_in_replay = True."
+)
 
 
 class Replay(NamedTuple):
@@ -82,7 +88,8 @@ def replaying(
     trainer._check_config()
     config = trainer.config
     with contextlib.ExitStack() as ending:
-        notes = ending.enter_context(_Notes.collecting())
+        notes: list[str] = []
+        ending.enter_context(filtered(functools.partial(_noting, notes)))
         checkpoint = timeline.checkpoint_before(step)
         listed = [*config.callbacks, *config.default_callbacks]
         kept = [one for one in listed if any(c.runs_in_replay for c in _with_wrapped(one))]
@@ -108,7 +115,8 @@ def replaying(
         run.progress.set_limits(config.max_epoch, twin.config.max_steps)
         run.progress.journal = Journal(skips=timeline.skips, commands={}, held={})
         lifecycle.begin(run, twin._restored, twin._branching)
-        ending.callback((replayer := Replayer(run, timeline, notes.texts)).close_feed)
+        notes += recording.changes_since(timeline.folder, step, run, config)
+        ending.callback((replayer := Replayer(run, timeline, notes)).close_feed)
         yield replayer
 
 
@@ -135,26 +143,11 @@ def _borrowed(callback: Callback) -> Iterator[None]:
             callback.load_state_dict(state)
 
 
-class _Notes(logging.Filter):
+def _noting(notes: list[str], record: logging.LogRecord) -> bool:
     """Keeps a replay out of the log. Its warnings may yet explain why a loss differs."""
-
-    def __init__(self) -> None:
-        self.texts: list[str] = []
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        is_expected = record.msg in (snapshot.CALLBACKS_ADDED, snapshot.CALLBACKS_GONE)
-        if record.levelno >= logging.WARNING and not is_expected:
-            self.texts.append(record.getMessage())
-        return False
-
-    @classmethod
-    @contextlib.contextmanager
-    def collecting(cls) -> Iterator["_Notes"]:
-        logger.addFilter(notes := cls())
-        try:
-            yield notes
-        finally:
-            logger.removeFilter(notes)
+    if record.levelno >= logging.WARNING and snapshot.is_not_of_callbacks(record):
+        notes.append(record.getMessage())
+    return False
 
 
 class Replayer(Loop):
@@ -222,11 +215,9 @@ class Replayer(Loop):
             if not np.array_equal(loss, was, equal_nan=True):
                 problem = (
                     f"The replay differs from the run: at step {step} its loss is {loss:.9g}, but "
-                    f"the run logged {was:.9g}. The script, the data, the devices or the packages' "
-                    "versions may have changed. If a callback changes the weights or the data, "
-                    "give it runs_in_replay = True."
+                    f"the run logged {was:.9g}."
                 )
-                return False, "\n".join([problem, *dict.fromkeys(self._notes)])
+                return False, "\n".join([problem, *dict.fromkeys(self._notes), _OTHER_CAUSES])
         return True, f"Replayed {steps}. The losses are the logged ones, bit for bit."
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 
+from .._util import log
 from .._util.text import some
 from .._util.trees import named
 from ..checkpoint import format5
@@ -27,6 +28,7 @@ class Scorer:
         self._trainer, self._folder = trainer, folder
         self._is_built = False
 
+    @log.filtered(snapshot.is_not_of_callbacks)
     def load(self, checkpoint: Checkpoint) -> None:
         """The model is built and compiled once, and again only after a load has failed."""
         trainer, is_whole = self._trainer, format5.RUN in checkpoint.contents

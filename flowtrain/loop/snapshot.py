@@ -1,6 +1,7 @@
 """Taking a run's state for a checkpoint, and putting it back: at a resume or at a rollback."""
 
 import contextlib
+import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,8 +17,13 @@ from .events import Event
 from .run import Run
 from .twins import saved_keys
 
-CALLBACKS_ADDED = "New callbacks, which start afresh: %s."
-CALLBACKS_GONE = "Callbacks that are gone, with their state: %s."
+_CALLBACKS_ADDED = "New callbacks, which start afresh: %s."
+_CALLBACKS_GONE = "Callbacks that are gone, with their state: %s."
+
+
+def is_not_of_callbacks(record: logging.LogRecord) -> bool:
+    """False for the warnings on a changed list of callbacks, which matter only to a resume."""
+    return record.msg not in (_CALLBACKS_ADDED, _CALLBACKS_GONE)
 
 
 def has_state_per_run(callback: Callback) -> bool:
@@ -90,9 +96,9 @@ class Restored:
         digests = saved.experiment["callbacks"], run.experiment["callbacks"]
         self._keys = saved_keys(*digests, saved.callbacks)
         if added := sorted(run.hooks.callbacks.keys() - self._keys.keys()):
-            logger.warning(CALLBACKS_ADDED, ", ".join(added))
+            logger.warning(_CALLBACKS_ADDED, ", ".join(added))
         if removed := sorted(saved.callbacks.keys() - self._keys.values()):
-            logger.warning(CALLBACKS_GONE, ", ".join(removed))
+            logger.warning(_CALLBACKS_GONE, ", ".join(removed))
         now = {old: new for new, old in self._keys.items()}
         pending = run.progress.pending_hooks
         run.progress.pending_hooks = [(hook, now[key]) for hook, key in pending if key in now]

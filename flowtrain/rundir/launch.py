@@ -105,6 +105,11 @@ def note_settings(settings: Mapping[str, Any]) -> None:
     _Process.settings = settings
 
 
+def parsed_settings() -> Mapping[str, Any]:
+    """The arguments of `get_config`, if `flowtrain` has called it in this process."""
+    return _Process.settings
+
+
 @contextlib.contextmanager
 def declared(
     script: Path, arguments: Sequence[str], cwd: str, texts: Collection[str]

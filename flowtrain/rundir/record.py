@@ -102,6 +102,24 @@ def _git(folder: Location, repository: Repository, redactor: Redactor) -> dict[s
     }
 
 
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return [f"{x} was {old[x]} and is {new[x]}" for x in new if old.get(x, new[x]) != new[x]]
+
+
+def changed_values(before: Mapping[str, Any], config: Mapping[str, Any]) -> list[str]:
+    """Sentences on the settings, config and packages that differ from those of a launch."""
+    settings = arguments.flat(arguments.plain(launch.parsed_settings()))
+    was = {name: x for name, x in before["settings"].items() if secrets.WITHHELD not in str(x)}
+    # Present text has not been searched for secrets, so it is not shown.
+    shown = {
+        name: x if x == was.get(name) or isinstance(x, int | float | None) else "different"
+        for name, x in settings.items()
+    }
+    found = _differences(was, shown) + _differences(before["config"], arguments.plain(config))
+    found += _differences(before["packages"], packages())
+    return [printable(f"These have changed: {some(list(dict.fromkeys(found)))}.")] if found else []
+
+
 def _report_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     changes = []
     old, new = before["script"], now["script"]
@@ -114,10 +132,7 @@ def _report_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         changes.append(f"the git commit was {old['commit'][:10]} and is {new['commit'][:10]}")
     elif old and new and old["diff"] != new["diff"]:
         changes.append("the uncommitted changes are not the same")
-    old, new = before["packages"], now["packages"]
-    if versions := [
-        f"{x} was {old[x]} and is {new[x]}" for x in new if old.get(x, new[x]) != new[x]
-    ]:
+    if versions := _differences(before["packages"], now["packages"]):
         changes.append(some(versions))
     if changes:
         logger.warning("Since the run's last launch, %s.", printable("; ".join(changes)))

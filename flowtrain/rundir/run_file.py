@@ -56,6 +56,11 @@ def last_launch(folder: Location) -> dict[str, Any] | None:
     return launches[-1] if launches else None
 
 
+def launch_that_took(folder: Location, step: int) -> dict[str, Any] | None:
+    """The last one that began before the step."""
+    return next((x for x in reversed(_parse(_read(folder))) if x.get("step", 0) < step), None)
+
+
 def launches_to_extend(folder: Location) -> list[dict[str, Any]]:
     """The launches so far. A damaged file is copied, so that `write` may replace it."""
     data = _read(folder)

@@ -10,6 +10,7 @@ import pytest
 from flowtrain.dataflow.reader import Reader
 from tests.explain import faults
 from tests.explain.faults import CULPRIT
+from tests.helpers import write_script
 
 SCRIPT = Path(faults.__file__)
 
@@ -143,3 +144,24 @@ def test_a_step_that_was_rolled_back(cli, culprit):
     assert f"The run was rolled back for step {culprit[0]}." in out
     assert "The losses are the logged ones" in out
     assert blamed(out) == [culprit[1]]
+
+
+def test_what_has_changed_since_the_run_is_named(cli):
+    write_script("""
+        def get_config(lr: float = 0.1, note: str = "a"):
+            model = linear(lambda out, *_: {"loss": out["logits"] ** 2}, optax.sgd(lr))
+            made = config(model=model, max_epoch=3)
+            return SyncMultiDeviceTrainer(made, int(Path("devices").read_text()))
+    """)
+    Path("devices").write_text("4")
+    Path("run.yaml").write_text("lr: 1.0e+20")
+    with pytest.raises(FloatingPointError):
+        cli("run", "script.py", "--config", "run.yaml")
+    Path("devices").write_text("2")
+    Path("run.yaml").write_text("lr: 0.01\nnote: hunter2")
+    status, out = cli("explain", "run")
+    assert status == 1
+    assert "The run had 4 cpu devices, but the replay has 2 cpu devices." in out
+    assert "lr was 1e+20 and is 0.01, note was a and is different." in out
+    assert "The replay does not diverge" in out
+    assert not blamed(out)
