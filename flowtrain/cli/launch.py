@@ -28,15 +28,19 @@ def run(script: Path, arguments: Sequence[str]) -> int:
     shown = {name: value for name, value in settings.items() if isinstance(value, int | float)}
     logger.info("Settings: %s", shown)
     texts = [value for value in settings.values() if isinstance(value, str)]
+    if "None" in texts:
+        logger.warning("A setting is the text 'None'. For Python's None, write null.")
     with launch.declared(script, arguments, cwd, texts):
         trainer.train()
     return 0
 
 
-def trainer_of(script: Path, arguments: Sequence[str]) -> tuple[Trainer, dict[str, Any]]:
+def trainer_of(
+    script: Path, arguments: Sequence[str], yaml_texts: dict[str, str] | None = None
+) -> tuple[Trainer, dict[str, Any]]:
     """The script's trainer, and the settings that it was made with."""
     get_config = _load(script)
-    settings = _settings(get_config, script, arguments)
+    settings = _settings(get_config, script, arguments, yaml_texts or {})
     made = get_config(**settings)
     return made if isinstance(made, Trainer) else SyncMultiDeviceTrainer(made), settings
 
@@ -60,8 +64,13 @@ def _load(script: Path) -> Any:
     return get_config
 
 
-def _settings(get_config: Any, script: Path, arguments: Sequence[str]) -> dict[str, Any]:
-    """The function's defaults, then each file in turn, then the flags."""
+def _settings(
+    get_config: Any, script: Path, arguments: Sequence[str], yaml_texts: dict[str, str]
+) -> dict[str, Any]:
+    """The function's defaults, then each file in turn, then the flags.
+
+    A file is read only if `yaml_texts` lacks it, and is then added there.
+    """
     files = argparse.ArgumentParser("flowtrain run", add_help=False, allow_abbrev=False)
     files.add_argument("--config", action="append", type=Path, default=[])
     given, flags = files.parse_known_args(arguments)
@@ -72,16 +81,18 @@ def _settings(get_config: Any, script: Path, arguments: Sequence[str]) -> dict[s
     parser.add_function_arguments(get_config, fail_untyped=False)
     from_files = jsonargparse.Namespace()
     for path in given.config:
-        for name, value in _read_yaml(path).items():
+        for name, value in _read_yaml(path, yaml_texts).items():
             from_files[name] = value
     parsed = parser.parse_args(flags, namespace=from_files)
     launch.note_settings(parsed.clone().as_dict())
     return dict(vars(parser.instantiate(parsed)))
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
+def _read_yaml(path: Path, texts: dict[str, str]) -> dict[str, Any]:
     try:
-        text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")
+        if str(path) not in texts:
+            texts[str(path)] = read_text(path)
+        text = texts[str(path)].replace("\N{NO-BREAK SPACE}", " ")
         root, settings = yaml.compose(text, yaml.SafeLoader), jsonargparse.get_loader("yaml")(text)
     except (OSError, yaml.YAMLError) as error:
         _fail(f"Cannot read {path}: {error}")

@@ -11,6 +11,7 @@ from typing import Any
 
 from .._util.checks import choices
 from .._util.directions import direction_of
+from .._util.text import some
 from ..rundir import launch, trials
 from ..rundir.locations import Location
 from ..rundir.results import Result, read_results
@@ -75,7 +76,7 @@ def rank(folder: Location, stat: str | None = None, maximize: bool = False) -> T
         return table
     for run in runs:
         _score(run, stat, table)
-    _rank_groups(table)
+    _rank_groups(table, is_sweep=plan is not None)
     return table
 
 
@@ -158,7 +159,7 @@ def _score(run: Result, stat: str, table: Table) -> None:
         run.state, run.detail = "diverged", f"its last {stat} is {values[-1]}"
 
 
-def _rank_groups(table: Table) -> None:
+def _rank_groups(table: Table, is_sweep: bool) -> None:
     sign = -1 if table.maximize else 1
 
     def folds(runs: Sequence[Result]) -> set[str]:
@@ -188,6 +189,16 @@ def _rank_groups(table: Table) -> None:
         group.rank = means.index(group.mean) + 1  # ties share one
     if len({frozenset(_repeats(run, table.columns) for run in g.runs) for g in ranked}) > 1:
         table.notes.append("The ranks do not all come from the same seeds.")
-    if any(len({run.script_digest for run in group.runs}) > 1 for group in ranked):
+    if not is_sweep and any(_edited(group.runs) for group in ranked):
         table.notes.append("The script was edited between the runs of a mean.")
+    if is_sweep and (edited := _edited(table.runs)):
+        table.notes.append(
+            f"The code was edited between the trials, so they may not be comparable: {some(edited)}"
+        )
     table.notes[:] = dict.fromkeys(table.notes)
+
+
+def _edited(runs: Sequence[Result]) -> list[str]:
+    """The files of which the runs have had more than one version."""
+    versions = Counter(path for path, _ in {item for run in runs for item in run.code.items()})
+    return sorted(path for path, count in versions.items() if count > 1)

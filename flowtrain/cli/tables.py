@@ -116,6 +116,7 @@ def summary(table: Table) -> str:
         f"Best: {', '.join(settings)}" if settings else "",
         f"{table.stat} {_mean(winner)}" + (f" (mean of {count})" if count > 1 else ""),
         f"Trials: {_counts(table)}",
+        *table.notes,
     ]
     return "\n".join(map(_line, filter(None, lines)))
 

@@ -25,7 +25,7 @@ class Result:
         latest: The newest value of each stat.
         best: The best value of each stat that has one, by the run's own idea of better.
         recorded: The values of a stat that a sweep has recorded.
-        script_digest: Tells the versions of its script apart.
+        code: Digests that tell the versions of its script apart, and of a trial's other modules.
         value: Its score, once it has been ranked. It is NaN if there is none.
     """
 
@@ -38,7 +38,7 @@ class Result:
     latest: dict[str, float] = field(default_factory=dict)
     best: dict[str, float] = field(default_factory=dict)
     recorded: dict[str, list[float]] = field(default_factory=dict)
-    script_digest: str = ""
+    code: dict[str, str] = field(default_factory=dict)
     value: float = math.nan
     _values: dict[str, list[float]] = field(default_factory=dict)
 
@@ -74,7 +74,7 @@ def _recorded_run(folder: Location) -> Result:
     result = _run(folder, launch.settings(folder))
     if script := (run_file.last_launch(folder) or {}).get("script"):
         result.settings = {"script": PurePath(script["path"]).name} | result.settings
-        result.script_digest = script["digest"]
+        result.code = {PurePath(script["path"]).name: script["digest"]}
     return result
 
 
@@ -96,7 +96,7 @@ def _run(folder: Location, settings: Settings) -> Result:
 
 def _trial(folder: Location, plan: Plan) -> Result:
     result, outcome = _run(folder, plan.trials[folder.name]), trials.read_outcome(folder)
-    result.recorded = {plan.stat: outcome.values}
+    result.recorded, result.code = {plan.stat: outcome.values}, outcome.code
     if outcome.state != "unfinished":
         result.state, result.detail = outcome.state, outcome.detail
     elif result.state not in ("waiting", "alive", "dead"):

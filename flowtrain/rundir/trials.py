@@ -74,6 +74,7 @@ class Outcome:
         detail: Why it ended.
         launch: For a failed trial, the launch of the sweep that saw it fail.
         step: The step at which it finished or was pruned.
+        code: A digest of each of the user's modules that it had loaded then.
     """
 
     state: str = "unfinished"
@@ -81,6 +82,7 @@ class Outcome:
     detail: str = ""
     launch: str = ""
     step: int = 0
+    code: dict[str, str] = field(default_factory=dict)
 
     @property
     def is_final(self) -> bool:

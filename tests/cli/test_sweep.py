@@ -17,7 +17,7 @@ from flowtrain.cli.sweep import probe, processes, search, space
 from flowtrain.cli.sweep.worker import Worker
 from flowtrain.rundir.trials import Outcome, Plan, write_outcome
 from tests.cli.sweeps import score, start, steps_taken, sweep, table, words
-from tests.helpers import ROOT, environment, is_alive, wait_until, write_script
+from tests.helpers import ROOT, environment, is_alive, python, wait_until, write_script
 from tests.test_docs import blocks
 
 
@@ -95,6 +95,7 @@ def planned(cli, monkeypatch):
         ("--untyped 1,fast", "--untyped takes numbers"),
         ("--lr 1e-3,0.001", "lists 0.001 twice"),
         ("--lr 1, 2", "'2' is not a setting"),
+        ("--untyped None,1", "write null"),
         ("--lr 1,,2", "has an empty value"),
         ("--lr --seed 0,1", "--lr has no value"),
         ("--lr 1 --lr 2", "--lr is given twice"),
@@ -163,6 +164,67 @@ def test_a_changed_command_is_refused_unless_it_only_adds_trials(planned, cli):
     assert "WARNING: script.py has been edited" in planned(*more)[1]
     script.write_text(script.read_text().replace("untyped=0.5", "untyped=0.75"))
     assert "--untyped was 0.5" in planned(*more)[1]
+
+
+def test_a_fixed_setting_may_become_a_list_that_has_its_value(planned, cli):
+    assert planned("--lr", "0.1,0.2")[0] == 0
+    before = contents("sweep/lr=0.1")
+    assert "--seed was 0" in planned("--lr", "0.1,0.2", "--seed", "1,2")[1]
+    for _ in range(2):
+        assert planned("--seed", "1,0", "--lr", "0.1,0.2")[0] == 0
+        assert {run["run"]: (run["settings"], run["count"]) for run in table(cli)} == {
+            f"lr={lr}" + ",seed=1" * seed: ({"lr": lr, "seed": seed}, 2)
+            for lr in (0.1, 0.2)
+            for seed in (0, 1)
+        }
+    assert contents("sweep/lr=0.1") == before
+
+
+def test_a_dataclasss_fields_are_suggested(planned):
+    write_script("""
+        import dataclasses
+        @dataclasses.dataclass
+        class Settings:
+            lr: float = 0.1
+        def get_config(cfg: Settings = Settings()): ...
+    """)
+    assert "cfg.lr" in planned("--lr", "1,2")[1]
+    assert planned("--cfg.lr", "1,2")[0] == 0
+
+
+EDITING = """
+    import part
+
+    def get_config(lr: float = 0.1, steps: int = 1):
+        Path("base.yaml").write_text("steps: 50")  # as if for the next experiment
+        Path("part.py").write_text(f"# {lr}")
+        runner = InferenceRunner(flow(), ScalarStats("loss"))
+        model = FunctionalModel({"w": 10.0}, forward, lambda x, *_: {"loss": x**2}, optax.sgd(lr))
+        return config(runner, model=model, max_epoch=None, max_steps=steps)
+
+    def forward(params, batch, ctx):  # the noise depends on the number of devices
+        return params["w"] + ctx.training * jax.random.normal(ctx.rng(), batch["id"].shape)
+"""
+
+
+@pytest.mark.slow
+def test_trials_keep_their_settings_and_best_weights_and_tell_of_edited_code(cli):
+    write_script(EDITING)
+    Path("part.py").touch()
+    Path("base.yaml").write_text("steps: 10")
+    goal = "--minimize", "validation_loss"
+    done = sweep("--config", "base.yaml", "--lr", "0.05,1.5,1e30", goal=goal)
+    assert "edited between the trials, so they may not be comparable: part.py\n" in done.stdout
+    good, bad, diverged = table(cli)
+    assert (good["steps"], bad["steps"], diverged["state"]) == (10, 10, "diverged")
+    for run, best_step in ((good, 10), (bad, 4)):  # an epoch has 4 steps
+        Path("base.yaml").write_text("steps: 10")
+        out = python("-m", "flowtrain", "eval", f"sweep/{run['run']}").stdout
+        assert "SweepTrial" not in out
+        assert list(Path("sweep", run["run"]).glob(f"min-validation_loss/step-{best_step}"))
+        assert re.search(rf"step-{best_step}: validation_loss {run['value']:.6g}\n", out)
+    out = python("-m", "flowtrain", "explain", "sweep/lr=0.05", JAX_NUM_CPU_DEVICES="2").stdout
+    assert "The losses are the logged ones, bit for bit." in out
 
 
 def test_values_of_any_kind_reach_the_script_and_get_folders_of_their_own(planned, cli):

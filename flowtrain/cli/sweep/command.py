@@ -45,9 +45,10 @@ def _work(
     plan = _plan(options, found)
     slots = processes.slots(found["platform"], found["devices"], plan.devices)
 
-    def arguments(name: str, settings: Settings) -> list[str]:
+    def command(name: str, settings: Settings) -> dict[str, Any]:
         own = {"log_dir": str(folder.path / name)} if found["takes_log_dir"] else {}
-        return [*found["flags"], *space.as_flags(settings | own)]
+        flags = [*found["flags"], *space.as_flags(settings | own)]
+        return {"arguments": flags, "yaml_texts": found["yaml_texts"]}
 
     def tell(text: str) -> None:
         if send is not None:
@@ -65,7 +66,7 @@ def _work(
                 f"WARNING: {plan.script} has been edited since this sweep last ran. The trials "
                 "that have ended are kept. If the edit changes results, use a new --dir."
             )
-        worker = Worker(folder, slurm.array_id() or uuid.uuid4().hex, arguments)
+        worker = Worker(folder, slurm.array_id() or uuid.uuid4().hex, command)
         try:
             worker.run(plan.script, slots)
         except ValueError as error:  # a job that waited for days in a queue must not fail unheard

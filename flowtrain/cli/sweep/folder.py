@@ -61,8 +61,11 @@ class SweepFolder:
             if (old := trials.read_plan(self.path)) is not None:
                 self._continue(old, wanted, worker)
             if wanted.budget is None:
-                grid = space.combinations(wanted.axes)
-                wanted.trials = {space.folder_name(settings): settings for settings in grid}
+                names, known = list(wanted.trials), list(wanted.trials.values())
+                wanted.trials = {
+                    names[known.index(one)] if one in known else space.folder_name(one): one
+                    for one in space.combinations(wanted.axes)
+                }
             trials.write_plan(self.path, wanted)
         return old
 
@@ -86,8 +89,9 @@ class SweepFolder:
             for name in old.trials:
                 (self.path / name / trials.TRIAL).unlink(missing_ok=True)
         else:
-            new.trials = old.trials
-            new.axes = {name: new.axes[name] for name in old.axes}  # names depend on the order
+            added = {name: old.fixed[name] for name in new.axes if name not in old.axes}
+            new.trials = {name: settings | added for name, settings in old.trials.items()}
+            new.axes = {name: new.axes[name] for name in (*old.axes, *added)}  # in the old order
 
     def _has_other_workers(self, worker: str) -> bool:
         for path in (self.path / _OWN / "workers").iterdir():
@@ -130,8 +134,9 @@ def _changes(old: Plan, new: Plan) -> list[str]:
         found.append(f"its script was {old.script}")
     for name in dict.fromkeys([*old.axes, *old.fixed, *new.axes, *new.fixed]):
         before, now = old.axes.get(name), new.axes.get(name)
-        if old.budget is None and isinstance(before, list) and isinstance(now, list):
-            is_same = all(value in now for value in before)
+        tried = [old.fixed[name]] if name in old.fixed else before
+        if old.budget is None and isinstance(tried, list) and isinstance(now, list):
+            is_same = all(value in now for value in tried)
         else:
             is_same = before == now and old.fixed.get(name) == new.fixed.get(name)
         if not is_same:

@@ -30,6 +30,7 @@ class _Script:
 
     def __init__(self, path: Path, files: list[str]) -> None:
         self._path, self.files = path, [f"--config={file}" for file in files]
+        self.yaml_texts: dict[str, str] = {}
         with record.replaying("check", "1", _refuse_training):
             self._get_config = launch._load(path)
         self.parameters = inspect.signature(self._get_config).parameters
@@ -40,14 +41,14 @@ class _Script:
             raise ValueError("Each trial gets its own log_dir. Use --dir for the sweep's folder.")
         is_open = any(one.kind is one.VAR_KEYWORD for one in self.parameters.values())
         if name.partition(".")[0] not in self.parameters and not is_open:
+            known = [x for n, one in self.parameters.items() for x in _names(n, one.annotation)]
             raise ValueError(
-                f"The get_config of {self._path} has no setting {name!r}. "
-                + choices(name, self.parameters)
+                f"The get_config of {self._path} has no setting {name!r}. {choices(name, known)}"
             )
 
     def settings(self, **changes: str) -> Settings:
         flags = [*self.files, *space.as_flags(self.base | changes)]
-        return dict(_flat(launch._settings(self._get_config, self._path, flags)))
+        return dict(_flat(launch._settings(self._get_config, self._path, flags, self.yaml_texts)))
 
     def default(self, name: str) -> Any:
         return self.parameters[name].default if name in self.parameters else None
@@ -76,6 +77,13 @@ def _refuse_training(trainer: Any) -> NoReturn:
 
 def _is_number(value: Any) -> bool:
     return type(value) in (int, float)
+
+
+def _names(name: str, kind: Any) -> list[str]:
+    """The fields of a dataclass are settings with dotted names."""
+    if not dataclasses.is_dataclass(kind):
+        return [name]
+    return [x for one in dataclasses.fields(kind) for x in _names(f"{name}.{one.name}", one.type)]
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -150,6 +158,7 @@ def _examine(script: _Script, texts: Mapping[str, str]) -> dict[str, Any]:
             if name != "log_dir" and not any(f"{name}.".startswith(f"{axis}.") for axis in axes)
         },
         "flags": [*script.files, *space.as_flags(fixed)],
+        "yaml_texts": script.yaml_texts,  # so that an edit cannot reach the later trials
         "takes_log_dir": "log_dir" in script.parameters,
         "platform": jax.default_backend(),
         "devices": jax.local_device_count(),

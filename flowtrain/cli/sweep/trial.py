@@ -9,11 +9,13 @@ import threading
 import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from ...callbacks import Callback, SendStat, StopTraining
+from ...callbacks import Callback, MinSaver, SendStat, StopTraining
 from ...loop.trainer import Trainer
 from ...rundir import launch as record
-from ...rundir.trials import Outcome, read_outcome, write_outcome
+from ...rundir import provenance, run_file
+from ...rundir.trials import Outcome, best_of, read_outcome, write_outcome
 from .. import launch
 from . import search
 from .folder import SweepFolder
@@ -27,13 +29,13 @@ class _BadStat(Exception):
 
 
 class SweepTrial(Callback):
-    """Records the values of the sweep's stat, and ends a search's trial that lags behind."""
+    """Records the sweep's stat, keeps its best weights, and ends a search's trial that lags."""
 
     phase, provides = "save", ()  # it comes last, so as to see what any other callback logs
 
     def __init__(self, sweep: SweepFolder, name: str) -> None:
         self._sweep, self._name, self._plan = sweep, name, sweep.plan()
-        self._stat = self._plan.stat
+        self.stat = self._plan.stat
         self.silenced: list[SendStat] = []
 
     def secrets_to_withhold(self) -> Sequence[str]:
@@ -41,13 +43,13 @@ class SweepTrial(Callback):
 
     def on_setup(self) -> None:
         monitors, checkpoints = self.trainer.monitors, self.trainer.checkpoints
-        if self._stat in monitors.step_metrics:
+        if self.stat in monitors.step_metrics:
             raise _BadStat(
-                f"{self._stat!r} is measured on one training batch, which is too noisy to rank "
+                f"{self.stat!r} is measured on one training batch, which is too noisy to rank "
                 "trials by. Name a validation stat, such as the 'validation_loss' of "
                 "InferenceRunner(ds, ScalarStats('loss'))."
             )
-        monitors.set_direction(self._stat, maximize=self._plan.maximize)
+        monitors.set_direction(self.stat, maximize=self._plan.maximize)
         self._saves = not checkpoints.enabled
         if self._saves:
             checkpoints.keep(1)
@@ -56,20 +58,21 @@ class SweepTrial(Callback):
         config = self.trainer.config
         if all(one.provides is not None for one in (*config.callbacks, *config.default_callbacks)):
             self.history()
-        self.requires = [self._stat]  # only now, for the error above to come first
+        self.requires = [self.stat]  # only now, for the error above to come first
 
     def history(self) -> list[tuple[int, float]]:
         try:
-            return self.trainer.monitors.get_history(self._stat)
+            return self.trainer.monitors.get_history(self.stat)
         except KeyError as error:
             raise _BadStat(error.args[0]) from None
 
     def next_trigger_step(self) -> float:
-        return math.inf  # through `requires`, it sees the steps at which validation runs
+        # Through `requires`, it also sees the steps at which validation runs.
+        last = self.trainer.progress.last_step or 0
+        return last if last > self.global_step else math.inf
 
     def trigger_step(self, metrics: Mapping[str, float]) -> None:
-        is_new = self.trainer.monitors.put_at(self._stat) == self.global_step
-        if is_new and self.trainer.progress.steps_left_in_epoch:
+        if self.trainer.progress.steps_left_in_epoch:
             self._judge()
 
     def trigger(self) -> None:
@@ -78,14 +81,34 @@ class SweepTrial(Callback):
         self._judge()
 
     def _judge(self) -> None:
+        last_step, callbacks = self.trainer.progress.last_step, self.trainer.config.callbacks
+        is_missed = self.global_step == last_step != self.trainer.monitors.put_at(self.stat)
+        if is_missed and any(one.phase == "evaluate" for one in callbacks):
+            self._validate()
         if not (pairs := self.history()) or pairs[-1][0] != self.global_step:
             return
         values = [value for _, value in pairs]
+        has_saver = any(isinstance(x, MinSaver) and self.stat in x.requires for x in callbacks)
+        if is_missed or not has_saver:
+            self._keep_if_best(values)
         write_outcome(self._sweep.path / self._name, Outcome(values=values))
-        last_step = self.trainer.progress.last_step
         if self._plan.budget is not None and self.global_step != last_step:
             # No trial is judged before a tenth of its training.
             self._prune_if_behind(values, max(1, (last_step or 0) // max(pairs[0][0], 1) // 10))
+
+    def _validate(self) -> None:
+        """Without it, trials whose epochs differ in length would be scored at unlike steps."""
+        monitors = self.trainer.monitors
+        for name, value in self.trainer.evaluate().items():
+            if monitors.put_at(name) != self.global_step:
+                monitors.put_scalar(name, value, quiet=name != self.stat)
+
+    def _keep_if_best(self, values: list[float]) -> None:
+        *earlier, value = values
+        maximize = self._plan.maximize
+        if value == best_of(values, maximize) and value not in earlier:
+            checkpoints = self.trainer.checkpoints
+            checkpoints.request_best(self.stat, value, maximize=maximize, weights_only=True)
 
     def _prune_if_behind(self, values: list[float], first_rung: int) -> None:
         """Only the first seed or fold of each combination is compared. The others follow it."""
@@ -98,7 +121,7 @@ class SweepTrial(Callback):
             rivals = [name for name in dict.fromkeys(firsts.values()) if name != first]
             others = [read_outcome(self._sweep.path / name).values for name in rivals]
             if search.lags(plan, values, others, first_rung):
-                raise StopTraining(f"{_PRUNED}, since its {self._stat} was not in the best third")
+                raise StopTraining(f"{_PRUNED}, since its {self.stat} was not in the best third")
 
 
 def _senders(callback: Callback | None) -> list[SendStat]:
@@ -118,9 +141,22 @@ def _adapt(trainer: Trainer, folder: Path, watcher: SweepTrial) -> None:
     config.default_callbacks.append(watcher)
 
 
-def _train(script: Path, arguments: list[str], folder: Path, watcher: SweepTrial) -> Outcome:
-    cwd = os.getcwd()
-    trainer, settings = launch.trainer_of(script, arguments)
+def _code(*folders: Path) -> dict[str, str]:
+    """A digest of each module that has been loaded from these folders, by its path in them."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        path = Path(getattr(module, "__dict__", {}).get("__file__") or os.sep)
+        homes = [home for home in folders if path.is_relative_to(home)]
+        is_ours = name == "__main__" or name.partition(".")[0] == "flowtrain"
+        if homes and path.is_file() and not (is_ours or provenance.is_installed(path)):
+            found[str(path.relative_to(homes[0]))] = run_file.digest(path.read_bytes())
+    return found
+
+
+def _train(request: Mapping[str, Any], folder: Path, watcher: SweepTrial) -> Outcome:
+    cwd, script, arguments = os.getcwd(), Path(request["script"]), request["arguments"]
+    trainer, settings = launch.trainer_of(script, arguments, request["yaml_texts"])
+    code = _code(Path(cwd), Path(cwd, script).parent, Path(cwd, script).resolve().parent)
     _adapt(trainer, folder, watcher)
     texts = [value for value in settings.values() if isinstance(value, str)]
     with record.declared(script, arguments, cwd, texts):
@@ -130,12 +166,15 @@ def _train(script: Path, arguments: list[str], folder: Path, watcher: SweepTrial
     if not progress.finished:
         return Outcome("unfinished", values)
     if reason.startswith(_PRUNED):
-        return Outcome("pruned", values, reason, step=trainer.global_step)
+        return Outcome("pruned", values, reason, step=trainer.global_step, code=code)
     if not values:
-        raise _BadStat("The trial finished without logging the stat. Validate it more often.")
+        raise _BadStat(
+            f"The trial finished at step {trainer.global_step} without logging {watcher.stat!r}. "
+            "Log it more often, or train for longer."
+        )
     if not math.isfinite(values[-1]):
         return Outcome("diverged", values, f"its last value is {values[-1]}")
-    return Outcome("finished", values, reason, step=trainer.global_step)
+    return Outcome("finished", values, reason, step=trainer.global_step, code=code)
 
 
 def _stop_with_worker(pipe: int) -> None:
@@ -157,7 +196,7 @@ def _main() -> int:
         write_outcome(folder, Outcome(values=earlier.values))
         try:
             watcher = SweepTrial(sweep, name)
-            outcome = _train(Path(request["script"]), request["arguments"], folder, watcher)
+            outcome = _train(request, folder, watcher)
         except _BadStat as error:
             outcome, status = Outcome("failed", [], str(error), request["launch"]), BAD_STAT
         except Exception as error:

@@ -6,6 +6,7 @@ import subprocess
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..._util.text import printable
 from ...cluster.signals import Signals
@@ -37,16 +38,16 @@ class Worker:
     Args:
         sweep: The sweep, whose plan it has joined.
         launch: Names this launch. Its workers do not repeat one another's failed trials.
-        arguments: Gives the script's flags for a trial's name and settings.
+        command: Gives the script's flags and config files, for a trial's name and settings.
 
     Attributes:
         signals: Those that have stopped it.
     """
 
     def __init__(
-        self, sweep: SweepFolder, launch: str, arguments: Callable[[str, Settings], list[str]]
+        self, sweep: SweepFolder, launch: str, command: Callable[[str, Settings], dict[str, Any]]
     ) -> None:
-        self._sweep, self._launch, self._arguments = sweep, launch, arguments
+        self._sweep, self._launch, self._command = sweep, launch, command
         self._plan = sweep.plan()
         self._running: list[_Running] = []
         self._tried: set[str] = set()
@@ -77,8 +78,8 @@ class Worker:
                 "sweep": str(self._sweep.path),
                 "name": name,
                 "script": script,
-                "arguments": self._arguments(name, self._plan.trials[name]),
                 "launch": self._launch,
+                **self._command(name, self._plan.trials[name]),
             }
             process = processes.start(self._sweep.path / name, slot, request)
             self._running.append(_Running(name, slot, process, claim))
