@@ -280,3 +280,10 @@ def test_hyper_txt_is_forgiving_and_a_bad_line_stops_nothing(capsys):
     )
     assert_close(history(run, "learning_rate")[::4], [0.1, 0.5, 0.5, 0.5, 0.01, 0.3])
     assert re.findall(r"Ignored line (\d)", capsys.readouterr().out) == list("1234")
+
+
+@pytest.mark.parametrize("word", ["None", "null"])
+def test_run_warns_of_a_none_that_is_text(cli, word):
+    write_script("def get_config(clip=None): return config()")
+    status, out = cli("run", "script.py", "--clip", word)
+    assert (status, "write null" in out) == (0, word == "None")
