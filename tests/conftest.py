@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -13,6 +14,8 @@ os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # it halves the co
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 for name in [name for name in os.environ if name.startswith("SLURM_")]:
     del os.environ[name]  # inside a real job, a signal test must not requeue it
+
+gc.set_threshold(100_000)  # tracing makes millions of objects, and JAX's caches keep most of them
 
 pytest.register_assert_rewrite("tests.helpers")
 

@@ -107,6 +107,7 @@ NO_FLOCK = """
 """
 
 
+@pytest.mark.slow
 def test_without_flock_a_live_run_is_refused_and_a_dead_one_is_no_obstacle(monkeypatch):
     def flock(*_):
         raise OSError(errno.ENOLCK, "No locks available")

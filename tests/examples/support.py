@@ -33,7 +33,8 @@ def load(name):
     """With one device, which compiles quickest."""
     spec = importlib.util.spec_from_file_location(f"example_{name}", ROOT / f"examples/{name}.py")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    with mock.patch.object(sys, "path", [str(ROOT / "examples"), *sys.path]):  # as for a script
+        spec.loader.exec_module(module)
     module.SyncMultiDeviceTrainer = lambda config: SyncMultiDeviceTrainer(config, 1)
     return module
 

@@ -9,7 +9,7 @@ from flax import nnx
 from flowtrain import export_weights
 from flowtrain.dataflow import BatchData, PackSequences
 from tests.examples.support import load, run
-from tests.helpers import ROOT, assert_identical, python, stats_rows
+from tests.helpers import assert_identical, python, stats_rows
 
 KILLED = """
 import os, runpy, signal, sys
@@ -28,8 +28,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 @pytest.fixture
-def example(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples")
+def example():
     return load("pretrain")
 
 
