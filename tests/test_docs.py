@@ -22,7 +22,11 @@ def is_how_to(page):
     return page.read_text().startswith("# How to ")
 
 
-@pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=pytest.mark.slow) if is_how_to(page) else page for page in PAGES[1:]],
+    ids=lambda page: page.name,
+)
 def test_a_pages_code_runs_and_its_links_lead_somewhere(page, monkeypatch, tmp_path_factory):
     (script := tmp_path_factory.mktemp("page") / "page.py").write_text("\n".join(blocks(page)))
     monkeypatch.setattr(sys.modules["__main__"], "__file__", str(script), raising=False)

@@ -25,6 +25,7 @@ def contents(folder):
     return b"".join(path.read_bytes() for path in Path(folder).rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_a_grid_finds_the_best_mean_and_sends_one_message(cli, server):
     target = f"{server.url}/hidden-topic-123"
     settings = "--lr", "0.2,0.3", "--seed=0,1", "--notify", target, "--token", "hunter2-hunter2"
@@ -53,6 +54,7 @@ def test_a_grid_finds_the_best_mean_and_sends_one_message(cli, server):
     assert len(server.requests) == 1
 
 
+@pytest.mark.slow
 def test_a_misspelt_stat_ends_the_sweep_before_any_step(server):
     done = sweep("--lr=0.1,0.2", "--notify", server.url, goal=["--minimize", "scroe"], check=False)
     assert "Did you mean 'score'?" in server.posted("sweep")[0]["text"]

@@ -204,6 +204,7 @@ def test_a_run_that_began_with_other_weights_or_as_a_branch():
         lambda config: AsyncMultiDeviceTrainer(config, 4, sync_every=3, outer=optax.sgd(0.7)),
     ],
 )
+@pytest.mark.slow
 def test_the_other_trainers(make):
     (done := make(config(ModelSaver(), model=Mlp(), dataflow=noisy(), max_epoch=3))).train()
     for step in (3, 11):

@@ -77,9 +77,9 @@ GRADUAL = {"a": 8, "b": 4, "c": 0}
     [
         lambda: optax.sgd(0.1, momentum=0.9),
         lambda: optax.adamw(0.02, weight_decay=0.1),
-        lambda: optax.amsgrad(0.02),
-        lambda: optax.adabelief(0.02),
-        lambda: optax.novograd(0.02),
+        pytest.param(lambda: optax.amsgrad(0.02), marks=pytest.mark.slow),
+        pytest.param(lambda: optax.adabelief(0.02), marks=pytest.mark.slow),
+        pytest.param(lambda: optax.novograd(0.02), marks=pytest.mark.slow),
         lambda: optax.adafactor(0.02),
         lambda: optax.MultiSteps(optax.adam(0.02), 2),
         lambda: injected(0.02, optax.adam),
