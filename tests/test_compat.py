@@ -38,6 +38,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_a_script_in_the_old_spellings_trains_as_one_in_the_new():
     python(write_script(SCRIPT, "old.py"), JAX_NUM_CPU_DEVICES="4")
     trained(validation(), model=Mlp(), dataflow=flow(shuffle=True), steps_per_epoch=3, devices=2)

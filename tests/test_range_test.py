@@ -171,6 +171,7 @@ def test_the_plot_shows_the_curve_and_the_suggestion():
         assert picture.format == "PNG"
 
 
+@pytest.mark.slow
 def test_a_script_that_uses_it_can_be_checked_and_scored(cli):
     script = write_script("""
         from flowtrain import find_learning_rate

@@ -100,6 +100,7 @@ def test_a_terminal_shows_a_bar_with_the_time_left():
     assert os.path.isfile("run/log.log")
 
 
+@pytest.mark.slow
 def test_a_real_notebook_kernel_shows_one_bar_that_updates():
     from jupyter_client.manager import KernelManager
 

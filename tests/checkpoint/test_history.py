@@ -27,6 +27,7 @@ def histories(run):
     return {name: run.monitors.get_history(name) for name in run.monitors.peek()}
 
 
+@pytest.mark.slow
 def test_checkpoints_do_not_grow_and_the_history_comes_back_whole():
     def roll_back(self):
         if self.global_step == 750 and not self.trainer.progress.rollbacks:

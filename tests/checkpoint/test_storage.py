@@ -45,6 +45,7 @@ def flip(path, rng):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
 def test_any_damage_to_any_file_is_caught():
     trained(ModelSaver(), model=Mlp(), max_epoch=1)
     rng, folder = random.Random(0), Path("run/checkpoints/step-4")

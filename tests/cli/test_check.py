@@ -42,6 +42,7 @@ def test_a_model_far_larger_than_the_machine_is_described_and_nothing_is_written
 @pytest.mark.parametrize(
     ("settings", "count"), [((), 75), (("--width", "16"), 147)], ids=["defaults", "settings"]
 )
+@pytest.mark.slow
 def test_a_script_with_get_config_takes_its_settings(settings, count):
     script = write_script("""
         from flowtrain.dataflow import MapData
@@ -58,6 +59,7 @@ def test_a_script_with_get_config_takes_its_settings(settings, count):
     assert int(examples.replace(",", "")) == pytest.approx(16 * float(batches), abs=2)
 
 
+@pytest.mark.slow
 def test_a_script_that_clears_its_folder_does_not_cost_the_run():
     script = write_script("""
         import shutil

@@ -96,16 +96,8 @@ def test_each_bare_loop_is_the_next_pass_and_does_not_affect_a_trainer():
     assert read(ds, 3) == before
 
 
-def with_processes(seed):
-    return seed % 15 == 0
-
-
 @pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(seed, marks=pytest.mark.slow) if seed and with_processes(seed) else seed
-        for seed in range(120)
-    ],
+    "seed", [*range(45), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(45, 120))]
 )
 def test_random_pipelines_ignore_workers_and_seek_exactly(seed, monkeypatch):
     monkeypatch.setattr(packing, "_GROUP_ROWS", 5)  # so that these short passes have several
@@ -125,7 +117,7 @@ def test_random_pipelines_ignore_workers_and_seek_exactly(seed, monkeypatch):
 
     expected = read(build(lambda ds: ds), 40, seed)
     parallel = build(sometimes)
-    if with_processes(seed):
+    if seed % 15 == 0:
         parallel = PrefetchData(build(lambda ds: ds), 2, processes=True)
     assert [batch for batch, _ in read(parallel, 40, seed, width=7)] == [
         batch for batch, _ in expected

@@ -92,6 +92,7 @@ def test_the_log_of_a_negative(cli, culprit, flags):
     assert blamed(out) == [culprit[1]]  # though BatchNorm has spread it to the others
 
 
+@pytest.mark.slow
 def test_a_nan_that_arises_only_in_the_gradient(cli, culprit):
     out = explained(cli, "--fault", "gradient")
     assert re.search(rf"Step {culprit[0]} is the first .* Its loss is \d", out)
@@ -101,6 +102,7 @@ def test_a_nan_that_arises_only_in_the_gradient(cli, culprit):
     assert blamed(out) == [culprit[1]]
 
 
+@pytest.mark.slow
 def test_an_fp16_overflow(cli, culprit):
     out = explained(cli, "--fault", "overflow")
     assert "It arose in the forward pass." in out
@@ -111,6 +113,7 @@ def test_an_fp16_overflow(cli, culprit):
     assert blamed(out) == [culprit[1]]
 
 
+@pytest.mark.slow
 def test_a_nan_in_the_update_blames_no_example(cli):
     out = explained(cli, "--fault", "update")
     assert "Step 26 is the first" in out

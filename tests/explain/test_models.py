@@ -122,6 +122,7 @@ def extra(params, batch):
     assert "9?.png), in row" in out
 
 
+@pytest.mark.slow
 def test_a_state_that_went_bad_long_before_it_was_noticed(explained):
     out = explained("""
 data["v"] = np.where(np.arange(64) == 17, -1.0, 1.0)

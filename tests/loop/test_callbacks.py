@@ -68,6 +68,7 @@ def test_phases_run_in_turn_and_a_wrapper_takes_the_phase_of_what_it_wraps():
     assert order == ["evaluate5", "act3", "act4", "decide2", "report1", "save0"]
 
 
+@pytest.mark.slow
 def test_every_order_of_saver_runner_callback_and_sendstat_gives_one_result(server):
     def shrink(self):
         loss = self.trainer.monitors.get_latest("validation_loss")

@@ -121,6 +121,7 @@ def test_a_command_is_replayed():
     assert_replays(make(), witness, [8])
 
 
+@pytest.mark.slow
 def test_unfreezing_and_skipped_batches_are_replayed():
     data = arrays(128)
     data["x"][70] = np.nan

@@ -128,6 +128,7 @@ def test_a_part_left_in_evaluation_mode_stays_so_and_the_rest_trains():
 
 
 @pytest.mark.parametrize(("kind", "devices"), [("linen", 1), ("nnx", 2)])
+@pytest.mark.slow
 def test_without_jit_the_numbers_are_the_same(kind, devices):
     class Dense(Module):
         def forward(self, net, batch, ctx):

@@ -32,6 +32,7 @@ def log(folder="run"):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_any_options_resume_exactly_wherever_they_are_cut(seed):
     draw = random.Random(seed)
     options = {

@@ -36,6 +36,7 @@ def _mounted(monkeypatch):
     monkeypatch.setattr(os, "link", link)
 
 
+@pytest.mark.slow
 def test_a_broken_run_on_a_mount_leaves_what_a_whole_one_leaves_on_a_disk():
     def build(folder, crash):
         return experiment.build(folder, "linen", epochs=2, more=[crash_at(crash)], freeze="hidden")

@@ -55,6 +55,7 @@ def commit():
     return git("rev-parse", "HEAD")
 
 
+@pytest.mark.slow
 def test_a_plain_scripts_launches_are_all_kept_and_a_change_is_reported():
     script = write_script("""
         from flowtrain.callbacks import ModelSaver

@@ -153,6 +153,7 @@ def test_fp16_skips_an_overflow_saves_small_gradients_and_resumes_its_scale(trai
     assert run.params["w"] == -7
 
 
+@pytest.mark.slow
 def test_rematerialisation_recomputes_and_changes_nothing(train):
     calls = []
 
@@ -245,6 +246,7 @@ class Private(FunctionalModel):
         return ctx.apply(state, grads), values
 
 
+@pytest.mark.slow
 def test_per_example_clipped_and_noised_gradients(train):
     data, start = arrays(16), first_weights()["w"]
     errors = jax.nn.softmax(data["x"] @ start) - np.eye(3)[data["label"]]

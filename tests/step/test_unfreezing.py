@@ -132,6 +132,7 @@ def rich(kind, *callbacks, log_dir="run"):
 
 
 @pytest.mark.parametrize(("kind", "cut"), [(SyncMultiDeviceTrainer, 4), (ShardedTrainer, 6)])
+@pytest.mark.slow
 def test_it_is_exact_across_a_resume(kind, cut):
     """One is cut just before the unfreezing, and the other after it."""
     whole = rich(kind, Terminate(99), log_dir="whole")
@@ -290,6 +291,7 @@ def test_forward_can_follow_what_is_frozen():
 
 
 @pytest.mark.parametrize("kind", ["linen", "nnx"])
+@pytest.mark.slow
 def test_no_tracer_outlives_the_models_creation(kind):
     with jax.checking_leaks():
         assert trainer(model=Mlp(kind), freeze="norm", freeze_batch_norm=True).frozen
