@@ -273,16 +273,16 @@ def test_a_search_is_repeatable_keeps_to_its_ranges_and_can_be_extended(planned,
 
 
 @pytest.mark.parametrize("maximize", [False, True])
-def test_pruning_keeps_the_best_third_at_each_rung(maximize):
+def test_pruning_keeps_the_better_half_at_each_rung(maximize):
     rng, sign = random.Random(1), -1 if maximize else 1
     plan = Plan("", "", "score", maximize, {}, {}, 1, 9, 0)
     for _ in range(60):
         first = rng.choice([1, 2])
-        rung = first * rng.choice([1, 3, 9])
+        rung = first * rng.choice([1, 2, 4, 8])
         mine = [rng.random() for _ in range(rung)]
         others = [[rng.random() for _ in range(rng.randrange(30))] for _ in range(rng.randrange(9))]
         bests = [min(sign * x for x in c[:rung]) for c in (mine, *others) if len(c) >= rung]
-        is_kept = sorted(bests).index(bests[0]) < max(1, len(bests) // 3)
+        is_kept = sorted(bests).index(bests[0]) < max(1, len(bests) // 2)
         assert search.lags(plan, mine, others, first) != is_kept
 
 

@@ -13,7 +13,9 @@ from typing import Any
 from ..._util.checks import optional_import
 from ...rundir.trials import Outcome, Plan, Settings, best_of, without_repeats
 
-_RANDOM_TRIALS, _REDUCTION, _TRIES = 5, 3, 1000
+_RANDOM_TRIALS, _TRIES = 5, 1000
+# Keeping a third would keep only one of up to five trials, and often lose a close winner.
+_REDUCTION = 2
 
 
 def optuna() -> Any:
@@ -96,7 +98,7 @@ def _rungs(count: int, first: int) -> list[int]:
 def lags(
     plan: Plan, values: Sequence[float], others: Sequence[Sequence[float]], first_rung: int
 ) -> bool:
-    """Successive halving: True unless a trial is in the best third of those that came as far."""
+    """Successive halving: True unless a trial is in the better half of those that came as far."""
     pruners = optuna().pruners
     study = _study(plan, pruner=pruners.SuccessiveHalvingPruner(first_rung, _REDUCTION))
     verdict = False

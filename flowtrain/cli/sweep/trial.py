@@ -121,7 +121,7 @@ class SweepTrial(Callback):
             rivals = [name for name in dict.fromkeys(firsts.values()) if name != first]
             others = [read_outcome(self._sweep.path / name).values for name in rivals]
             if search.lags(plan, values, others, first_rung):
-                raise StopTraining(f"{_PRUNED}, since its {self.stat} was not in the best third")
+                raise StopTraining(f"{_PRUNED}, since its {self.stat} was not in the better half")
 
 
 def _senders(callback: Callback | None) -> list[SendStat]:
