@@ -192,7 +192,9 @@ def _codes(ds: Any, argument: str, given: Any) -> Indices:
             "stratify needs classes, but has fractions. To stratify by a continuous value, put it "
             "in bins first, as pandas.qcut does."
         )
-    return np.unique(values, return_inverse=True, axis=0 if values.ndim > 1 else None)[1].ravel()
+    axis = 0 if values.ndim > 1 else None
+    codes: Indices = np.unique(values, return_inverse=True, axis=axis)[1]
+    return codes.ravel()
 
 
 def _field(ds: Any, name: datapoints.Field) -> Any:

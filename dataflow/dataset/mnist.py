@@ -93,7 +93,7 @@ def _read_idx(path: Path, rank: int) -> NDArray[np.uint8]:
             data = gzip.decompress(data)
         if data[:4] != bytes([0, 0, 8, rank]):
             raise ValueError("it has no IDX header")
-        shape = np.frombuffer(data, ">u4", count=rank, offset=4)
+        shape = np.frombuffer(data, ">u4", count=rank, offset=4).tolist()
         return np.frombuffer(data, np.uint8, offset=4 + 4 * rank).reshape(shape)
     except (ValueError, EOFError, OSError, zlib.error) as error:
         raise ValueError(f"{path} is damaged ({error}). Remove or replace it.") from error
