@@ -127,7 +127,7 @@ class Verdict(Callback):
                 f"the callback {culprit}",
                 "Run it less often with PeriodicTrigger, or make it do less.",
             )
-        devices, advice = self.trainer.state.step.devices(), "Nothing else holds it up."
+        devices, advice = self.trainer.arrays.step.devices(), "Nothing else holds it up."
         if next(iter(devices)).platform != "cpu":
             advice += ' Try precision="bf16".' * (self.trainer.config.precision == "fp32")
         elif len(devices) == 1 < usable_cores() and step_seconds > 0.02:
@@ -163,11 +163,11 @@ class Profiler(Callback):
 
     def trigger_step(self, metrics: Mapping[str, float]) -> None:
         if self.global_step == self._start and not self._tracing:
-            jax.block_until_ready(self.trainer.state)
+            jax.block_until_ready(self.trainer.arrays)
             jax.profiler.start_trace(self.trainer.local_path("plugins").parent)
             self._tracing = True
         elif self.global_step == self._end and self._tracing:
-            jax.block_until_ready(self.trainer.state)
+            jax.block_until_ready(self.trainer.arrays)
             self._stop_trace()
 
     def on_close(self) -> None:

@@ -10,14 +10,19 @@ import numpy as np
 from flowtrain._util import durable
 from flowtrain._util.filenames import PREDICTIONS, file_name
 from flowtrain._util.trees import named
-from flowtrain.dataflow.core import datapoints
+from flowtrain.dataflow.core import batches, datapoints
 
 from .base import Inferencer, Weighted
 from .watching import prefixed, stat_names
 
+_BY_BATCH_SIZE = -np.inf  # in place of a scalar's weight, which is known only after the pass
+
 
 class ScalarStats(Inferencer):
     """Logs the exact mean of some of the values that `loss` returns, as `<prefix>_<name>`.
+
+    A scalar is taken to be its batch's mean, and counts by the batch's size. If that is unclear,
+    as with graphs whose nodes and edges both vary, all batches count equally.
 
     Args:
         names: The name of a value, or several.
@@ -39,16 +44,19 @@ class ScalarStats(Inferencer):
 
     def reset(self) -> None:
         self._means = {name: _RunningMean() for name in self._names}
+        self._lengths: list[dict[Any, int | None]] = []
 
     def update(self, outputs: Any, values: Mapping[str, Any], batch: Any) -> None:
+        self._lengths.append(batches.lengths(batch))
         for name, mean in self._means.items():
-            mean.add(values[name], datapoints.batch_size(batch))
+            mean.add(values[name])
 
     def _stat(self, name: str) -> str:
         return prefixed(self.runner_prefix if self._prefix is None else self._prefix, name)
 
     def result(self) -> Mapping[str, float]:
-        return {self._stat(name): mean.result() for name, mean in self._means.items()}
+        sizes = _batch_sizes(self._lengths)
+        return {self._stat(name): mean.result(sizes) for name, mean in self._means.items()}
 
 
 class ClassificationError(ScalarStats):
@@ -118,22 +126,36 @@ class _RunningMean:
     """The mean of one value of `loss` over many batches, in float64."""
 
     def __init__(self) -> None:
-        self._totals: Any = 0.0  # a row of sum and weight for each term of the value
+        self._batches: list[list[tuple[float, float]]] = []  # each term's sum and weight
 
-    def add(self, value: Any, batch_size: int) -> None:
+    def add(self, value: Any) -> None:
         terms = value if isinstance(value, list) else [value]
-        self._totals += np.array([_sum_and_weight(term, batch_size) for term in terms])
+        self._batches.append([_sum_and_weight(term) for term in terms])
 
-    def result(self) -> float:
-        return float(sum(total / weight for total, weight in self._totals if weight))
+    def result(self, batch_sizes: Any) -> float:
+        sums, weights = np.array(self._batches).T
+        is_scalar = weights == _BY_BATCH_SIZE
+        sums = np.where(is_scalar, sums * batch_sizes, sums).sum(1)
+        weights = np.where(is_scalar, batch_sizes, weights).sum(1)
+        return float(
+            sum(total / weight for total, weight in zip(sums, weights, strict=True) if weight)
+        )
 
 
-def _sum_and_weight(term: Any, batch_size: int) -> tuple[float, float]:
+def _sum_and_weight(term: Any) -> tuple[float, float]:
     if isinstance(term, Weighted):
         values, weights = (np.asarray(array, np.float64) for array in term)
         return (np.where(weights != 0, values, 0) * weights).sum(), weights.sum()
     values = np.asarray(term, np.float64)
-    return (values.sum(), values.size) if values.ndim else (float(values) * batch_size, batch_size)
+    return values.sum(), values.size if values.ndim else _BY_BATCH_SIZE
+
+
+def _batch_sizes(lengths: list[dict[Any, int | None]]) -> Any:
+    """The length of the fields that vary from batch to batch, if they agree, and otherwise 1."""
+    shared = [path for path in lengths[0] if all(one.get(path) for one in lengths)]
+    columns = {tuple(one[path] for one in lengths) for path in shared}
+    varying = [column for column in columns if len(set(column)) > 1]
+    return np.array(varying[0]) if len(varying) == 1 else np.ones(len(lengths))
 
 
 def _joined(parts: list[Any]) -> Any:

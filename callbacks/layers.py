@@ -46,7 +46,7 @@ class LayerStats(StepCallback):
         self._find_layers()
 
     def _find_layers(self) -> None:
-        params, frozen = named(self.trainer.state.params), self.trainer.frozen
+        params, frozen = named(self.trainer.arrays.params), self.trainer.frozen
         trained = [path for path, array in params.items() if path not in frozen and array.size]
         self._layers = by_layer(trained, self._depth)
         self.provides = [f"{kind}/{layer}" for kind in _NORMS for layer in self._layers]

@@ -24,7 +24,7 @@ class ParamTable(Callback):
 
     def before_train(self) -> None:
         trainer = self.trainer
-        params = named(trainer.state.params)
+        params = named(trainer.arrays.params)
         table = Table("parameter", "shape", "dtype", box=box.MARKDOWN, show_edge=False)
         table.add_column("size", justify="right")
         sharded = any(not array.is_fully_replicated for array in params.values())
@@ -41,7 +41,9 @@ class ParamTable(Callback):
             table.add_row(*map(Text, cells))
         text = io.StringIO()
         Console(file=text, width=200, color_system=None, force_jupyter=False).print(table)
-        state = {id(array): array for array in jax.tree.leaves(trainer.state)}.values()  # each once
+        state = {
+            id(array): array for array in jax.tree.leaves(trainer.arrays)
+        }.values()  # each once
         total = sum(array.size for array in params.values())
         trained = total - sum(params[name].size for name in trainer.frozen)
         logger.info(

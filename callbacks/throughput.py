@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 
 from flowtrain._util.log import logger
 from flowtrain._util.trees import named
+from flowtrain.dataflow.core.batches import size_of
 
 from .base import Step, StepCallback
 
@@ -88,7 +89,7 @@ class Throughput(StepCallback):
         self.provides = [self._rate, "tflops_per_device"]
 
     def on_setup(self) -> None:
-        self._devices = sorted(self.trainer.state.step.sharding.device_set, key=lambda d: d.id)
+        self._devices = sorted(self.trainer.arrays.step.sharding.device_set, key=lambda d: d.id)
         kind = self._devices[0].device_kind
         self._peak = self._given_peak or _PEAKS.get(kind, 0) * 1e12
         if not self._peak and self._devices[0].platform != "cpu":
@@ -118,7 +119,7 @@ class Throughput(StepCallback):
         self._counted_steps += 1
 
     def _reading(self) -> Any:
-        jax.block_until_ready(self.trainer.state.step)
+        jax.block_until_ready(self.trainer.arrays.step)
         steps, seconds = self.trainer.timings
         training = sum(seconds.values()) - seconds.get("compiling", 0)
         return np.array([training, steps, self.trainer.flops])
@@ -157,7 +158,7 @@ def _peak_bytes(devices: list[Any]) -> Any:
 
 
 def _examples(batch: Any) -> int:
-    return len(jax.tree.leaves(batch)[0])
+    return size_of(batch)
 
 
 def _tokens(batch: Any) -> int:

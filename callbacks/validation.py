@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Self
 
+from flowtrain.dataflow.iterables import LoaderReader
 from flowtrain.dataflow.reader import check_ends
 
 from .base import Callback, Inferencer, TrainerHandle
@@ -15,7 +16,8 @@ class InferenceRunner(Callback):
     It is tried on one batch before step 1, so that a mistake does not wait for the epoch's end.
 
     Args:
-        ds: The validation batches. Pass 0 is used each time, so the scores are comparable.
+        ds: The validation batches. Pass 0 is used each time, so the scores are comparable. Those of
+            a generator or another iterator are read once, and kept in memory.
         inferencers: They compute the stats.
         prefix: What the stock inferencers put in front of their stats' names. Give a second runner
             its own. A stat that two runners would both log gets it too.
@@ -23,6 +25,8 @@ class InferenceRunner(Callback):
             or the data unless an inferencer reads the values.
         averaged: Uses the evaluation weights: the moving average if the run keeps one, or what the
             model's `evaluation_params` chooses. If False, uses the trained weights themselves.
+        carry: Has `update_extra` carry `PerExample` state from each batch to the next, as an RNN's
+            perplexity needs. Each pass starts from what `init_extra` gives.
     """
 
     phase, answers_eval = "evaluate", True
@@ -36,17 +40,25 @@ class InferenceRunner(Callback):
         fn: Callable[..., Any] | None = None,
         *,
         averaged: bool = True,
+        carry: bool = False,
     ) -> None:
         check_ends(ds)
         self.state_key = f"{self.state_key}({prefix})" if prefix else self.state_key
         self._ds = ds
         self._inferencers = [*inferencers] if isinstance(inferencers, Sequence) else [inferencers]
-        self._pass_options: dict[str, Any] = {"prefix": prefix, "fn": fn, "averaged": averaged}
+        self._pass_options: dict[str, Any] = {
+            "prefix": prefix,
+            "fn": fn,
+            "averaged": averaged,
+            "carry": carry,
+        }
         self._tried_by: object = None
         self._stat_names: list[str] = []  # as the inferencers give them
         self._shared_stats: set[str] = set()  # those that another runner has too
 
     def on_setup(self) -> None:
+        if isinstance(self._ds, Iterator):
+            self._ds = [*LoaderReader(self._ds).evaluation_batches()]
         if self._tried_by is not self.trainer:
             tried = self._run_pass(trial=True)
             declared = _declared(self._inferencers, "provides")

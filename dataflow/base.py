@@ -7,7 +7,7 @@ import itertools
 import sys
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from functools import cached_property
 from typing import Any
 
@@ -119,6 +119,13 @@ class Stage(DataFlow):
         return True
 
 
+def is_loader(ds: Any) -> bool:
+    """Whether `ds` can only be iterated over, and is no stream that a node knows how to read."""
+    is_indexed = hasattr(ds, "__len__") and hasattr(ds, "__getitem__")
+    is_known = isinstance(ds, DataFlow) or is_indexed or is_foreign(ds)
+    return isinstance(ds, Iterable) and not is_known and not isinstance(ds, Set)
+
+
 def node_of(ds: Any) -> Node:
     """Returns the node for `ds`, which is a stage, a stream or an indexable object."""
     if isinstance(ds, DataFlow) and type(ds).__iter__ is not DataFlow.__iter__:
@@ -179,7 +186,7 @@ class UserStream(Stream):
         super().__init__()
         self.flow = flow
         self.salt = 1
-        self.finite = _has_length(flow.__len__) if hasattr(flow, "__len__") else False
+        self.finite = has_length(flow.__len__) if hasattr(flow, "__len__") else False
         self.resumable = hasattr(flow, "state_dict")
         self.tried = False
         if self.resumable != hasattr(flow, "load_state_dict"):
@@ -249,7 +256,7 @@ def _own(value: Any) -> Any:
     return copy.copy(value) if isinstance(value, list | dict | set | deque | np.ndarray) else value
 
 
-def _has_length(length: Callable[[], int]) -> bool:
+def has_length(length: Callable[[], int]) -> bool:
     try:
         length()
     except (TypeError, NotImplementedError):

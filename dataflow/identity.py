@@ -6,10 +6,10 @@ from typing import Any
 
 from flowtrain._util.text import some
 
-from .base import Stage, UserStream, node_of
+from .base import Stage, UserStream, is_loader, node_of
 from .core.digests import digests, sample
 from .core.node import Context, Node
-from .core.origins import Classes, Files
+from .core.origins import Classes, Files, Items
 from .core.primitives import Transform
 from .core.warn import logger
 
@@ -30,6 +30,17 @@ def sources_of(node: Node) -> Iterator[Node]:
                 yield from sources_of(value)
 
 
+def _sources(ds: Any) -> list[Node]:
+    """Nothing is known of what a user's own loader reads."""
+    return [] if is_loader(ds) else list(sources_of(node_of(ds)))
+
+
+def gives_examples(node: Node) -> bool:
+    """True if it reads a table or files, and has no stage that could have made batches of them."""
+    reads_rows = all(not isinstance(x.origin, Items | None) for x in sources_of(node))
+    return reads_rows and not node.batched and not _has_users_code(node)
+
+
 def fingerprint(ds: Any, load_items: bool = True) -> dict[str, Any]:
     """Describes which data `ds` reads, as JSON. Compare two descriptions with `differences`.
 
@@ -40,7 +51,7 @@ def fingerprint(ds: Any, load_items: bool = True) -> dict[str, Any]:
         ds: A dataflow.
         load_items: Whether a user's `__getitem__` may be called for a few items.
     """
-    sources = list(sources_of(node_of(ds)))
+    sources = _sources(ds)
     digested = sample(range(len(sources)), _MOST_DIGESTED)
     return {
         "sources": [
@@ -97,7 +108,7 @@ def check_same_classes(train_ds: Any, other_ds: Any) -> None:
     trained, others = _folders(train_ds), _folders(other_ds)
     for first, second in itertools.product(trained, others):
         if problem := _disagreement(first, second):
-            if not (_may_relabel(node_of(train_ds)) or _may_relabel(node_of(other_ds))):
+            if not (_has_users_code(node_of(train_ds)) or _has_users_code(node_of(other_ds))):
                 raise ValueError(problem)
             logger.warning("%s Ignore this if your own stage maps the labels.", problem)
     known = {name for folder in trained for name in folder.names}
@@ -112,13 +123,13 @@ def check_same_classes(train_ds: Any, other_ds: Any) -> None:
 
 
 def _folders(ds: Any) -> list[Classes]:
-    origins = [source.origin for source in sources_of(node_of(ds))]
+    origins = [source.origin for source in _sources(ds)]
     return [origin.classes for origin in origins if isinstance(origin, Files) and origin.classes]
 
 
-def _may_relabel(node: Node) -> bool:
+def _has_users_code(node: Node) -> bool:
     is_users = isinstance(node, UserStream) or (isinstance(node, Transform) and node.by_user)
-    return is_users or any(map(_may_relabel, node.parents))
+    return is_users or any(map(_has_users_code, node.parents))
 
 
 def _disagreement(train: Classes, other: Classes) -> str | None:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .base import node_of
+from .base import is_loader, node_of
 from .core import datapoints
 from .core.files import FileStream
 from .core.node import Context, Node, Place
@@ -28,6 +28,8 @@ class Source(NamedTuple):
 
 def trace(ds: Any, seed: int, before: Position, after: Position, row: int) -> list[Source]:
     """The sources of one row of the batch between two positions. A join or a pack has several."""
+    if is_loader(ds):
+        return []
     root = node_of(ds)
     ctx = Context(seed, after.pass_num, full_batches=True)
     roots = _roots(root)
@@ -70,4 +72,4 @@ def may_move_rows(ds: Any) -> bool:
         is_users = isinstance(node, Transform) and node.by_user and node.batched
         return is_users or any(map(check, node.parents))
 
-    return check(node_of(ds))
+    return not is_loader(ds) and check(node_of(ds))

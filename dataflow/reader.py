@@ -9,12 +9,13 @@ from collections.abc import Generator, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from .base import node_of
-from .core import datapoints
+from .base import DataFlow, is_loader, node_of
+from .core import batches, datapoints
 from .core.anchors import placed_rows
 from .core.chunk import START, Cursor
 from .core.node import WHOLE, Context
 from .core.pool import Pools
+from .identity import gives_examples
 from .live import is_live
 
 
@@ -46,11 +47,18 @@ class Reader:
         share: The part of each batch that this process needs, in a run on several hosts. If the
             dataflow can load just that part, batches arrive as `Part` objects. Otherwise they
             arrive whole.
+
+    Attributes:
+        is_repeatable: Whether the batches are a function of the seed and the position.
     """
+
+    is_repeatable = True
 
     def __init__(self, ds: Any, seed: int, share: datapoints.Share = WHOLE) -> None:
         self._node, self._seed = node_of(ds), seed
         self._share = share if self._node.shareable else WHOLE
+        # A dataflow that makes its own batches is held to the rule of `BatchData`.
+        self._skips_tail = isinstance(ds, DataFlow) and not self._node.batched
         self._pools = Pools()
         self._first: dict[bool, Any] = {}
 
@@ -99,6 +107,21 @@ class Reader:
             return Position(pass_num, Cursor(batches), batches)
         return self.found_again(Position(pass_num, START, batches))
 
+    def stopped_at(self, position: Position) -> None:
+        """Notes the position after the last batch that was used, when reading ahead ends.
+
+        Args:
+            position: One that `training_batches` has yielded.
+        """
+
+    def savable(self, position: Position) -> Position:
+        """Returns a position in the form that a checkpoint keeps.
+
+        Args:
+            position: One that `training_batches` has yielded.
+        """
+        return position
+
     def close(self) -> None:
         """Stops the worker processes. They start again if the reader is used later."""
         self._pools.close()
@@ -118,6 +141,8 @@ class Reader:
             chunk = next(filter(len, self._node.read(ctx, START, 1)), None)
             if chunk is None:
                 raise _empty(training)
+            if gives_examples(self._node):
+                datapoints.batch_size(chunk.rows()[0])  # which asks for BatchData
             self._first[training] = chunk.rows()[0]
         return self._first[training]
 
@@ -127,7 +152,7 @@ class Reader:
             return None
         ctx = self._context(0, training=True)
         count = self._node.count(ctx)
-        if self._node.indexed and not self._node.batched and count:
+        if self._node.indexed and self._skips_tail and count:
             count -= self._is_short(next(self._node.rows(ctx, Cursor(count - 1))))
         return count
 
@@ -149,22 +174,22 @@ class Reader:
         width = max(width, self._node.width) if self._node.vectorised else 1
         for pass_num in itertools.count(start.pass_num):
             _, begin, taken = start if pass_num == start.pass_num else BEGINNING
-            batches = placed_rows(self._node, self._context(pass_num, True), begin, width)
+            rows = placed_rows(self._node, self._context(pass_num, True), begin, width)
             cursor = START
-            for batch, cursor in batches if self._node.batched else self._without_tail(batches):
+            for batch, cursor in self._without_tail(rows) if self._skips_tail else rows:
                 taken += 1
                 yield batch, Position(pass_num, cursor, taken)
             if cursor is START and not begin.position:
                 raise _empty(training=True, pass_num=pass_num)
 
-    def _without_tail(self, batches: Iterator[tuple[Any, Cursor]]) -> Iterator[tuple[Any, Cursor]]:
+    def _without_tail(self, rows: Iterator[tuple[Any, Cursor]]) -> Iterator[tuple[Any, Cursor]]:
         """Drops a short last batch, for a dataflow that makes its own batches.
 
         `BatchData` does this itself. Here, a short batch is held back until another one follows,
         which shows that it was not the last.
         """
         held = None
-        for item in batches:
+        for item in rows:
             if held is not None:
                 yield held
             held = item if self._is_short(item[0]) else None
@@ -172,12 +197,17 @@ class Reader:
                 yield item
 
     def _is_short(self, batch: Any) -> bool:
-        return datapoints.batch_size(batch) < datapoints.batch_size(self.first_batch(True))
+        is_smaller = batches.size_of(batch) < self._first_size
+        return is_smaller and batches.has_rows(batch)
+
+    @cached_property
+    def _first_size(self) -> int:
+        return batches.size_of(self.first_batch(training=True))
 
 
 def check_ends(ds: Any) -> None:
     """Refuses validation data that is known to be endless, whichever stage makes it so."""
-    if node_of(ds).endless:
+    if not is_loader(ds) and node_of(ds).endless:
         raise ValueError(
             "The validation data repeats for ever. Remove RepeatedData(ds, -1), or limit it with "
             "FixedSizeData."

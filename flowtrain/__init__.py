@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .model.desc import FunctionalModel, ModelDesc
     from .model.losses import Weighted
     from .model.state import PerExample
+    from .model.step_model import StepModel
     from .predictor import Predictor
     from .range_test import find_learning_rate
     from .trainers import AsyncMultiDeviceTrainer, ShardedTrainer, SyncMultiDeviceTrainer
@@ -31,6 +32,7 @@ __all__ = [
     "SaverRestore",
     "ShardedTrainer",
     "SmartInit",
+    "StepModel",
     "StopTraining",
     "SyncMultiDeviceTrainer",
     "TrainConfig",
@@ -52,6 +54,7 @@ _MODULES = {
     "SaverRestore": ".checkpoint.restore",
     "ShardedTrainer": ".trainers",
     "SmartInit": ".checkpoint.restore",
+    "StepModel": ".model.step_model",
     "StopTraining": ".loop.callback",
     "SyncMultiDeviceTrainer": ".trainers",
     "TrainConfig": ".config",

@@ -19,9 +19,20 @@ from .callbacks import (
     Verdict,
 )
 from .checkpoint.restore import Branch, ParamRestore, SaverRestore, check_session_init
-from .model.desc import ModelDesc, check_model
 from .model.precision import PRECISIONS
+from .model.step_model import Model, StepModel, check_model
 from .rundir.locations import AnyPath, locate
+
+# The fields that change a step from the inside, each with its default and with what to do instead.
+_INSIDE_THE_STEP = {
+    "accumulate": (1, "Wrap your optimizer in optax.MultiSteps"),
+    "precision": ("fp32", "Set your layers' dtype"),
+    "remat": (False, "Use jax.checkpoint in your model"),
+    "freeze": ((), "Use optax.selective_transform"),
+    "freeze_batch_norm": (False, "Set those layers' mode yourself"),
+    "ema_decay": (None, "Keep the average in your state"),
+    "log_grad_norm": (False, "Return the norm among your metrics"),
+}
 
 
 def _default_callbacks() -> list[Callback]:
@@ -39,14 +50,14 @@ class TrainConfig:
     """What to train, on what, and what to do along the way.
 
     Args:
-        model: A `ModelDesc`.
-        dataflow: The training batches.
+        model: A `ModelDesc`, or a `StepModel` for a step of your own.
+        dataflow: The training batches: a dataflow, a PyTorch DataLoader or any other iterable.
         callbacks: Savers, validation, notifications and your own.
         default_callbacks: The parameter table, progress, the verdict, stats.jsonl, TensorBoard
             and the NaN check, unless replaced.
         max_epoch: The last epoch. With no limit, the run goes on until it is stopped.
         max_steps: The last step. Whichever of the two limits comes first ends the run.
-        steps_per_epoch: By default, the full batches in one pass of the dataflow.
+        steps_per_epoch: By default, the training batches in one pass of the dataflow.
         log_dir: The run's folder, on a disk, s3:// or gs://; by default `train_log/<script>`.
         seed: Decides the initial weights, the data's order and every random draw.
         session_init: A `SaverRestore`, `Branch` or `ParamRestore` to begin from.
@@ -63,6 +74,7 @@ class TrainConfig:
         steps_per_call: The most steps in one call to the devices. By default it suits the model.
 
     Examples:
+        >>> from flowtrain import ModelDesc
         >>> from flowtrain.callbacks import ModelSaver
         >>> from flowtrain.dataflow import BatchData, DataFromArrays
         >>> data = BatchData(DataFromArrays({"x": [0.0, 1.0, 2.0, 3.0]}), 2)
@@ -73,7 +85,7 @@ class TrainConfig:
         (1000, True)
     """
 
-    model: ModelDesc
+    model: Model
     dataflow: Any
     callbacks: list[Callback] = field(default_factory=list)
     default_callbacks: list[Callback] = field(default_factory=_default_callbacks)
@@ -125,3 +137,9 @@ def check_config(config: TrainConfig) -> None:
         )
     if not (isinstance(config.remat, bool) or callable(config.remat)):
         raise TypeError(f"remat must be True, False or a checkpoint policy, not {config.remat!r}.")
+    for name, (default, fix) in _INSIDE_THE_STEP.items():
+        if isinstance(config.model, StepModel) and (getattr(config, name) or default) != default:
+            raise ValueError(
+                f"A StepModel cannot have {name}={getattr(config, name)!r}, since flowtrain does "
+                f"not look inside its train_step. {fix}, or describe the model with a ModelDesc."
+            )

@@ -11,18 +11,23 @@ from . import serving
 from ._util import log
 from ._util.classes import overrides
 from .checkpoint.restore import Branch, ParamRestore, SaverRestore, check_session_init
-from .dataflow.reader import Reader
+from .dataflow.iterables import reader_for
 from .model.context import Forward
-from .model.desc import ModelDesc, check_model
+from .model.desc import ModelDesc
 from .model.inputs import check_inputs
 from .model.state import Batch
+from .model.step_model import Model, StepModel, check_model
 from .parallel import processes
+from .parallel.creation import Creation
+from .parallel.described import DescribedWeights
 from .parallel.inference import pipelined
 from .parallel.layout import Devices
 from .parallel.live_model import LiveModel
+from .parallel.own_steps import OwnSteps
 from .parallel.sharding import Unsplit
 from .rundir import files
 from .rundir.locations import AnyPath, locate
+from .step.evaluation import Job
 
 
 class Predictor:
@@ -32,6 +37,7 @@ class Predictor:
         model: The model that was trained.
         session_init: Where its weights come from.
         fn: `fn(net, batch, ctx)` replaces the model's `forward`, for example to generate text.
+            For a `StepModel`, it has the arguments of `eval_step` and replaces that.
         devices: A count, or a list from `jax.devices()`. By default, all of them.
         seed: With a batch's number in the dataflow, it decides the random keys.
 
@@ -46,7 +52,7 @@ class Predictor:
 
     def __init__(
         self,
-        model: ModelDesc,
+        model: Model,
         session_init: SaverRestore | Branch | ParamRestore,
         fn: Forward | None = None,
         *,
@@ -59,7 +65,7 @@ class Predictor:
         if isinstance(session_init, SaverRestore | Branch):
             session_init = ParamRestore(session_init.path)
         self._weights = session_init
-        self._model, self._fn, self._seed = check_model(model), fn, seed
+        self._model, self._job, self._seed = check_model(model), Job(fn), seed
         self._layout = Unsplit(devices)
         self._loaded: LiveModel | None = None
         log.to_console(processes.is_chief())
@@ -71,7 +77,7 @@ class Predictor:
             batch: It may have any size, and needs no labels.
         """
         live = self._live(batch)
-        return live.inference(self._fn)(live.state, batch)[0]
+        return live.inference(self._job)(live.state, batch)[0]
 
     def map(self, ds: Any) -> Iterator[Any]:
         """Yields the outputs for each batch of a dataflow, in order.
@@ -79,10 +85,10 @@ class Predictor:
         Args:
             ds: Batches, of which pass 0 is used.
         """
-        with contextlib.closing(Reader(ds, self._seed)) as reader:
+        with contextlib.closing(reader_for(ds, self._seed)) as reader:
             live = self._live(reader.first_batch(training=False))
-            start = partial(live.inference(self._fn).start, live.state)
-            for fetch, _ in pipelined(self._layout, reader.evaluation_batches(), start):
+            start = partial(live.inference(self._job).start, live.state)
+            for (fetch, _), _ in pipelined(self._layout, reader.evaluation_batches(), start):
                 yield fetch()[0]
 
     def export(
@@ -113,24 +119,32 @@ class Predictor:
                 f"Export to {target.with_suffix('.jax').name}, or use export_weights."
             )
         chosen = [platforms] if isinstance(platforms, str) else list(platforms)
-        forward = self._fn or self._model.forward
-        data = serving.serialized(self._live(batch), forward, batch, chosen, any_batch_size)
+        data = serving.serialized(self._live(batch), self._job, batch, chosen, any_batch_size)
         if processes.is_chief():
             target.parent.mkdir(parents=True, exist_ok=True)
             files.write(target, data)
 
     def _live(self, batch: Batch) -> LiveModel:
         """The model, built at first use, since a Linen module takes its shapes from a batch."""
-        check_inputs(self._model, batch, allow_missing=True)
+        model = self._model
+        if isinstance(model, StepModel):
+            self._loaded = self._loaded or self._with_own_steps(model)
+            return self._loaded
+        check_inputs(model, batch, allow_missing=True)
         if self._loaded is None:
-            live = self._initialised(batch)
-            if overrides(self._model, "init_extra", ModelDesc):
+            live = self._initialised(model, batch)
+            if overrides(model, "init_extra", ModelDesc):
                 place = partial(self._layout.place, sharding=self._layout.replicated)
                 live.state = live.state._replace(extra=jax.tree.map(place, self._weights._extra()))
             self._loaded = live
         return self._loaded
 
-    def _initialised(self, batch: Batch) -> LiveModel:
+    def _with_own_steps(self, model: StepModel) -> LiveModel:
+        steps, creation = OwnSteps(model, self._layout, self._seed), Creation(self._layout)
+        planned = steps.create_weights(creation, self._weights._select_all)
+        return LiveModel(steps, creation.allocate(planned))
+
+    def _initialised(self, model: ModelDesc, batch: Batch) -> LiveModel:
         """Linen creates its parameters by running a function: `forward` or `fn`.
 
         Each has one way of being unfit. A batch of prompts may lack a field that `forward` reads,
@@ -139,9 +153,12 @@ class Predictor:
         weights = self._weights._select_all
 
         def build(fn: Forward) -> LiveModel:
-            return LiveModel(self._model, self._layout, self._seed, batch, fn, weights, False)
+            described = DescribedWeights(model, self._layout, self._seed)
+            creation = Creation(self._layout)
+            planned = described.create_weights(creation, batch, fn, weights, training=False)
+            return LiveModel(described, creation.allocate(planned))
 
-        forward, fn = self._model.forward, self._fn
+        forward, fn = model.forward, self._job.fn
         if fn is None:
             return build(forward)
         if isinstance(batch, Mapping):

@@ -19,8 +19,10 @@ from ._util.trees import named, nodes_of
 from .callbacks import Callback
 from .checkpoint.restore import Branch, ParamRestore, SaverRestore
 from .config import TrainConfig
+from .dataflow.iterables import check_rereadable
 from .loop.callback import StopTraining
 from .model.desc import ModelDesc
+from .model.step_model import Model
 from .parallel import processes
 from .rundir import launch
 from .trainers import SyncMultiDeviceTrainer
@@ -120,9 +122,10 @@ def find_learning_rate(
         raise TypeError(f"find_learning_rate takes a TrainConfig, but got {config!r:.80}.")
     if not 0 < lowest < highest < math.inf:
         raise ValueError(f"It needs 0 < lowest < highest, but they are {lowest} and {highest}.")
+    check_rereadable(config.dataflow, "Training after a range test")
     rates = np.geomspace(lowest, highest, whole_number("steps", steps, minimum=30)).tolist()
     model = config.model if optimizer is None else _with(config.model, optimizer)
-    groups = optimizer and model.optimizer()
+    groups = optimizer and isinstance(model, ModelDesc) and model.optimizer()
     ramp, start = _Ramp(rates, len(groups) if isinstance(groups, dict) else 1), config.session_init
     if isinstance(start, SaverRestore | Branch):  # their steps and rates would come along
         start = ParamRestore(start.path, averaged=False)
@@ -143,8 +146,13 @@ def find_learning_rate(
     return RangeTest(_suggestion(rates, losses, ramp.has_diverged), rates[: len(losses)], losses)
 
 
-def _with(model: ModelDesc, make: Callable[[Any], Any]) -> ModelDesc:
+def _with(model: Model, make: Callable[[Any], Any]) -> ModelDesc:
     """A copy of the model whose optimizer is `make`'s, with the rate injected."""
+    if not isinstance(model, ModelDesc):
+        raise TypeError(
+            "A StepModel's optimizer is in its state, and cannot be replaced. Build it with "
+            "optax.inject_hyperparams and a constant learning_rate, and leave optimizer out here."
+        )
     if not callable(make):
         raise TypeError(f"optimizer is {type(make).__name__}, not a function from a rate. {_FIX}")
 
@@ -175,7 +183,7 @@ class _Ramp(Callback):
 
     def on_setup(self) -> None:
         names = [name for name in self.trainer.hyperparams if name.endswith("learning_rate")]
-        state = self.trainer.state.opt_state
+        state = self.trainer.arrays.opt_state
         paths = list(named(state))
         if nodes_of(state, _SCHEDULES) or any("hyperparams_states/" in path for path in paths):
             raise ValueError(f"The optimizer has a schedule, which would change the rate. {_FIX}")

@@ -9,21 +9,20 @@ import numpy as np
 
 from ._util.checks import choices, optional_import
 from ._util.trees import named
-from .dataflow.core import datapoints
+from .dataflow.core import batches
 from .model.axis import as_one_device
-from .model.context import Forward
 from .model.inputs import numeric_part
 from .model.state import Batch, Tree
 from .parallel import processes
 from .parallel.live_model import LiveModel
-from .step.evaluation import EvaluationStep
+from .step.evaluation import Job
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _MOST_BYTES = 2**31 - 2**24  # a FlatBuffer's limit, less room for the program
 
 
 def serialized(
-    live: LiveModel, forward: Forward, batch: Batch, platforms: Sequence[str], any_size: bool
+    live: LiveModel, job: Job, batch: Batch, platforms: Sequence[str], any_size: bool
 ) -> bytes:
     """The model as a function of the batch alone, for one device."""
     optional_import("flatbuffers", "export")
@@ -35,13 +34,17 @@ def serialized(
             f"The weights take {size / 2**30:.2f} GiB, and a jax.export file holds less than 2. "
             "Write them with export_weights, and serve them with the model's code."
         )
-    datapoints.batch_size(batch)  # which refuses a single example
-    inputs, program = _plain(_arrays(batch)), _program(live, forward, batch)
+    if any_size and not batches.has_rows(batch):
+        raise ValueError(
+            f"The fields have the lengths {batches.describe_lengths(batch)}, so there is no batch "
+            "size to leave open. Pass a batch and not one example, or any_batch_size=False."
+        )
+    inputs, program = _plain(_arrays(batch)), _program(live, job, batch)
 
     def shapes(rows: Any) -> Tree:
         def shape(x: Any) -> jax.ShapeDtypeStruct:
             dtype = jax.dtypes.canonicalize_dtype(x.dtype)
-            return jax.ShapeDtypeStruct((len(x) if rows is None else rows, *x.shape[1:]), dtype)
+            return jax.ShapeDtypeStruct(x.shape if rows is None else (rows, *x.shape[1:]), dtype)
 
         return jax.tree.map(shape, inputs)
 
@@ -67,8 +70,8 @@ def serialized(
         raise
 
 
-def _program(live: LiveModel, forward: Forward, batch: Batch) -> Any:
-    step = EvaluationStep(live.network, live.seed, live._extra_for, forward, False, True)
+def _program(live: LiveModel, job: Job, batch: Batch) -> Any:
+    step = live.trainable.eval_step(job)
     leaves, structure = jax.tree.flatten(live.state)
     weights = [_to_host(x) for x in leaves]
     arrays = _arrays(batch)
@@ -82,7 +85,7 @@ def _program(live: LiveModel, forward: Forward, batch: Batch) -> Any:
         whole = jax.tree.unflatten(jax.tree.structure(arrays), [given[i] for i in sorted(given)])
         state = jax.tree.unflatten(structure, [make() for make in weights])
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            return _plain(as_one_device(step)(state, np.int32(0), whole)[0])
+            return _plain(as_one_device(step)(state, np.int32(0), whole, None).outputs)
 
     return jax.jit(predict)
 
@@ -98,7 +101,7 @@ def _to_host(array: Any) -> Any:
 
 def _arrays(batch: Batch) -> Batch:
     """The batch with None for each field that the model cannot read."""
-    return datapoints.map_fields(
+    return batches.map_batch(
         lambda _, x: x if isinstance(x, np.ndarray | jax.Array) else None, numeric_part(batch)
     )
 

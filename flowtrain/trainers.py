@@ -34,14 +34,18 @@ class ConfiguredTrainer(Trainer):
 
 
 class SyncMultiDeviceTrainer(ConfiguredTrainer):
-    """Trains with a replica of the model on each device, and averages their gradients.
+    """Trains with a replica of the model on each device, and a slice of each batch.
 
-    Each device runs `forward` and `loss` on its slice of the batch, so BatchNorm and dropout are
-    per device. Collectives over the axis "batch" reach the other slices.
+    Write the model as for one device. It sees the whole batch, and the result is that of one
+    device, BatchNorm and dropout included. The axis "batch" is bound, with size 1.
 
     Args:
         config: What to train.
         devices: A count, or a list from `jax.devices()`. By default, all of them.
+        per_device: Has each device run the model on its slice alone, as under `jax.pmap`: for
+            per-device BatchNorm, or a kernel that the compiler cannot split. Collectives over
+            "batch" then reach the other slices, scalars are averaged, and replicas that come to
+            differ are an error.
 
     Examples:
         >>> import numpy as np
@@ -61,8 +65,10 @@ class SyncMultiDeviceTrainer(ConfiguredTrainer):
         3.5
     """
 
-    def __init__(self, config: TrainConfig, devices: Devices = None) -> None:
-        super().__init__(config, Replicas(devices))
+    def __init__(
+        self, config: TrainConfig, devices: Devices = None, *, per_device: bool = False
+    ) -> None:
+        super().__init__(config, Replicas(devices, per_device))
 
 
 class AsyncMultiDeviceTrainer(ConfiguredTrainer):

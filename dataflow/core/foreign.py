@@ -23,13 +23,13 @@ _COMPARED = 8  # datapoints that must be the same after a state is restored
 Blocks = Generator[tuple[list[Any], Any], None, None]
 
 
-def _is_a(value: Any, module: str, name: str) -> bool:
+def is_a(value: Any, module: str, name: str) -> bool:
     """An `isinstance` that imports nothing: a library must be loaded for its objects to exist."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def is_foreign(value: Any) -> bool:
-    return _is_a(value, "grain", "IterDataset") or _is_a(value, "datasets", "IterableDataset")
+    return is_a(value, "grain", "IterDataset") or is_a(value, "datasets", "IterableDataset")
 
 
 def _is_cut_at_random(step: Any, is_cut: bool = False) -> bool:
@@ -38,22 +38,22 @@ def _is_cut_at_random(step: Any, is_cut: bool = False) -> bool:
     Its library has no public way to ask, so this walks the steps that the stream is made of.
     """
     module = "datasets.iterable_dataset"
-    is_cut |= any(_is_a(step, module, f"{cut}ExamplesIterable") for cut in ("Skip", "Take"))
+    is_cut |= any(is_a(step, module, f"{cut}ExamplesIterable") for cut in ("Skip", "Take"))
     held = [x for value in vars(step).values() for x in (value if type(value) is list else [value])]
     return (is_cut and any(isinstance(x, np.random.Generator) for x in held)) or any(
-        _is_cut_at_random(x, is_cut) for x in held if _is_a(x, module, "_BaseExamplesIterable")
+        _is_cut_at_random(x, is_cut) for x in held if is_a(x, module, "_BaseExamplesIterable")
     )
 
 
 @contextlib.contextmanager
 def _opened(stream: Any, epoch: int, state: Any) -> Iterator[tuple[Any, Callable[[], Any]]]:
     """Gives an iterator that starts from `state`, and the function that returns its state."""
-    if _is_a(stream, "grain", "IterDataset"):
+    if is_a(stream, "grain", "IterDataset"):
         with contextlib.closing(iter(stream)) as iterator:
             if state is not None:
                 iterator.set_state(copy.deepcopy(state))
             yield iterator, iterator.get_state
-    elif _is_a(stream, "datasets", "IterableDataset"):
+    elif is_a(stream, "datasets", "IterableDataset"):
         # The state lies in the dataset's parts, so each reader needs its own. Its dicts may be
         # shared, and one of them is a global cache that changes when it is copied.
         shared = {id(value): value for value in vars(stream).values() if isinstance(value, dict)}

@@ -4,6 +4,7 @@ docs/checkpoints.md describes it. Changing a name here needs a new format. Forma
 arrays of local steps, and so is read with no upgrade.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypedDict
 
@@ -39,6 +40,7 @@ class Experiment(TypedDict):
     frozen: list[str]
     freeze_batch_norm: bool | list[str]
     devices: str
+    per_device: bool  # a checkpoint may lack it: read it with `was_per_device`
     precision: str
     accumulate: int
     ema_decay: float | None
@@ -46,6 +48,12 @@ class Experiment(TypedDict):
     hyperparams: dict[str, float]
     data: dict[str, Any] | None  # the training data's fingerprint
     callbacks: dict[str, str]  # by its key, a digest of each one's settings
+
+
+def was_per_device(experiment: Mapping[str, Any]) -> bool:
+    """Where it is not recorded, `SyncMultiDeviceTrainer` ran several devices in no other way."""
+    is_sync_on_several = re.fullmatch(r".* devices( in \d+ processes)?", experiment["devices"])
+    return bool(experiment.get("per_device", is_sync_on_several))
 
 
 class Parent(TypedDict):

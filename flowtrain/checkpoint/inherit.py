@@ -84,7 +84,8 @@ def load_optimizer(checkpoint: Checkpoint, learner: Learner, starts: Mapping[str
     load(checkpoint, learner, "opt_state", sources)
     counts = [path for path in schedules if path not in sources]  # which must not start from 0
     learner.load({path: _updates_so_far(checkpoint, path) for path in counts}, "opt_state")
-    opt_state, learner.late_starts = late_starts.settle(learner.state.opt_state, sources, starts)
+    opt_state, starts = late_starts.settle(learner.state.opt_state, sources, starts)
+    learner.set_late_starts(starts)
     learner.state = learner.state._replace(opt_state=opt_state)
     return {*sources, *counts}
 

@@ -16,10 +16,10 @@ from ..dataflow.reader import Reader
 from ..model.inputs import numeric_part
 from ..model.state import Batch
 from ..parallel import processes
-from ..parallel.learner import Learner
+from ..parallel.learner import Learner, Settings
 from ..step import hyperparams
 from .checkpoint import Checkpoint
-from .format5 import STATE_PARTS, Experiment
+from .format5 import STATE_PARTS, Experiment, was_per_device
 
 _MUST_STAY = {"seed": "seed", "batch_size": "batch size", "frozen": "list of frozen parameters"}
 _MUST_FIT = {
@@ -31,22 +31,25 @@ _MUST_FIT = {
 _REPORTED = ("devices", "precision", "accumulate", "ema_decay", "freeze_batch_norm")
 
 
-def describe_experiment(learner: Learner, reader: Reader, callbacks: dict[str, str]) -> Experiment:
+def describe_experiment(
+    settings: Settings, learner: Learner, reader: Reader, callbacks: dict[str, str]
+) -> Experiment:
     """Call it before anything is restored or set, so that it has the initial values.
 
     Its `data` is left for `describe_data`, which only a run with checkpoints needs.
     """
-    found, held = hyperparams.find(learner.state.opt_state), learner.freeze_batch_norm
+    found, held = hyperparams.find(learner.state.opt_state), settings.freeze_batch_norm
     held = [held] if isinstance(held, str) else held
     return Experiment(
         seed=learner.seed,
         batch_size=learner.batch_size,
-        frozen=sorted(learner.frozen_at_first),
+        frozen=sorted(learner.trainable.frozen_at_first),
         freeze_batch_norm=held if isinstance(held, bool) else [*held],
         devices=str(learner.layout),
-        precision=learner.precision,
-        accumulate=learner.accumulate,
-        ema_decay=learner.ema_decay,
+        per_device=learner.layout.per_device and learner.layout.slices > 1,
+        precision=settings.precision,
+        accumulate=settings.accumulate,
+        ema_decay=settings.ema_decay and float(settings.ema_decay),
         dense=reader.is_dense,
         hyperparams={name: float(h.value) for name, h in found.items() if not h.scheduled},
         data=None,
@@ -58,7 +61,8 @@ def describe_data(dataflow: Any, reader: Reader, learner: Learner) -> dict[str, 
     """The sources' fingerprint, and a digest of what the stages make of them in this process."""
     share = "/".join(map(str, learner.layout.share[:2]))
     sources = identity.fingerprint(dataflow, processes.is_alone())  # a host loads only its share
-    first = {} if reader.is_live else {share: _digest([reader.first_batch(training=True)])}
+    is_fixed = reader.is_repeatable and not reader.is_live
+    first = {share: _digest([reader.first_batch(training=True)])} if is_fixed else {}
     return {**sources, "first_batch": first}
 
 
@@ -100,14 +104,20 @@ def _refusal(checkpoint: Checkpoint, why: str) -> ValueError:
 
 def _script_constants(checkpoint: Checkpoint, learner: Learner) -> set[str]:
     """The integer arrays that were no parameters when the checkpoint was written."""
-    return set(learner.network.optional - checkpoint.specs("params").keys())
+    return set(learner.trainable.optional - checkpoint.specs("params").keys())
 
 
 def check_settings(
-    checkpoint: Checkpoint, learner: Learner, before: Mapping[str, Any], now: Mapping[str, Any]
+    checkpoint: Checkpoint,
+    learner: Learner,
+    reader: Reader,
+    before: Mapping[str, Any],
+    now: Mapping[str, Any],
 ) -> None:
     """Refuses the changes of the config that a run cannot survive."""
     now = {**now, "frozen": sorted(set(now["frozen"]) - _script_constants(checkpoint, learner))}
+    if not reader.is_repeatable:  # its first batch may have another size in each launch
+        now["batch_size"] = before["batch_size"]
     for key, what in _MUST_STAY.items():
         if before[key] != now[key]:
             raise _refusal(checkpoint, f"the {what} was {before[key]} and is now {now[key]}")
@@ -142,6 +152,14 @@ def check_changes(
     for key in _REPORTED:
         if before[key] != now[key]:
             logger.warning("The run goes on with %s: %s, not %s.", key, now[key], before[key])
+    if was_per_device(before) and not now["per_device"]:
+        logger.warning(
+            "Until now each device ran the model on its slice of the batch, and from here on the "
+            "model sees the whole batch. That changes BatchNorm, dropout and any loss that compares "
+            "examples. To go on as before, pass per_device=True to SyncMultiDeviceTrainer."
+        )
+    elif now["per_device"] and not was_per_device(before):
+        logger.warning("The run goes on with per_device=True, which it did not have.")
     if changes := data_changes(before, now):
         logger.warning(
             "The training data has changed: %s. Reading goes on from the same position, so "

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 from ..dataflow import lineage
-from ..dataflow.core import datapoints
-from ..dataflow.reader import Position, Reader
+from ..dataflow.core.batches import size_of
+from ..dataflow.iterables import reader_for
+from ..dataflow.reader import Position
 from ..model.inputs import numeric_part
 from ..model.state import Batch
 
@@ -29,7 +30,7 @@ class Examples(NamedTuple):
 
     @property
     def size(self) -> int:
-        return datapoints.batch_size(self.batch)
+        return size_of(self.batch)
 
     def sources(self, row: int) -> list[lineage.Source]:
         return lineage.trace(self.dataflow, self.seed, self.start, self.position, row)
@@ -39,7 +40,9 @@ class Examples(NamedTuple):
         lines = []
         for row, note in itertools.islice(notes.items(), MOST_LISTED):
             names = " + ".join(source.name for source in self.sources(row))
-            lines.append(f"  {names}, in row {row} of the batch{note and ': '}{note}")
+            lines.append(
+                f"  {names or 'The example'}, in row {row} of the batch{note and ': '}{note}"
+            )
         if lineage.may_move_rows(self.dataflow):
             lines.append(
                 "These names hold if your functions after batching keep the rows in order."
@@ -47,7 +50,7 @@ class Examples(NamedTuple):
         return lines
 
     def following(self) -> Iterator[Batch]:
-        reader = Reader(self.dataflow, self.seed)
+        reader = reader_for(self.dataflow, self.seed)
         with (
             contextlib.closing(reader),
             contextlib.closing(reader.training_batches(self.position)) as batches,

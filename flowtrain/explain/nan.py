@@ -10,10 +10,11 @@ import numpy as np
 from .._util.classes import overrides
 from .._util.text import some
 from .._util.trees import named, partition
-from ..dataflow.core import datapoints
+from ..dataflow.core import batches, datapoints
 from ..model.desc import ModelDesc
 from ..model.inputs import numeric_part
 from ..model.state import Batch, TrainState, Tree
+from ..parallel.described import Described
 from ..parallel.learner import Learner
 from . import operations, sites
 from .examples import MOST_LISTED, Examples, to_blame
@@ -34,10 +35,13 @@ def explain(
     learner: Learner, state: TrainState, examples: Examples, before: Batch
 ) -> Iterator[str]:
     """`state` is the one that the step began with, and `before` the previous step's batch."""
-    step, frozen = plain_step(learner), partition(learner.state.params, learner.constant)[1]
+    step, frozen = (
+        plain_step(learner),
+        partition(learner.state.params, learner.trainable.constant)[1],
+    )
 
     def inputs(batch: Batch) -> Inputs:
-        return Inputs(state, frozen, learner.layout.put_batch(batch))
+        return Inputs(state, frozen, jax.device_put(numeric_part(batch), learner.layout.replicated))
 
     found = _first_cause(operations.evaluate(step, inputs(examples.batch), sites.is_users))
     if found is None:
@@ -52,13 +56,16 @@ def explain(
         yield f"It was there before the step, in {path.replace('params/', '')}."
     else:
         yield f"It arose in {where}"
-        if overrides(learner.model, "train_step", ModelDesc):
+        model = learner.trainable.model if isinstance(learner.trainable, Described) else None
+        if model and overrides(model, "train_step", ModelDesc):
             yield "That is as seen from train_step's last gradient, which may follow other updates."
     if cause.operation:
         yield "The first operation to " + ("use it:" if part else "go wrong:")
         yield from sites.describe(cause.operation)
         yield from [_OF_DERIVATIVES] * (where.startswith("the gradient") and not part)
-    if part == "batch":
+    if not batches.has_rows(examples.batch):
+        yield "No example can be singled out, since the batch's fields differ in length."
+    elif part == "batch":
         yield from _bad_rows(examples, path)
     elif not part:
         fails = jax.jit(lambda inputs: _has_failed(step(inputs)))
@@ -78,10 +85,13 @@ class _Part(NamedTuple):
 
 def _parts(outputs: Outputs) -> list[_Part]:
     loss, grads, state = outputs
+    update = "the update. The gradients are finite, but not the new {}."
+    if grads is None:
+        update = "train_step. The loss is finite, but not the new {}."
     return [
         _Part(loss, True, "the forward pass."),
         _Part(grads, True, "the gradient. The loss is finite, but not the gradient of {}."),
-        _Part(state.params, True, "the update. The gradients are finite, but not the new {}."),
+        _Part(state.params, True, update),
         _Part(state.model_state, False, "the forward pass. The loss is finite, but not {}."),
         _Part(state.opt_state, False, "the update. The optimizer's new {} is not finite."),
         _Part(state.extra, False, "the update. The extra state {} is not finite."),
@@ -125,7 +135,7 @@ def _bad_rows(examples: Examples, field: str) -> Iterator[str]:
         points = [source.point for source in examples.sources(row)]
         if any(map(_has_bad_number, points)):
             notes[row] += ", and the source has it already"
-        elif all(point is not None for point in points):
+        elif points and all(point is not None for point in points):
             notes[row] += ", which a stage made, since the source is finite"
     yield from examples.listing(notes)
 

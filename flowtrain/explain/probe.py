@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from ..model.axis import AXIS, REPLICA_AXIS, as_one_device
 from ..model.state import Batch, Params, TrainState, Tree, merge_rows, split_rows
 from ..parallel.groups import ReplicaGroups
-from ..parallel.layout import Replicas
 from ..parallel.learner import Learner
-from ..step.update import Observer, PerDevice, TrainStep
+from ..step.parts import PerDevice
+from ..step.train_step import Observer, TrainStep
+from ..step.update import ModelUpdater
 
 
 class Inputs(NamedTuple):
@@ -32,12 +33,17 @@ def plain_step(learner: Learner) -> Callable[[Inputs], Outputs]:
     """The learner's step, with `vmap` over its devices. Each keeps its slice and its keys."""
     layout, step = learner.layout, learner.compiled.step
     replicas = layout.count if isinstance(layout, ReplicaGroups) else None
-    if replicas or isinstance(layout, Replicas):
+    if layout.shows_slices:
         step = dataclasses.replace(step, spread=partial(_mapped, layout.slices // (replicas or 1)))
+    elif isinstance(updater := step.updater, ModelUpdater) and updater.gradients.by_device:
+        by_device = partial(_mapped, layout.slices)
+        gradients = dataclasses.replace(updater.gradients, by_device=by_device)
+        step = dataclasses.replace(step, updater=dataclasses.replace(updater, gradients=gradients))
 
     def run(inputs: Inputs) -> Outputs:
+        grads = Observer(1, lambda done: done.grads if done.has_grads else None)
         with layout.tracing():
-            update, seen = step.run(*inputs, {"grads": Observer(1, lambda done: done.grads)})
+            update, seen = step.run(*inputs, {"grads": grads})
         return Outputs(update.means["loss"], seen["grads"], update.state)
 
     return partial(_in_each_replica, run, step, replicas) if replicas else run
@@ -62,7 +68,7 @@ def _in_each_replica(
         state = merge_rows(state, sliced[0])._replace(step=inputs.state.step)
         return run(Inputs(state, inputs.frozen, sliced[1]))
 
-    stacked, rows = split_rows(inputs.state._replace(step=None), step.gradients.per_example)
+    stacked, rows = split_rows(inputs.state._replace(step=None), step.updater.per_example)
     sliced = _split((rows, inputs.batch), replicas)
     outputs: Outputs = jax.vmap(in_one, axis_name=REPLICA_AXIS)(stacked, sliced)
     return outputs

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._util.trees import by_layer, named
+from ..dataflow.core.batches import has_rows, size_of
 from ..loop.callback import StepCallback
 from ..model.context import Step
 from ..model.losses import Weighted, terms
@@ -38,15 +39,14 @@ class Look(StepCallback):
         self.norms: dict[str, float] = {}
 
     def inside_step(self, step: Step) -> Tree:
-        grads = named(step.grads)
+        grads = named(step.grads) if step.has_grads else {}
         trained = [path for path in grads if path not in self.trainer.frozen]
         norms = {
             layer: jnp.sqrt(sum((jnp.abs(grads[p]).astype("float32") ** 2).sum() for p in paths))
             for layer, paths in by_layer(trained).items()
         }
-        return _of_each_example(
-            step.values["loss"], len(next(iter(named(step.batch).values())))
-        ), norms
+        size = size_of(step.batch) if has_rows(step.batch) else None
+        return size and _of_each_example(step.values["loss"], size), norms
 
     def after_step(self, global_step: int, result: Tree) -> None:
         if global_step == self.every:
@@ -78,7 +78,8 @@ def explain(now: Look, before: Look | None, examples: Examples) -> Iterator[str]
         yield f"{summary}. Those with the highest loss:"
         rows = np.argsort(-now.losses, kind="stable").tolist()
         yield from examples.listing({row: f"loss {now.losses[row]:.4g}" for row in rows})
-    yield "The layers with the largest gradients:"
+    if now.norms:
+        yield "The layers with the largest gradients:"
     layers = sorted(now.norms, key=lambda layer: -now.norms[layer])[:MOST_LISTED]
     for layer in layers:
         was = before.norms.get(layer) if before else None

@@ -54,7 +54,7 @@ class Branching:
         }
         # A row of `PerExample` state belongs to a place in the data.
         moved = self._why_new_data or before["batch_size"] != learner.batch_size
-        self._load(run, "extra", learner.per_example if moved else ())
+        self._load(run, "extra", learner.trainable.per_example if moved else ())
         self._load(run, "loss_scale")
         self._load_average_and_optimizer(run)
         self._frozen_dtypes = {

@@ -7,6 +7,7 @@ import time
 from .._util.trees import named
 from ..checkpoint.start import Start
 from ..checkpoint.store import RunCheckpoints
+from ..dataflow.iterables import RanOut, reader_for
 from ..dataflow.reader import Reader
 from ..parallel import memory
 from ..parallel.layout import Layout
@@ -19,7 +20,7 @@ _LOADING_SECONDS, _MOST_BATCHES = 3.0, 2000
 
 def report(config: RunSettings, layout: Layout, folder: RunFolder, limit: int | None) -> bool:
     """Prints the figures as they come. Returns False if training needs more than a device has."""
-    with contextlib.closing(Reader(config.dataflow, int(config.seed), layout.share)) as reader:
+    with contextlib.closing(reader_for(config.dataflow, int(config.seed), layout.share)) as reader:
         start = Start(folder, RunCheckpoints(folder), config.session_init, resume=False)
         batch = reader.first_batch(training=True)
         learner = learner_class(layout)(config, layout, batch, start.pretrained, is_dry=True)
@@ -51,8 +52,9 @@ def _batches_per_second(reader: Reader, width: int) -> float:
     with contextlib.closing(reader.training_batches(width=width)) as batches:
         next(batches)  # which waits for the workers to start
         began, count = time.perf_counter(), 0
-        for _ in itertools.islice(batches, _MOST_BATCHES):
-            count += 1
-            if time.perf_counter() - began > _LOADING_SECONDS:
-                break
+        with contextlib.suppress(RanOut):
+            for _ in itertools.islice(batches, _MOST_BATCHES):
+                count += 1
+                if time.perf_counter() - began > _LOADING_SECONDS:
+                    break
         return count / (time.perf_counter() - began)

@@ -11,13 +11,13 @@ from .._util.checks import choices
 from .._util.classes import describes
 from ..dataflow.core.node import WHOLE
 from ..dataflow.identity import check_same_classes
+from ..dataflow.iterables import digest_of, reader_for
 from ..dataflow.reader import Reader, check_ends
-from ..model.context import Forward
-from ..model.inputs import check_inputs
 from ..model.state import Batch, TrainState
 from ..parallel import processes
-from ..parallel.inference import pipelined
+from ..parallel.inference import as_they_divide, pipelined
 from ..parallel.learner import Learner
+from ..step.evaluation import Job
 from .inferencer import Inferencer
 
 _MOST_READERS = 8
@@ -66,11 +66,11 @@ class Evaluator:
         ds: Any,
         inferencers: Sequence[Inferencer],
         state: TrainState,
-        fn: Forward | None,
+        job: Job,
         trial: bool,
     ) -> dict[str, float]:
         """A trial runs only the first batch, unless some stat needs more to be defined."""
-        self._feed(ds, inferencers, state, fn, first_batch_only=trial)
+        self._feed(ds, inferencers, state, job, first_batch_only=trial)
         if not trial:
             return _merged_results(inferencers)
         stats = None
@@ -78,7 +78,7 @@ class Evaluator:
             stats = _merged_results(inferencers)
         if all(processes.gather(stats is not None)):
             return stats or {}
-        self._feed(ds, inferencers, state, fn, first_batch_only=False)
+        self._feed(ds, inferencers, state, job, first_batch_only=False)
         try:
             return _merged_results(inferencers)
         except _UNDEFINED as error:
@@ -93,7 +93,7 @@ class Evaluator:
         ds: Any,
         inferencers: Sequence[Inferencer],
         state: TrainState,
-        fn: Forward | None,
+        job: Job,
         first_batch_only: bool,
     ) -> None:
         keep_outputs = any(
@@ -102,30 +102,31 @@ class Evaluator:
         )
         reader = self._reader(ds, keep_outputs)
         first = reader.first_batch(training=False)
-        check_inputs(self._learner.model, first, allow_missing=True)
+        self._learner.trainable.check_inputs(first, allow_missing=True)
         batches = [first] if first_batch_only else reader.evaluation_batches()
         # `loss` may not suit this data or `fn`, so it runs only once its values are read.
-        job = fn, id(ds), *map(id, inferencers)
-        if first_batch_only and keep_outputs and not processes.is_alone():
-            self._reads_values[job] = self._any_process_reads(inferencers, state, fn, first)
-        with_loss = not keep_outputs or self._reads_values.get(job, False)
+        key = job.fn, id(ds), *map(id, inferencers)
+        if first_batch_only and keep_outputs and not (processes.is_alone() or job.carry):
+            self._reads_values[key] = self._any_process_reads(inferencers, state, job, first)
+        with_loss = job.carry or not keep_outputs or self._reads_values.get(key, False)
+        job = job._replace(with_loss=with_loss, keep_outputs=keep_outputs)
         for inferencer in inferencers:
             inferencer.reset()
-        with contextlib.closing(self._results(state, batches, fn, with_loss, keep_outputs)) as each:
+        with contextlib.closing(self._results(state, batches, job)) as each:
             for number, results in enumerate(each):
                 self._between_batches(number)
                 for inferencer in inferencers:
                     inferencer.update(*results)
 
     def _any_process_reads(
-        self, inferencers: Sequence[Inferencer], state: TrainState, fn: Forward | None, batch: Batch
+        self, inferencers: Sequence[Inferencer], state: TrainState, job: Job, batch: Batch
     ) -> bool:
         """One process cannot run `loss` alone, so several must know beforehand if it is needed."""
 
         def refuse() -> NoReturn:
             raise _ValuesRead
 
-        outputs, _ = self._learner.inference(fn, False, True)(state, batch)
+        outputs, _ = self._learner.inference(job)(state, batch)
         reads = True
         with contextlib.suppress(_ValuesRead):
             for inferencer in inferencers:
@@ -134,25 +135,21 @@ class Evaluator:
             reads = False
         return any(processes.gather(reads))
 
-    def _results(
-        self,
-        state: TrainState,
-        batches: Iterable[Batch],
-        fn: Forward | None,
-        with_loss: bool,
-        keep_outputs: bool,
-    ) -> Any:
+    def _results(self, state: TrainState, batches: Iterable[Batch], job: Job) -> Any:
         """Yields each batch's outputs, values and data. Once values are read, `loss` runs ahead."""
+        layout, carried = self._learner.layout, None
 
         def run(inputs: Batch, index: int) -> Callable[[], Any]:
-            return self._learner.inference(fn, with_loss, keep_outputs).start(state, inputs, index)
+            nonlocal carried
+            fetch, carried = self._learner.inference(job).start(state, inputs, index, carried)
+            return fetch
 
         def start(inputs: Batch, index: int) -> Callable[[], Any]:
-            fetch, has_values = run(inputs, index), with_loss
+            fetch, has_values = run(inputs, index), job.with_loss
 
             def run_again_with_loss() -> Any:
-                nonlocal with_loss
-                with_loss = True
+                nonlocal job
+                job = job._replace(with_loss=True)
                 return run(inputs, index)()[1]
 
             def results() -> Any:
@@ -161,7 +158,8 @@ class Evaluator:
 
             return results
 
-        for results, batch in pipelined(self._learner.layout, batches, start):
+        batches = batches if job.carry else as_they_divide(layout, batches)
+        for results, batch in pipelined(layout, batches, start):
             yield *results(), batch
 
     def _reader(self, ds: Any, whole_batches: bool) -> Reader:
@@ -172,12 +170,25 @@ class Evaluator:
             if len(self._readers) == _MOST_READERS:
                 self._readers.pop(next(iter(self._readers)))[1].close()
             share = WHOLE if whole_batches else self._learner.layout.share
-            self._readers[key] = ds, Reader(ds, self._learner.seed, share)
+            reader = reader_for(ds, self._learner.seed, share)
+            check_same_batches(reader, training=False)
+            self._readers[key] = ds, reader
         return self._readers[key][1]
 
     def close(self) -> None:
         while self._readers:
             self._readers.popitem()[1][1].close()
+
+
+def check_same_batches(reader: Reader, training: bool) -> None:
+    """Each process keeps its share of a loader's batch, so all must read the same one."""
+    if reader.is_repeatable or processes.is_alone():
+        return
+    if len(set(processes.gather(digest_of(reader.first_batch(training))))) > 1:
+        raise ValueError(
+            "The loader gives each process another batch, but it must give all of them the whole, "
+            "global one. Seed it alike everywhere, and use no DistributedSampler or other sharding."
+        )
 
 
 def check_inferencers(given: Any) -> list[Inferencer]:

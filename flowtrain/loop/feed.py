@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..dataflow.core import datapoints
+from ..dataflow.core.batches import size_of
 from ..dataflow.core.pool import map_ahead
 from ..dataflow.core.values import is_text
 from ..dataflow.reader import Position, Reader
@@ -32,7 +32,7 @@ class Feed:
     """Hands the loop its batches, stacked so that one call can take several steps."""
 
     def __init__(self, reader: Reader, learner: Learner, start: Position) -> None:
-        self._learner = learner
+        self._reader, self._learner = reader, learner
         groups = self._grouped(reader.training_batches(start, learner.steps_per_call))
         when_asked = (self._sent(group) for group in groups)
         self._stacks = when_asked if reader.is_live else map_ahead(self._sent, groups, threads=1)
@@ -47,6 +47,8 @@ class Feed:
 
     def close(self) -> None:
         self._stacks.close()
+        if self._used:
+            self._reader.stopped_at(self._stack.positions[self._used - 1])
 
     def _grouped(self, items: Iterator[tuple[Any, Position]]) -> Iterator[tuple[list[Any], Any]]:
         # Processes must all make the same stacks, so only a single process may go by the time.
@@ -80,4 +82,4 @@ def _shape(batch: Any) -> Any:
     ):
         return tuple([(name, x.shape, x.dtype) for name, x in batch.items()])
     arrays, structure = jax.tree.flatten(numeric_part(batch))
-    return datapoints.batch_size(batch), structure, tuple((x.shape, x.dtype) for x in arrays)
+    return size_of(batch), structure, tuple((x.shape, x.dtype) for x in arrays)

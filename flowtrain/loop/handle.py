@@ -16,6 +16,7 @@ from ..model.state import Batch, Params, TrainState
 from ..parallel import processes
 from ..parallel.learner import Learner
 from ..rundir.folder import RunFolder
+from ..step.evaluation import Job
 from .actions import Actions
 from .events import Event
 from .hyperparams import Hyperparams
@@ -90,7 +91,7 @@ class TrainerHandle(ABC):
         ds: Any,
         inferencers: Any,
         weights: ParamRestore | None,
-        fn: Forward | None,
+        job: Job,
         averaged: bool,
         prefix: str,
         trial: bool,
@@ -106,6 +107,7 @@ class TrainerHandle(ABC):
         averaged: bool = True,
         prefix: str = "validation",
         trial: bool = False,
+        carry: bool = False,
     ) -> dict[str, float]:
         """Scores the model on every example of a dataflow. Returns the stats without logging them.
 
@@ -116,26 +118,32 @@ class TrainerHandle(ABC):
             inferencers: They compute the stats.
             weights: Weights to score in place of the live ones. They are not kept. Their own
                 `averaged` applies, and `ctx.step` and `ctx.frozen` stay as they are.
-            fn: `fn(net, batch, ctx)` replaces the model's `forward`.
+            fn: `fn(net, batch, ctx)` replaces the model's `forward`. For a `StepModel`, it has
+                the arguments of `eval_step` and replaces that.
             averaged: Uses the evaluation weights, such as the moving average. If False, uses the
                 trained weights themselves.
             prefix: What the stock inferencers put in front of their stats' names.
             trial: Runs only the first batch, to find mistakes and learn the stats' names. If a stat
                 is undefined on so little, it runs them all.
+            carry: Has `update_extra` carry `PerExample` state from each batch to the next, in
+                place of starting it afresh for each.
         """
-        return self._evaluate(ds, inferencers, weights, fn, averaged, prefix, trial)
+        return self._evaluate(
+            ds, inferencers, weights, Job(fn, carry=carry), averaged, prefix, trial
+        )
 
     def predict(self, batch: Batch, fn: Forward | None = None, averaged: bool = False) -> Any:
         """Runs the model on a batch of any size, in evaluation mode. Returns NumPy outputs.
 
         Args:
             batch: It needs no labels.
-            fn: `fn(net, batch, ctx)` replaces the model's `forward`.
+            fn: `fn(net, batch, ctx)` replaces the model's `forward`. For a `StepModel`, it has
+                the arguments of `eval_step` and replaces that.
             averaged: Uses the evaluation weights, such as the moving average, not the live ones.
         """
         learner = self._run.learner
         self._run.timer.wait_for(learner.state.step)
-        return learner.inference(fn, False, True)(learner.inference_state(averaged), batch)[0]
+        return learner.inference(Job(fn))(learner.inference_state(averaged), batch)[0]
 
     @property
     def global_step(self) -> int:
@@ -181,15 +189,27 @@ class TrainerHandle(ABC):
         return self._run.timer.flops()
 
     @property
-    def state(self) -> TrainState:
-        """The live arrays. The next step reuses their memory, so copy what you want to keep."""
+    def state(self) -> Any:
+        """The live `TrainState`, or a `StepModel`'s state in its own type.
+
+        The next step reuses the memory of its arrays, so copy what you want to keep.
+        """
+        return self._run.learner.trainable.users_state(self.arrays)
+
+    @property
+    def arrays(self) -> TrainState:
+        """The same live arrays as a `TrainState`, for a callback that must suit any model.
+
+        Of a `StepModel`, `params` has the weights, `model_state` its other floating-point arrays,
+        and `opt_state` its optimizer's arrays, counters and keys.
+        """
         return self._run.learner.state
 
     @property
     def params(self) -> Params:
         """A NumPy copy of the parameters, safe to keep and change. Assign it to use it."""
-        self._run.timer.wait_for(self.state.step)
-        return jax.tree.map(processes.to_host, self.state.params)
+        self._run.timer.wait_for(self.arrays.step)
+        return jax.tree.map(processes.to_host, self.arrays.params)
 
     @params.setter
     def params(self, params: Params) -> None:
@@ -214,7 +234,7 @@ class TrainerHandle(ABC):
             The paths that they match and that were still frozen.
         """
         learner = self._run.learner
-        names = learner.unfreezable(patterns)
+        names = learner.trainable.unfreezable(learner.state, patterns)
         if names and not trial:
             self._run.stats.flush()  # a StepCallback's results are of the step as it was
             learner.set_frozen(learner.frozen - names)
@@ -222,7 +242,10 @@ class TrainerHandle(ABC):
 
     @property
     def batch_size(self) -> int:
-        """The number of examples in the first training batch, over all devices."""
+        """The number of examples in the first training batch, over all devices.
+
+        Where a batch's fields differ in length, it is the length of the largest.
+        """
         return self._run.learner.batch_size
 
     @property

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._util.classes import describes, overrides
 from .._util.log import logger
-from ..step.update import Observer
+from ..step.train_step import Observer
 from .actions import Actions
 from .callback import PHASES, Callback, Monitor, PauseTraining, StepCallback, StopTraining
 from .progress import Progress

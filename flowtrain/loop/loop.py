@@ -5,6 +5,8 @@ import signal
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from .._util.log import logger
+from ..dataflow.iterables import RanOut
 from ..parallel import processes
 from ..rundir.lock import FolderLost
 from . import commands, rollback, snapshot
@@ -45,7 +47,13 @@ class Loop:
             commands.hold_settings(run, progress.step + 1)
             self._apply_actions(exchange=True)
         else:
-            self._run_hooks(self._take_steps())
+            try:
+                metrics = self._take_steps()
+            except RanOut:
+                logger.warning("The training data has ended, after step %d.", progress.step)
+                progress.stop_reason = "its data ran out"
+            else:
+                self._run_hooks(metrics)
 
     def _take_steps(self) -> Mapping[str, float]:
         """Makes one call to the devices, with as many steps as it may. It does not wait for it."""
@@ -66,6 +74,8 @@ class Loop:
         if is_new and len(self._programs) == 1:
             timer.wait_for(results.metrics)  # its steps are not counted, so its time must not be
             timer.start()
+        if is_new or progress.epoch_over:
+            run.learner.check_replicas()
         run.hooks.schedule()
         return run.stats.put_steps(results, start, stop)
 
@@ -95,6 +105,7 @@ class Loop:
         run = self._run
         run.learner.pool_metrics()
         run.stats.flush()
+        run.learner.check_replicas()
         run.saving.request_if_unsaved()
         self._apply_actions(exchange=True)
         run.saving.writer.wait()
@@ -110,6 +121,7 @@ class Loop:
             # A diverged state must never be saved, so look first, and act on what turns up.
             run.stats.flush()
             run.timer.switch(SAVING)
+            run.learner.check_replicas()
             if not run.learner.is_finite():
                 step = self._progress.step
                 report_divergence(run, step, f"The state is not finite after step {step}.")

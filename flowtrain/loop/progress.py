@@ -97,8 +97,9 @@ class Progress:
         if self.epoch_lasts_to_limit and max_steps is not None and max_steps > self.epoch_end:
             self.steps_per_epoch = max_steps - self.epoch_end
 
-    def save(self) -> SavedProgress:
-        pass_num, cursor, taken = self.position
+    def save(self, position: Position) -> SavedProgress:
+        """`position` is the current one, in the form that its reader saves it in."""
+        pass_num, cursor, taken = position
         return SavedProgress(
             step=self.step,
             epoch=self.epoch,

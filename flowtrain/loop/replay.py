@@ -18,7 +18,8 @@ from .._util.log import filtered, logger
 from ..checkpoint.format5 import Journal
 from ..checkpoint.restore import SaverRestore
 from ..dataflow.core.datapoints import Part
-from ..model.state import Batch, TrainState
+from ..dataflow.iterables import check_rereadable
+from ..model.state import Batch
 from ..parallel import processes
 from ..step import hyperparams
 from . import lifecycle, recording, snapshot
@@ -40,7 +41,7 @@ class Replay(NamedTuple):
     """One past step of a run, as `trainer.replay` returns it.
 
     Attributes:
-        state: What the step began with, as NumPy arrays. Its `step` is one less.
+        state: What the step began with, as `trainer.state` was but with NumPy arrays.
         batch: What it trained on, after all the dataflow's stages. With several processes, this
             may be only this one's part.
         loss: The loss that it has had in the replay.
@@ -48,7 +49,7 @@ class Replay(NamedTuple):
             run has logged none of them.
     """
 
-    state: TrainState
+    state: Any
     batch: Batch
     loss: float
     matches_log: bool | None
@@ -66,7 +67,8 @@ def replay(trainer: Trainer, step: int) -> Replay:
         )
     with replaying(trainer, timeline, step) as replayer:
         replayer.go_to(step)
-        state = jax.tree.map(_on_host, replayer.run.learner.state._replace())
+        learner = replayer.run.learner
+        state = learner.trainable.users_state(jax.tree.map(_on_host, learner.state._replace()))
         loss = replayer.take_step()
         matches, verdict = replayer.compare()
     if not matches:
@@ -84,6 +86,7 @@ def replaying(
     trainer: Trainer, timeline: Timeline, step: int, observers: Sequence[Callback] = ()
 ) -> Iterator["Replayer"]:
     """A replay that stands at the last checkpoint before `step`, or else at the run's start."""
+    check_rereadable(trainer.config.dataflow, "A replay")
     timeline.check_has(step)
     trainer._check_config()
     config = trainer.config
@@ -106,6 +109,8 @@ def replaying(
         }
         twin = Trainer(dataclasses.replace(config, **changes), trainer._layout, trainer._check)
         run = twin._set_up(ending)
+        if "loss" not in run.learner.metric_names:
+            raise NoSuchStep('A replay is checked by its loss. Have train_step log one as "loss".')
         if run.progress.step >= step:
             raise NoSuchStep(
                 f"The run in {timeline.folder} began after step {run.progress.step}, with "

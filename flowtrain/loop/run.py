@@ -4,20 +4,19 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Protocol
 
-from .._util.log import logger
 from ..checkpoint.format5 import Experiment
 from ..checkpoint.restore import Branch, ParamRestore, SaverRestore
 from ..checkpoint.resume import describe_data, describe_experiment
 from ..checkpoint.start import Start
 from ..checkpoint.store import RunCheckpoints
-from ..dataflow.reader import Reader
+from ..dataflow.iterables import reader_for
 from ..parallel.layout import Layout
 from ..parallel.learner import Settings
 from ..parallel.local_learner import learner_class
 from ..rundir.folder import RunFolder
 from .actions import Actions
 from .callback import Callback
-from .evaluator import Evaluator
+from .evaluator import Evaluator, check_same_batches
 from .events import Event
 from .hooks import Hooks
 from .hyperparams import Hyperparams
@@ -64,7 +63,7 @@ class Run:
         listed: Sequence[Callback] = [*config.callbacks, *config.default_callbacks]
         self.hooks = Hooks(listed, progress, actions, self.timer)
         digests = {key: settings_digest(one) for key, one in self.hooks.callbacks.items()}
-        self.reader = Reader(config.dataflow, int(config.seed), layout.share)
+        self.reader = reader_for(config.dataflow, int(config.seed), layout.share)
         self.stores = RunCheckpoints(self.folder)
         self.start = Start(self.folder, self.stores, config.session_init, config.resume)
         if self.reader.is_live and (config.steps_per_call or 1) > 1:
@@ -73,6 +72,7 @@ class Run:
                 "Leave steps_per_call out."
             )
         batch = self.reader.first_batch(training=True)
+        check_same_batches(self.reader, training=True)
         # A checkpoint or a StepCallback may yet change the step, which would waste the compiling.
         is_final = not (self.start.checkpoint or self.start.parent or self.hooks.observers())
         self.learner = learner = learner_class(layout)(
@@ -81,8 +81,7 @@ class Run:
         if self.reader.is_live:
             learner.steps_per_call = 1
         actions.round_end = layout.round_end
-        _check_split(sorted(learner.split_losses), self.start)
-        self._settings = describe_experiment(learner, self.reader, digests)
+        self._settings = describe_experiment(config, learner, self.reader, digests)
         self._dataflow = config.dataflow
         self.stats = stats = Stats(learner, progress, self.timer, self.hooks)
         self.saving = Saving(self.stores, learner, progress, stats)
@@ -114,22 +113,6 @@ class Run:
             for key in evaluators:
                 self.hooks.trigger_aside(key)
         return captured
-
-
-def _check_split(names: list[str], start: Start) -> None:
-    if not names:
-        return
-    problem = (
-        f"loss() returns {', '.join(map(repr, names))} as neither per example nor a mean over the "
-        "examples, so splitting the batch over devices or micro-batches would change its gradient. "
-        "Return an entry for each example in place of a sum, and Weighted(values, mask) in place "
-        "of a masked mean. For a loss that compares examples, "
-        "use ShardedTrainer, which runs the batch whole. To accept the mean of the slices' "
-        "results, return Weighted(value, 1)."
-    )
-    if start.checkpoint is None:
-        raise ValueError(problem)
-    logger.warning("%s", problem)  # a run that has begun must be able to go on
 
 
 def _interruption_check(

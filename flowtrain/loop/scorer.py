@@ -74,9 +74,9 @@ def _load_weights(run: Run, checkpoint: Checkpoint) -> None:
         raise ValueError(f"The model has changed: {checkpoint.path} lacks {some(missing)}.")
     if checkpoint.contents["format"] >= 4:  # before it, nothing could be unfrozen
         # The arrays in the frozen folder were frozen, and so were any that `train_step` writes to.
-        specs, written = checkpoint.specs("params"), learner.frozen - learner.constant
+        specs, written = checkpoint.specs("params"), learner.frozen - learner.trainable.constant
         apart = {name for name, spec in specs.items() if spec.get("under") == format5.FROZEN}
-        learner.set_frozen(learner.frozen_at_first & (apart | written))
+        learner.set_frozen(learner.trainable.frozen_at_first & (apart | written))
     load_state(checkpoint, learner)
     progress.step = checkpoint.contents["step"]
     progress.epoch = -(-progress.step // progress.steps_per_epoch)

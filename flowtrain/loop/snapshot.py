@@ -39,10 +39,10 @@ def take(run: Run) -> SavedRun:
     return SavedRun(
         experiment=run.experiment,
         origin={**run.start.origin, "has_saver": run.saving.retention is not None},
-        progress=run.progress.save(),
+        progress=run.progress.save(run.reader.savable(run.progress.position)),
         unfreezing=format5.Unfreezing(
-            unfrozen=sorted(run.learner.frozen_at_first - run.learner.frozen),
-            late_starts=dict(run.learner.late_starts),
+            unfrozen=sorted(run.learner.trainable.frozen_at_first - run.learner.frozen),
+            late_starts=dict(run.learner.trainable.late_starts),
         ),
         journal=run.progress.journal,
         stats=run.stats.save(),
@@ -78,9 +78,9 @@ class Restored:
     def __init__(self, run: Run, checkpoint: Checkpoint, is_rollback: bool) -> None:
         self.saved = saved = checkpoint.saved_run()
         learner, unfreezing = run.learner, saved.unfreezing
-        check_settings(checkpoint, learner, saved.experiment, run.experiment)
-        learner.set_frozen(learner.frozen_at_first.difference(unfreezing["unfrozen"]))
-        learner.late_starts = unfreezing["late_starts"]
+        check_settings(checkpoint, learner, run.reader, saved.experiment, run.experiment)
+        learner.set_frozen(learner.trainable.frozen_at_first.difference(unfreezing["unfrozen"]))
+        learner.set_late_starts(unfreezing["late_starts"])
         check_changes(checkpoint, learner, run.reader, saved.experiment, run.experiment)
         run.progress.load(saved.progress)
         run.stats.load(saved.stats, checkpoint.path)

@@ -14,7 +14,7 @@ from ..checkpoint.format5 import SavedStats
 from ..model.state import TrainState
 from ..parallel.learner import IN_FLIGHT, Learner
 from ..rundir.locations import Location
-from ..step.update import StepResults
+from ..step.train_step import StepResults
 from .events import Record
 from .history import History
 from .progress import Progress

@@ -14,12 +14,12 @@ from ..cluster.failures import failing_together
 from ..cluster.signals import Signals
 from ..cluster.slurm import warn_if_cannot_requeue
 from ..cluster.unjoined import refusing_unjoined
-from ..model.context import Forward
 from ..parallel import compile_cache, processes
 from ..parallel.layout import Layout
 from ..rundir import launch
 from ..rundir.folder import LOG, RunFolder
 from ..rundir.locations import Location, locate
+from ..step.evaluation import Job
 from . import lifecycle, snapshot
 from .actions import KINDS, Actions
 from .branching import Branching
@@ -136,12 +136,12 @@ class Trainer(TrainerHandle):
         ds: Any,
         inferencers: Any,
         weights: ParamRestore | None,
-        fn: Forward | None,
+        job: Job,
         averaged: bool,
         prefix: str,
         trial: bool,
     ) -> dict[str, float]:
-        if ds is None and (inferencers, fn, averaged, prefix) != (None, None, True, "validation"):
+        if ds is None and (inferencers, job, averaged, prefix) != (None, Job(), True, "validation"):
             raise TypeError("Give evaluate a dataflow too: evaluate(ds, inferencers, ...).")
         with contextlib.ExitStack() as ending:
             if from_script := not self._is_set_up:  # and not from a callback
@@ -168,7 +168,7 @@ class Trainer(TrainerHandle):
             run.stats.flush()  # a NaN ends the run before a long validation, not after it
             with run.stats.capturing() if trial else contextlib.nullcontext():
                 state = run.learner.inference_state(averaged)
-                stats = run.evaluator.run(ds, listed, state, fn, trial)
+                stats = run.evaluator.run(ds, listed, state, job, trial)
             names = [*stats, *(f"{prefix}_{name}" for name in stats)]  # as a runner may log them
             run.stats.averaged.update(dict.fromkeys(names, averaged))
             for name, higher in declared_directions(listed).items():

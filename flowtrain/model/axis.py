@@ -21,7 +21,13 @@ REPLICA_AXIS = "replica"  # under local steps: across replicas, while AXIS is wi
 
 def as_one_device(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps `fn` so that the axis "batch" has size 1 in it. Its results must be arrays."""
-    return partial(_WithoutCollectives(), fn)
+    return partial(_eagerly if jax.config.jax_disable_jit else _WithoutCollectives(), fn)
+
+
+def _eagerly(fn: Callable[..., Any], *args: Any) -> Any:
+    """Leaves the arrays concrete, for someone who has turned `jit` off to look at them."""
+    results = jax.vmap(lambda: fn(*args), axis_name=AXIS, axis_size=1)()
+    return jax.tree.map(lambda x: x[0], results)
 
 
 class _WithoutCollectives(Rewrite):
@@ -30,6 +36,11 @@ class _WithoutCollectives(Rewrite):
     def is_chosen(self, equation: Any) -> bool:
         axes = equation.params.get("axis_name", equation.params.get("axes"))
         return any(isinstance(axis, str) and axis == AXIS for axis in jax.tree.leaves(axes))
+
+    def enters(self, equation: Any) -> bool:
+        """A `shard_map` over the axis binds it anew, to the real devices."""
+        mesh = equation.params["mesh"] if equation.primitive.name == "shard_map" else None
+        return mesh is None or AXIS not in mesh.axis_names
 
     def replacement(self, equation: Any, *operands: Any) -> Any:
         # The collective's own batching rule knows its result for a single participant.

@@ -41,7 +41,7 @@ class Context:
         key: jax.Array,
         dtype: Any,
         extra: Callable[[], Tree],
-        call: Callable[[Params, Callable[[Any], Any], bool], Any],
+        call: Callable[[Params, Callable[[Any], Any], bool, jax.Array], Any],
     ) -> None:
         self.dtype = dtype or jax.numpy.float32
         self.training, self.step, self.params = training, step, params
@@ -55,27 +55,42 @@ class Context:
         return self._extra()
 
     def rng(self) -> jax.Array:
-        """Returns a fresh key at each call. Keys also differ between steps and devices.
+        """Returns a fresh key at each call. Keys also differ between steps.
 
         For a `scan` or a `vmap`, call it outside and split the key.
         """
         if core.get_opaque_trace_state() != self._trace:
             warn_of_inner_key()
+        return self._next_key()
+
+    def _next_key(self) -> jax.Array:
         self._draws += 1
         return jax.random.fold_in(self._key, self._draws)
 
-    def call(self, params: Params, fn: Callable[[Any], Any], training: bool | None = None) -> Any:
+    def call(
+        self,
+        params: Params,
+        fn: Callable[[Any], Any],
+        training: bool | None = None,
+        *,
+        differentiable: bool = False,
+    ) -> Any:
         """Runs the network with other parameters, such as a teacher's.
 
-        No gradient flows into `params`, and BatchNorm's running statistics do not change.
+        BatchNorm's running statistics do not change.
 
         Args:
             params: A tree with the structure of `ctx.params`.
             fn: It gets the network with those parameters. Its result is returned.
             training: The mode of an NNX module, by default `ctx.training`. A Linen module takes
                 its mode as an argument, inside `fn`.
+            differentiable: Lets gradients flow into `params`, as MAML needs. Inside a `vmap` or a
+                `scan`, all its iterations then share their dropout masks.
         """
-        return self._call(params, fn, self.training if training is None else training)
+        training = self.training if training is None else training
+        if differentiable:  # it is called inside `jax.grad`, where a key is no mistake
+            return self._call(params, fn, training, self._next_key())
+        return self._call(jax.lax.stop_gradient(params), fn, training, self.rng())
 
 
 Forward = Callable[[Any, Batch, Context], Any]
@@ -132,8 +147,8 @@ class StepContext(Protocol):
 class Step(Protocol):
     """A finished training step, as `update_extra` and `inside_step` see it.
 
-    The arrays are traced. They cover the whole batch in its order, however it was split over
-    devices and micro-batches. Whatever you do not read is neither computed nor kept.
+    The arrays are traced, and cover the whole batch in its order. Whatever you do not read is
+    neither computed nor kept, and reading what the step does not show is an error.
     """
 
     @property
@@ -150,7 +165,11 @@ class Step(Protocol):
 
     @property
     def values(self) -> Mapping[str, Any]:
-        """What `loss` returned, before the means were taken."""
+        """What `loss` returned, or a `StepModel`'s metrics, before the means were taken."""
+
+    @property
+    def has_grads(self) -> bool:
+        """False if the step keeps its gradient to itself, as a `StepModel`'s does."""
 
     @property
     def grads(self) -> Params:

@@ -45,7 +45,7 @@ class ModelDesc:
 
         Args:
             net: The module, bound to the current weights.
-            batch: This device's slice of the batch.
+            batch: The whole batch, however many devices share the work.
             ctx: The mode, random keys and extra state.
         """
         raise self._missing("forward(self, net, batch, ctx)")
@@ -53,12 +53,12 @@ class ModelDesc:
     def loss(self, outputs: Tree, batch: Batch, ctx: Context) -> Mapping[str, Any]:
         """Returns named values. The mean of "loss" is minimised, and every mean is logged.
 
-        A value is an array with an entry for each example, a scalar (taken as the batch's mean),
-        a `Weighted`, or a list of those, whose means are added.
+        A value is an array with an entry for each example, a scalar, a `Weighted`, or a list of
+        those, whose means are added.
 
         Args:
             outputs: What `forward` returned.
-            batch: The same slice of the batch.
+            batch: The same batch.
             ctx: The same context.
         """
         raise self._missing("loss(self, outputs, batch, ctx)")
@@ -74,7 +74,7 @@ class ModelDesc:
 
         Args:
             state: The state before the update.
-            batch: This device's slice of the batch.
+            batch: The whole batch, however many devices share the work.
             ctx: Computes gradients and applies them.
 
         Returns:
@@ -137,7 +137,7 @@ class FunctionalModel(ModelDesc):
         loss: `loss(outputs, batch, ctx)`, as in `ModelDesc`.
         optimizer: An Optax optimizer, a dict of them, or a function that returns either.
         state: Arrays that `forward` reads and assigns as `ctx.state`, such as BatchNorm's
-            statistics. New values are averaged over the devices, and kept only in training.
+            statistics. New values are kept only in training.
 
     Examples:
         >>> import numpy as np
@@ -178,12 +178,3 @@ class FunctionalModel(ModelDesc):
 
     def optimizer(self) -> Any:
         return self._optimizer() if callable(self._optimizer) else self._optimizer
-
-
-def check_model(model: Any) -> ModelDesc:
-    if not isinstance(model, ModelDesc):
-        raise TypeError(
-            f"model must be an instance of a ModelDesc, but it is {model!r:.80}. Subclass "
-            "ModelDesc, return your network from its build method, and pass model=Model()."
-        )
-    return model

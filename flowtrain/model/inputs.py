@@ -7,6 +7,7 @@ import numpy as np
 from jax.dtypes import canonicalize_dtype
 
 from ..dataflow.core import datapoints
+from ..dataflow.core.batches import map_batch
 from ..dataflow.core.values import (
     NUMBERS,
     Path,
@@ -42,7 +43,7 @@ def numeric_part(batch: Batch) -> Batch:
             return batch
     whole = batch.batch if isinstance(batch, datapoints.Part) else batch
     datapoints.check_batched(whole)
-    return datapoints.map_fields(_numeric, whole)
+    return map_batch(_numeric, whole)
 
 
 def _numeric(path: Path, value: Any) -> Any:

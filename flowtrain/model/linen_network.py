@@ -35,7 +35,7 @@ class LinenNetwork(Network):
         def run(net: nn.Module) -> Any:
             # There are no parameters yet, so `ctx.call` uses the network that is creating them.
             step = jnp.int32(0)
-            ctx = Context(training, step, None, key, self.dtype, extra, lambda _, f, __: f(net))
+            ctx = Context(training, step, None, key, self.dtype, extra, lambda _, f, *__: f(net))
             _key_jit_caches(net, _NeverCached())  # or `note_layer` would miss layers
             return fn(net, batch, ctx)
 

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .axis import AXIS
+
 
 class Weighted(NamedTuple):
     """A value whose mean is `sum(values * weights) / sum(weights)` over the global batch.
@@ -43,12 +45,12 @@ def checked(values: Any, required: str | None, source: str = "loss") -> dict[str
             f'{source}() must return a dict with the key "{key}", but it returned {got}. '
             f'Name the value to minimise: return {{"{key}": value}}.'
         )
-    return {name: _checked_value(name, value) for name, value in values.items()}
+    return {name: _checked_value(source, name, value) for name, value in values.items()}
 
 
-def _checked_value(name: str, value: Any) -> Any:
+def _checked_value(source: str, name: str, value: Any) -> Any:
     if isinstance(value, list) and value:
-        return [term for item in value for term in terms(_checked_value(name, item))]
+        return [term for item in value for term in terms(_checked_value(source, name, item))]
     if isinstance(value, Weighted):
         try:
             arrays = list(jnp.broadcast_arrays(*map(jnp.atleast_1d, value)))
@@ -64,26 +66,32 @@ def _checked_value(name: str, value: Any) -> Any:
         value, jax.Array | np.ndarray | np.generic | int | float
     ):
         raise TypeError(
-            f"loss() returned {name!r} as a {type(value).__name__}. Each name must be a string, "
-            "and each value an array, a scalar, a Weighted or a list of those."
+            f"{source}() returned {name!r} as a {type(value).__name__}. Each name must be a "
+            "string, and each value an array, a scalar, a Weighted or a list of those."
         )
     if jnp.iscomplexobj(value):
-        raise TypeError(f"loss() returned {name!r} as complex. Take its abs or its real part.")
+        raise TypeError(f"{source}() returned {name!r} as complex. Take its abs or its real part.")
     return jnp.asarray(value)
 
 
-def without_batch_axis(values: Mapping[str, Any], size: int) -> set[str]:
-    """The names of the values that have a term which is not plainly per example or weighted."""
-    return {
-        name
+def summaries(values: Mapping[str, Any], size: int) -> dict[str, list[Any]]:
+    """The terms that are not `Weighted`, and cannot have entries for each of `size` examples."""
+    found = {
+        name: [t for t in terms(value) if not isinstance(t, Weighted) and _is_summary(t, size)]
         for name, value in values.items()
-        if any(not isinstance(t, Weighted) and t.shape[:1] != (size,) for t in terms(value))
     }
+    return {name: found[name] for name in found if found[name]}
 
 
-def means(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The means of a whole batch's values."""
-    return shares(values, weights(values), 1)
+def _is_summary(term: jax.Array, size: int) -> bool:
+    return term.ndim == 0 or term.size % size != 0
+
+
+def means_over_devices(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The means of the whole batch's values, from those of each slice along the axis "batch"."""
+    totals = jax.lax.psum(weights(values), AXIS)
+    means: dict[str, Any] = jax.lax.psum(shares(values, totals, jax.lax.axis_size(AXIS)), AXIS)
+    return means
 
 
 def weights(values: Mapping[str, Any]) -> dict[str, list[Any]]:
@@ -94,10 +102,10 @@ def weights(values: Mapping[str, Any]) -> dict[str, list[Any]]:
     }
 
 
-def shares(values: Mapping[str, Any], totals: Mapping[str, Any], parts: int) -> dict[str, Any]:
+def shares(values: Mapping[str, Any], totals: Mapping[str, Any], parts: float) -> dict[str, Any]:
     """One slice's contribution to each mean. Summed over the slices, they give the batch's means.
 
-    The batch has `parts` equal slices, and `totals` are the sums of its weights.
+    The batch is `parts` times as large as the slice, and `totals` are the sums of its weights.
     """
     return {
         name: sum(_share(*pair, parts) for pair in zip(terms(value), totals[name], strict=True))
@@ -122,7 +130,7 @@ def fractions(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _share(term: Any, total: Any, parts: int) -> Any:
+def _share(term: Any, total: Any, parts: float) -> Any:
     if not isinstance(term, Weighted):
         return _widened(term).mean() / parts
     weights, total = jax.lax.stop_gradient((_widened(term.weights), total))

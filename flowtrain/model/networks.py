@@ -59,10 +59,9 @@ class Network:
     ) -> Context:
         """Makes the `ctx` for `forward` and `loss`. `extra` is called if they read `ctx.extra`."""
 
-        def call(params: Params, fn: Callable[[Any], Any], training: bool) -> Any:
+        def call(params: Params, fn: Callable[[Any], Any], training: bool, key: jax.Array) -> Any:
             check_like_params("ctx.call was given", params, state.params)
-            other = state._replace(params=jax.lax.stop_gradient(params))
-            inner = self.context(other, ctx.rng(), training, extra)
+            inner = self.context(state._replace(params=params), key, training, extra)
             return self.apply(lambda net, *_: fn(net), state.model_state, None, inner)[0]
 
         ctx = Context(training, state.step, state.params, key, self.dtype, extra, call)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from .._util.trees import combine, named, partition
 
 Batch: TypeAlias = Any
-"""A dict, tuple or other tree of arrays whose first axis counts the examples."""
+"""A dict, tuple or other pytree of arrays. Usually their first axis counts the examples."""
 
 Params: TypeAlias = Any
 """A tree of parameters, or a tree of the same structure such as their gradients."""

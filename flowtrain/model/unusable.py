@@ -1,4 +1,4 @@
-"""What a model gets in place of a field whose numbers cannot form an array."""
+"""What stands in for an array that cannot be had, such as a field whose numbers form none."""
 
 from typing import Any, NoReturn
 

@@ -11,7 +11,8 @@ import numpy as np
 from ..model.state import Batch, Params, TrainState
 from ..step import fusing
 from ..step.flops import count_flops
-from ..step.update import Observer, StepResults, TrainStep
+from ..step.train_step import Observer, StepResults, TrainStep
+from . import transfer
 from .layout import Layout
 
 
@@ -42,8 +43,13 @@ class CompiledStep:
             state: TrainState, frozen: Params, batch: Batch, periodic: bool
         ) -> tuple[TrainState, StepResults]:
             chosen = {key: one for key, one in observers.items() if periodic or one.every == 1}
+
+            def on_batch(own: tuple[TrainState, Params], batch: Batch) -> Any:
+                return step(own[0], own[1], batch, chosen)
+
             with layout.tracing():
-                return step(state, frozen, batch, chosen)
+                new, results = transfer.receiving(layout, on_batch)((state, frozen), batch)
+            return new, results
 
         shardings = jax.tree.map(lambda x: x.sharding, example[0])
         self._one_step = layout.jit_steps(train_step, shardings, static_argnums=3, donate_argnums=0)

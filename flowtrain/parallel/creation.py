@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from .._util.trees import named, typed_like
-from ..model.state import Tree
+from ..model.state import Params, Tree
 from .layout import Layout
 
 Trees = tuple[Tree, ...]
@@ -102,6 +102,15 @@ class Creation:
         planned: Trees = structure.unflatten([abstract(wanted[k], places[k]) for k in wanted])
         self._planned.append((planned, plan.arg, create))
         return planned
+
+    def of(self, fn: Callable[[Any], Tree], arg: Any, shardings: Callable[[Tree], Tree]) -> Tree:
+        """Adds the one tree `fn(arg)`. `shardings` gets its shapes."""
+        plan = Plan(lambda arg: (fn(arg),), arg)
+        return self.add(plan, (shardings(plan.shapes[0]),))[0]
+
+    def like_params(self, fn: Callable[[Params], Tree], params: Params) -> Tree:
+        """Adds `fn(params)`, split as the parameters are."""
+        return self.of(fn, params, lambda tree: self._layout.shard_like_params(tree, params))
 
     def allocate(self, tree: Tree) -> Tree:
         """Creates all that was added, and returns `tree` with arrays for its placeholders."""

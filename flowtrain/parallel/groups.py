@@ -10,10 +10,12 @@ from jax.sharding import Mesh, NamedSharding
 
 from .._util import checks
 from ..model.axis import AXIS, REPLICA_AXIS
-from ..model.state import Params, Tree
+from ..model.state import Params, TrainState, Tree
 from ..step import exchange, local
 from ..step.optimizers import Optimizers
-from ..step.update import PerDevice, StepResults
+from ..step.parts import PerDevice
+from ..step.train_step import StepResults, TrainStep, Updater
+from . import drift
 from .layout import Devices, Replicas
 
 
@@ -35,6 +37,7 @@ class ReplicaGroups(Replicas):
                 f"nesterov=True), or None to average the weights, but it is {outer!r:.80}."
             )
         super().__init__(devices)
+        self.shows_slices, self.replica_axes = True, (REPLICA_AXIS,)
         self.count, left = divmod(self.slices, size)
         if left:
             options = [n for n in range(1, self.slices + 1) if self.slices % n == 0]
@@ -55,10 +58,17 @@ class ReplicaGroups(Replicas):
     def round_end(self, global_step: int) -> float:
         return global_step + self.sync_every - global_step % self.sync_every
 
-    def spread_in_groups(self, fn: PerDevice) -> PerDevice:
-        """As `spread`, but the axis "batch" reaches only the devices of one replica."""
+    def spread(self, fn: PerDevice) -> PerDevice:
+        """Runs `fn` on each device's slice. The axis "batch" spans only one replica."""
         specs = local.SHARED, local.SLICED
         return jax.shard_map(fn, mesh=self.groups, in_specs=specs, out_specs=specs, check_vma=False)
+
+    def train_step(self, updater: Updater) -> TrainStep:
+        return local.LocalStep(updater, self.spread, mesh=self.groups)
+
+    def check_replicas(self, state: TrainState) -> None:
+        if self.groups.shape[AXIS] > 1:
+            drift.check_replicas(state, self.groups)
 
     def jit_steps(self, fn: Callable[..., Any], shardings: Tree, **options: Any) -> Any:
         """Each replica keeps its own metrics, since gathering them would make it wait."""

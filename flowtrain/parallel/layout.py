@@ -12,14 +12,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from .._util import checks
-from ..dataflow.core import datapoints
+from ..dataflow.core import batches
 from ..dataflow.core.datapoints import Share
-from ..model.axis import AXIS
-from ..model.inputs import numeric_part
-from ..model.networks import Network
-from ..model.state import Batch, Params, Tree
-from ..step.update import PerDevice
-from . import processes, topology
+from ..model.axis import AXIS, as_one_device
+from ..model.state import Batch, Params, TrainState, Tree
+from ..step.parts import PerDevice, Spread
+from ..step.train_step import TrainStep, Updater
+from . import drift, processes, topology
 
 Devices = int | Sequence[Any] | None
 
@@ -56,7 +55,16 @@ class Layout:
 
     Some of the mesh's axes split the batch, into `slices` slices. By default each device has the
     whole state. The mesh follows the interconnect, unless `devices` is a list or only some of them.
+
+    Attributes:
+        shows_slices: Whether each device runs the training step on its slice. If not, the step is
+            traced as for one device, and the compiler splits it.
+        per_device: The same for validation and prediction.
+        replica_axes: Under local steps, the axes across which the states differ.
     """
+
+    shows_slices = per_device = False
+    replica_axes: tuple[str, ...] = ()
 
     def __init__(
         self, devices: Devices, axes: Mapping[str, int], batch_axes: Sequence[str]
@@ -70,7 +78,7 @@ class Layout:
         self.mesh = Mesh(grid, tuple(axes))
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.split = NamedSharding(self.mesh, PartitionSpec(tuple(batch_axes)))
-        self._split_stack = NamedSharding(self.mesh, PartitionSpec(None, tuple(batch_axes)))
+        self.split_stack = NamedSharding(self.mesh, PartitionSpec(None, tuple(batch_axes)))
         self._alone = processes.is_alone()
         self.share = self._share()
 
@@ -89,8 +97,18 @@ class Layout:
         return Share(mine[0] // size, self.slices // size, self.slices)
 
     def spread(self, fn: PerDevice) -> PerDevice:
-        """Wraps `fn` to run on each slice of the batch, with the axis "batch" bound."""
-        raise NotImplementedError
+        """Makes `fn` a function of the whole batch, with the axis "batch" bound in it."""
+        return as_one_device(fn)
+
+    def for_micro_batches(self) -> Spread | None:
+        """How to have each device sum its own micro-batches, within what `spread` runs."""
+        return None
+
+    def train_step(self, updater: Updater) -> TrainStep:
+        return TrainStep(updater, self.spread)
+
+    def check_replicas(self, state: TrainState) -> None:
+        """Raises if devices that should hold the same arrays do not."""
 
     def jit_steps(self, fn: Callable[..., Any], shardings: Tree, **options: Any) -> Any:
         """Jits a function that returns a state with these shardings, and `StepResults`."""
@@ -104,8 +122,10 @@ class Layout:
         """The context in which the model's code is traced."""
         return contextlib.nullcontext()
 
-    def for_params(self, params: Params, network: Network) -> Tree:
-        """A sharding for each parameter."""
+    def for_params(
+        self, params: Params, layers: Mapping[str, Any], annotations: Mapping[str, Any]
+    ) -> Tree:
+        """A sharding for each parameter. The other arguments are a `Network`'s."""
         return jax.tree.map(lambda _: self.replicated, params)
 
     def shard_like_params(self, tree: Tree, params: Params) -> Tree:
@@ -136,57 +156,50 @@ class Layout:
         placed = jax.make_array_from_callback(array.shape, sharding, shard)
         return placed.block_until_ready() if is_strided else placed
 
-    def check_divides(self, size: int, accumulate: int = 1) -> None:
-        if extra := size % (parts := self.slices * accumulate):
-            options = " or ".join(str(n) for n in (size - extra, size - extra + parts) if n)
-            micro = f" and {accumulate} micro-batches" if accumulate > 1 else ""
+    def check_batch(self, batch: Batch, accumulate: int) -> None:
+        """Refuses a training batch that cannot be cut into the parts that were asked for."""
+        if accumulate == 1 and not self.shows_slices:
+            return
+        if not batches.has_rows(batch):
             raise ValueError(
-                f"A batch of {size} examples does not divide among {self.slices} devices{micro}. "
-                f"The batch size is global: use {options}, or pass fewer devices to the trainer."
+                "Under accumulate, per_device or local steps the batch is cut into parts, so its "
+                f"fields must have one length, but they have {batches.describe_lengths(batch)}. "
+                "Give every field a first axis that counts examples or groups of them, as "
+                "BatchGraphs(groups=) does, or leave that option out."
             )
-
-    def put_batch(self, batch: Batch) -> Batch:
-        """Splits a batch that divides among the devices, and gives each all of any other."""
-        size = datapoints.batch_size(batch)
-        return self.put(
-            numeric_part(batch), self.replicated if size % self.slices else self.split, (size,)
-        )
-
-    def put_stack(self, batches: Sequence[Batch], length: int) -> Batch:
-        """Batches along a new first axis, which zeros pad to `length`."""
-
-        def stacked(*arrays: Any) -> Any:
-            # A new buffer each time, since a CPU device may go on using it.
-            stack = np.zeros((length, *arrays[0].shape), arrays[0].dtype)
-            np.concatenate(arrays, out=stack[: len(arrays)].reshape(-1, *stack.shape[2:]))
-            return stack
-
-        stack = jax.tree.map(stacked, *map(numeric_part, batches))
-        return self.put(stack, self._split_stack, (length, datapoints.batch_size(batches[0])))
-
-    def put(self, tree: Any, sharding: NamedSharding, sizes: tuple[int, ...]) -> Any:
-        """Sends arrays, or this process's share. `sizes` are their leading axes' global sizes."""
-        if self._alone:
-            return jax.device_put(tree, sharding)
-        # Not device_put, which would run a collective to compare the processes' values.
-        return jax.tree.map(
-            lambda x: jax.make_array_from_process_local_data(
-                sharding, x, sizes + x.shape[len(sizes) :]
-            ),
-            tree,
-        )
+        size = batches.size_of(batch)
+        if self.shows_slices and (extra := size % self.slices):
+            options = " or ".join(str(n) for n in (size - extra, size - extra + self.slices) if n)
+            raise ValueError(
+                f"A batch of {size} examples does not divide among {self.slices} devices, as it "
+                f"must under per_device or local steps. The batch size is global: use {options}, "
+                "or fewer devices. If it is a loader's short last batch, have the loader drop that."
+            )
 
 
 class Replicas(Layout):
-    """A replica of the state on each device, which runs the model on its slice of the batch."""
+    """A replica of the state on each device, and a slice of the batch."""
 
-    def __init__(self, devices: Devices) -> None:
+    def __init__(self, devices: Devices, per_device: bool = False) -> None:
+        if not isinstance(per_device, bool):
+            raise TypeError(f"per_device must be True or False, but it is {per_device!r}.")
         super().__init__(devices, {AXIS: len(choose_devices(devices))}, [AXIS])
+        self.shows_slices = self.per_device = per_device
 
     def spread(self, fn: PerDevice) -> PerDevice:
+        return self._by_device(fn) if self.per_device else as_one_device(fn)
+
+    def for_micro_batches(self) -> Spread | None:
+        return None if self.shows_slices or self.slices == 1 else self._by_device
+
+    def _by_device(self, fn: PerDevice) -> PerDevice:
         """As `jax.pmap` does, but the devices' slices are joined along their first axis.
 
         `check_vma` is off: with it, gradients are summed a second time and `nn.RNN` fails.
         """
         specs = self.replicated.spec, self.split.spec
         return jax.shard_map(fn, mesh=self.mesh, in_specs=specs, out_specs=specs, check_vma=False)
+
+    def check_replicas(self, state: TrainState) -> None:
+        if self.per_device and self.slices > 1:
+            drift.check_replicas(state, self.mesh)

@@ -1,27 +1,17 @@
-"""The training state on the devices: creating it, reading it and assigning to it."""
+"""The training state on the devices: reading it and assigning to it."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from .._util.log import logger
-from .._util.trees import (
-    describe,
-    named,
-    partition,
-    typed_like,
-    with_named,
-)
-from ..model.networks import check_like_params
-from ..model.state import Batch, Params, TrainState, Tree, unwrap_extra
-from ..step import hyperparams, loss_scale
+from .._util.trees import describe, named, typed_like
+from ..model.state import Params, TrainState, Tree
+from ..step import hyperparams
 from ..step.frozen import merge_frozen, split_frozen
-from ..step.optimizers import Optimizers
-from .creation import Plan
 from .finite import is_finite
 from .live_model import LiveModel
 from .processes import to_host
@@ -33,17 +23,16 @@ class LiveState(LiveModel):
     Attributes:
         revision: Grows whenever the state changes.
         donated: The state without the constant parameters. Each step reuses its memory.
-        constant: The frozen parameters that the step takes as read-only arguments. That is all of
-            them, unless a custom `train_step` writes to some.
-        per_example: The arrays of the extra state that have a row for each example of a batch.
     """
 
-    batch_size: int
     revision = 0
     _merged: TrainState | None = None
     _borrowed: TrainState | None = None
     saved_evaluation_params: Params | None = None  # those of a checkpoint that is being scored
-    constant: frozenset[str] = frozenset()
+
+    @property
+    def frozen(self) -> frozenset[str]:
+        return self.trainable.frozen
 
     @property
     def state(self) -> TrainState:
@@ -53,7 +42,7 @@ class LiveState(LiveModel):
 
     @state.setter
     def state(self, state: TrainState) -> None:
-        self.donated, self._constants = split_frozen(state, self.constant)
+        self.donated, self._constants = split_frozen(state, self.trainable.constant)
         self._merged = None
         self.revision += 1
 
@@ -69,42 +58,6 @@ class LiveState(LiveModel):
     def local_opt_state(self) -> Tree:
         """The optimizer's state, for its hyperparameters. One process may read it alone."""
         return self.state.opt_state
-
-    def _create(
-        self, fn: Callable[[Any], Tree], arg: Any, shardings: Callable[[Tree], Tree]
-    ) -> Any:
-        plan = Plan(lambda arg: (fn(arg),), arg)
-        return self._creation.add(plan, (shardings(plan.shapes[0]),))[0]
-
-    def _create_like(self, fn: Callable[[Params], Tree], params: Params) -> Tree:
-        return self._create(fn, params, lambda tree: self.layout.shard_like_params(tree, params))
-
-    def _add_training_state(self, optimizers: Optimizers, inputs: Batch, scale_loss: bool) -> None:
-        """Creates the optimizer's state, the loss scale and the extra state."""
-        layout, params = self.layout, self.state.params
-
-        def create(arguments: tuple[Params, Batch]) -> dict[str, Tree]:
-            with layout.tracing():
-                extra, self.per_example = unwrap_extra(self.model.init_extra(*arguments))
-            return {
-                "opt_state": optimizers.init(arguments[0]),
-                "loss_scale": loss_scale.INITIAL if scale_loss else None,
-                "extra": jax.tree.map(jnp.copy, extra),  # it may hold the parameters themselves
-            }
-
-        def shardings(shapes: dict[str, Tree]) -> dict[str, Tree]:
-            for name, array in named(shapes["extra"]).items():
-                if name in self.per_example and array.shape[:1] != (self.batch_size,):
-                    raise ValueError(
-                        f"The PerExample state {name!r} is {describe(array)}, but its first axis "
-                        f"must have the batch's size, {self.batch_size}."
-                    )
-            found: dict[str, Tree] = layout.shard_like_params(shapes, params)
-            rows = dict.fromkeys(self.per_example, layout.split)
-            return {**found, "extra": with_named(found["extra"], rows)}
-
-        self.state = self.state._replace(**self._create(create, (params, inputs), shardings))
-        hyperparams.check_precision(self.state.opt_state)
 
     def constants(self) -> dict[str, Any]:
         """The parameters that no step changes, by name."""
@@ -128,9 +81,7 @@ class LiveState(LiveModel):
     def evaluation_params(self, state: TrainState) -> Params:
         if self.saved_evaluation_params is not None:
             return self.saved_evaluation_params
-        params = self.model.evaluation_params(state)
-        check_like_params("evaluation_params returned", params, state.params)
-        return with_named(state.params, named(params))
+        return self.trainable.evaluation_params(state)
 
     def inference_state(self, averaged: bool) -> TrainState:
         """What inference needs of the state. With `averaged`, it has the evaluation weights."""
@@ -138,9 +89,7 @@ class LiveState(LiveModel):
             return self._borrowed
         state = self.state
         params = self.evaluation_params(state) if averaged else state.params
-        params = jax.tree.map(typed_like, state.params, params)
-        shared = partition(state.extra, self.per_example)[0]
-        return TrainState(state.step, params, state.model_state, extra=shared)
+        return self.trainable.for_evaluation(state, jax.tree.map(typed_like, state.params, params))
 
     @contextlib.contextmanager
     def evaluating(self, weights: Mapping[str, Any], extra: Mapping[str, Any]) -> Iterator[None]:
@@ -153,9 +102,6 @@ class LiveState(LiveModel):
             yield
         finally:
             self._borrowed = outer
-
-    def _extra_for(self, state: TrainState, batch: Batch) -> Tree:
-        return super()._extra_for(state, batch) if self.per_example else state.extra
 
     def assign_params(self, params: Params) -> None:
         old, new = named(self.state.params), named(params)

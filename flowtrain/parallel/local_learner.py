@@ -1,6 +1,5 @@
 """The learner for local steps: replicas that train apart, and meet at the end of each round."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,15 +11,14 @@ from optax import contrib
 from .._util.classes import overrides
 from .._util.log import logger
 from .._util.trees import combine, named, nodes_of, partition, with_named
-from ..model.axis import REPLICA_AXIS
 from ..model.desc import ModelDesc
 from ..model.state import Batch, Params, TrainState, Tree
 from ..step import hyperparams
 from ..step.frozen import split_frozen
-from ..step.local import LocalStep
 from ..step.optimizers import Optimizers, carried_over
-from ..step.update import StepResults, TrainStep
+from ..step.train_step import StepResults
 from .creation import placeholders
+from .described import Described
 from .groups import ReplicaGroups
 from .layout import Layout
 from .learner import Learner
@@ -44,7 +42,7 @@ class LocalLearner(Learner):
     """
 
     layout: ReplicaGroups
-    per_example: frozenset[str] = frozenset()
+    trainable: Described
     donated = TrainState(None, None, None)
     anchor: Params = None
     outer_state: Tree = None
@@ -55,12 +53,6 @@ class LocalLearner(Learner):
         self._known: dict[str, Any] = {}
         super().__init__(*arguments, **options)
         self._build_exchange()
-        if self.layout.count > 1 and (logged := self.whole_values - self.split_losses):
-            logger.warning(
-                "loss() returns %s as neither per example nor a mean over the examples. Training "
-                "logs the mean of the replicas' results, and validation that of the whole batch.",
-                sorted(logged),
-            )
 
     @property
     def state(self) -> TrainState:
@@ -70,7 +62,7 @@ class LocalLearner(Learner):
 
     @state.setter
     def state(self, state: TrainState) -> None:
-        state, self._constants = split_frozen(state._replace(), self.constant)
+        state, self._constants = split_frozen(state._replace(), self.trainable.constant)
         old, anchors = named(self.donated), named({"params": self.anchor})
         # By identity, since unfreezing moves the optimizer's arrays to other paths.
         sources = {id(mean): name for name, mean in self._known.items()}
@@ -90,7 +82,7 @@ class LocalLearner(Learner):
 
     @property
     def _unstacked(self) -> set[str]:
-        return {"step", *(f"extra/{name}".rstrip("/") for name in self.per_example)}
+        return {"step", *(f"extra/{name}".rstrip("/") for name in self.trainable.per_example)}
 
     def _change(self, stacked: TrainState, known: Mapping[str, Any]) -> None:
         """Takes new states for the replicas, and those of their means that are `known`."""
@@ -129,7 +121,7 @@ class LocalLearner(Learner):
         params = self.with_values(
             TrainState(step, self.state.params, None), values, "params"
         ).params
-        new, self._constants = partition(params, self.constant)
+        new, self._constants = partition(params, self.trainable.constant)
         edit = jax.jit(_edited, out_shardings=(self.layout.stacked, *[self.layout.replicated] * 2))
         stacked, self.anchor, has_changed = edit(self.donated.params, self.anchor, old, new)
         self._change(self.donated._replace(params=stacked), self._known | named({"params": new}))
@@ -145,16 +137,10 @@ class LocalLearner(Learner):
 
     def evaluation_params(self, state: TrainState) -> Params:
         """Averages the optimizer's state only if the choice may depend on it."""
-        is_default = not overrides(self.model, "evaluation_params", ModelDesc)
+        is_default = not overrides(self.trainable.model, "evaluation_params", ModelDesc)
         if is_default and not nodes_of(self.donated.opt_state, contrib.ScheduleFreeState):
             state = TrainState(state.step, state.params, None, average=state.average)
         return super().evaluation_params(state)
-
-    def _step_with(self, constant: frozenset[str]) -> TrainStep:
-        step = super()._step_with(constant)
-        gradients = dataclasses.replace(step.gradients, replica_axes=(REPLICA_AXIS,))
-        step = dataclasses.replace(step, gradients=gradients, spread=self.layout.spread_in_groups)
-        return LocalStep(**vars(step), mesh=self.layout.groups)
 
     def set_frozen(self, frozen: frozenset[str]) -> None:
         """The outer optimizer too keeps its state for all that it trained before."""
@@ -176,7 +162,7 @@ class LocalLearner(Learner):
     def reset_outer_state(self) -> None:
         if self._outer is not None:
             params = combine(self.anchor, self._constants)
-            self.outer_state = self._create_like(self._outer.init, params)
+            self.outer_state = self._creation.like_params(self._outer.init, params)
 
     def _exchange_arguments(self) -> tuple[Tree, Tree]:
         weights = self.donated.params, self.donated.model_state
@@ -195,10 +181,10 @@ class LocalLearner(Learner):
     def pool_metrics(self) -> None:
         self._pool.share()
 
-    def update(self, batches: Batch, start: int, stop: int, global_step: int) -> StepResults:
+    def update(self, sent: Batch, start: int, stop: int, global_step: int) -> StepResults:
         """The steps must not go past the round's end. If they reach it, the exchange follows."""
         self._known, self._merged = {}, None
-        results = super().update(batches, start, stop, global_step)
+        results = super().update(sent, start, stop, global_step)
         if global_step + stop - start == self.layout.round_end(global_step):
             stacked, means, self.outer_state = self.exchange(*self._exchange_arguments())
             self.donated = self.donated._replace(params=stacked[0], model_state=stacked[1])

@@ -10,10 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from .._util.checks import choices, whole_number
 from .._util.trees import compile_patterns, describe, matching, named, with_named
-from ..model.axis import as_one_device
-from ..model.networks import Network
 from ..model.state import Params, Tree
-from ..step.update import PerDevice
 from .layout import Devices, Layout, choose_devices
 from .megatron import SMALL, Role, Shape, role_by_shape, roles
 
@@ -54,21 +51,20 @@ class Sharded(Layout):
     def __str__(self) -> str:
         return f"{super().__str__()} ({', '.join(f'{k}={v}' for k, v in self._sizes.items())})"
 
-    def spread(self, fn: PerDevice) -> PerDevice:
-        return as_one_device(fn)
-
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
 
-    def for_params(self, params: Params, network: Network) -> Tree:
+    def for_params(
+        self, params: Params, layers: Mapping[str, Any], annotations: Mapping[str, Any]
+    ) -> Tree:
         """The first rule that matches decides; then Flax's annotation; then the layer and shape."""
         arrays = named(params)
         matching("rule", [pattern.pattern for pattern, _ in self._rules], list(arrays))
-        known = roles({name: array.shape for name, array in arrays.items()}, network.layers)
+        known = roles({name: array.shape for name, array in arrays.items()}, layers)
 
         def given(name: str) -> Any:
             ruled = (spec for pattern, spec in self._rules if pattern.search(name))
-            return next(ruled, network.annotations.get(name))
+            return next(ruled, annotations.get(name))
 
         def axes(name: str, array: Any) -> list[list[str]]:
             if (spec := given(name)) is not None:
@@ -157,5 +153,7 @@ class Unsplit(Sharded):
     def __init__(self, devices: Devices) -> None:
         super().__init__(devices, 1, 1, (), {})
 
-    def for_params(self, params: Params, network: Network) -> Tree:
-        return Layout.for_params(self, params, network)
+    def for_params(
+        self, params: Params, layers: Mapping[str, Any], annotations: Mapping[str, Any]
+    ) -> Tree:
+        return Layout.for_params(self, params, layers, annotations)

@@ -5,6 +5,7 @@ So they are padded for the way in and out, and the model sees only the real exam
 """
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,10 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ..dataflow.core import datapoints
+from ..dataflow.core import batches
+from ..dataflow.core.datapoints import Part
 from ..model.inputs import numeric_part
 from ..model.rewriting import Rewrite
 from ..model.state import Batch, Tree
+from . import processes
 from .layout import Layout
 
 _SMALL_BYTES = 1 << 16  # a result below this is replicated, which makes it quicker to fetch
@@ -42,27 +45,91 @@ class _Padded:
     shape: tuple[int, ...] = field(metadata={"static": True})
 
 
+def _is_padded(x: Any) -> bool:
+    return isinstance(x, _Padded)
+
+
 def _unpadded(tree: Tree) -> Tree:
     def cut(x: Any) -> Any:
-        return x.array[tuple(map(slice, x.shape))] if isinstance(x, _Padded) else x
+        return x.array[tuple(map(slice, x.shape))] if _is_padded(x) else x
 
-    return jax.tree.map(cut, tree, is_leaf=lambda x: isinstance(x, _Padded))
+    return jax.tree.map(cut, tree, is_leaf=_is_padded)
 
 
 def send(layout: Layout, batch: Batch) -> Batch:
-    """Puts a batch on the devices, in a form that only `received` can read."""
-    size = datapoints.batch_size(batch)
-    if size % layout.slices == 0 or size == 1:
-        return layout.put_batch(batch)
-    arrays = numeric_part(batch)
-    rows = np.minimum(np.arange(size + -size % layout.slices), size - 1)
-    padded = layout.put(jax.tree.map(lambda x: x[rows], arrays), layout.split, rows.shape)
-    return jax.tree.map(lambda x, real: _Padded(x, real.shape), padded, arrays)
+    """Puts a batch on the devices, in a form that only `received` can read.
+
+    A field is split if it divides among them, or else if it has the batch's size. Each device gets
+    all of any other.
+    """
+    return _sent(layout, batch, numeric_part(batch), axis=0)
+
+
+def send_stack(layout: Layout, loaded: Sequence[Batch], length: int) -> Batch:
+    """As `send`, for batches of one shape along a new first axis, which zeros pad to `length`."""
+
+    def stacked(*arrays: Any) -> Any:
+        first = arrays[0]
+        if jnp.issubdtype(first.dtype, jax.dtypes.prng_key):
+            return jnp.stack([*arrays, *[first] * (length - len(arrays))])
+        # A new buffer each time, since a CPU device may go on using it.
+        stack = np.zeros((length, *first.shape), first.dtype)
+        if first.ndim:
+            rows = stack[: len(arrays)].reshape(len(arrays) * len(first), *first.shape[1:])
+            np.concatenate(arrays, out=rows)
+        else:
+            stack[: len(arrays)] = arrays
+        return stack
+
+    return _sent(layout, loaded[0], jax.tree.map(stacked, *map(numeric_part, loaded)), axis=1)
+
+
+def _sent(layout: Layout, batch: Batch, arrays: Tree, axis: int) -> Batch:
+    """`arrays` are those of `batch`, or this process's part of it, from `axis` on."""
+    slices, split = layout.slices, (layout.split, layout.split_stack)[axis]
+    if layout.mesh.size == 1:
+        return jax.device_put(arrays, layout.replicated)
+    size = batches.size_of(batch)
+
+    def put(x: Any, sharding: NamedSharding, shape: tuple[int, ...]) -> Any:
+        if processes.is_alone():
+            return jax.device_put(x, sharding)
+        # Not device_put, which would run a collective to compare the processes' values.
+        return jax.make_array_from_process_local_data(sharding, x, shape)
+
+    def field(x: Any) -> Any:
+        if isinstance(batch, Part):
+            return put(x, split, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
+        length = x.shape[axis] if x.ndim > axis else None
+        if length and length % slices == 0:
+            return put(x, split, x.shape)
+        if length != size or size < 2:
+            return put(x, layout.replicated, x.shape)
+        padded = x.take(np.minimum(np.arange(size + -size % slices), size - 1), axis)
+        return _Padded(put(padded, split, padded.shape), x.shape[axis:])
+
+    return jax.tree.map(field, arrays)
 
 
 def received(layout: Layout, inputs: Batch) -> Batch:
     """Inside a program, the batch that was sent, split as evenly as its size allows."""
-    return jax.tree.map(lambda x: _split(layout, x, 0), _unpadded(inputs))
+
+    def field(x: Any) -> Any:
+        return _split(layout, _unpadded(x), 0) if _is_padded(x) else x
+
+    return jax.tree.map(field, inputs, is_leaf=_is_padded)
+
+
+def receiving(layout: Layout, fn: Callable[[Tree, Batch], Any]) -> Callable[[Tree, Batch], Any]:
+    """Makes `fn(shared, batch)` a function of what was sent. Its results must be arrays."""
+
+    def on_inputs(shared: Tree, inputs: Batch) -> Any:
+        padded = list(filter(_is_padded, jax.tree.leaves(inputs, is_leaf=_is_padded)))
+        if not padded:
+            return fn(shared, inputs)
+        return _UnevenBatch(layout, padded[0].shape[0])(fn, shared, received(layout, inputs))
+
+    return on_inputs
 
 
 def returned(layout: Layout, x: Any, axis: int | None) -> Any:
@@ -77,7 +144,7 @@ def returned(layout: Layout, x: Any, axis: int | None) -> Any:
 
 
 @dataclass
-class UnevenBatch(Rewrite):
+class _UnevenBatch(Rewrite):
     """Steers XLA where it mishandles a batch that does not divide among the devices.
 
     The batch stays split through `x.reshape(-1, width)`. XLA would gather all of `x` on each

@@ -1,7 +1,6 @@
 """The `ctx` of `ModelDesc.train_step`, which also records what the rest of the step needs."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -10,16 +9,23 @@ import optax
 from jax.extend import core
 
 from .._util.trees import named, partition, typed_like, with_named
+from ..dataflow.core.batches import size_of
 from ..model import losses
 from ..model.axis import AXIS
 from ..model.context import warn_of_inner_key
-from ..model.state import Batch, Params, TrainState, Tree, split_rows
+from ..model.state import Batch, Params, TrainState
+from ..model.unusable import Unusable
 from .gradients import Gradients
 from .keys import TRAINING, key_for
 from .loss_scale import all_finite
 from .optimizers import Optimizers
+from .train_step import Seen
 
 _MOST_DRAWS = 1 << 12  # the keys that a step's code may draw, not counting repeats in a loop
+_NO_OUTPUTS = Unusable(
+    "This step has no outputs: train_step calls ctx.gradient only inside a scan or the like, or "
+    "not at all. Make its last ctx.gradient call outside."
+)
 
 
 class Scratch(NamedTuple):
@@ -30,29 +36,11 @@ class Scratch(NamedTuple):
     grads: Params  # the latest gradient of each parameter, if anything looks at this step
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class ForwardArguments:
-    """The arguments of a `ctx.gradient` that all devices share."""
-
-    state: TrainState
-    key: jax.Array
-    of: str = field(metadata={"static": True})
-
-
-class ForwardSlices(NamedTuple):
-    """One device's part of that call: its examples, and their outputs and values."""
-
-    batch: Batch
-    rows: Tree
-    results: Tree
-
-
 class TrainStepContext:
     """Implements `StepContext`, which documents the methods that users call.
 
     `observed` says whether `update_extra` or a `StepCallback` will look at this step. If so,
-    the last `gradient` call outside any loop is kept, in `last_arguments` and `last_slices`.
+    `seen` has the outputs and values of the last `gradient` call outside any loop.
     """
 
     def __init__(
@@ -66,7 +54,7 @@ class TrainStepContext:
         observed: bool,
     ) -> None:
         self.step = state.step
-        self.batch_size: int = len(jax.tree.leaves(batch)[0]) * jax.lax.axis_size(AXIS)
+        self.batch_size: int = size_of(batch) * jax.lax.axis_size(AXIS)
         self._gradients, self._optimizers, self._seed = gradients, optimizers, seed
         self._log_grad_norm, self._observed = log_grad_norm, observed
         self._trace, self._draws = core.get_opaque_trace_state(), 0
@@ -76,10 +64,8 @@ class TrainStepContext:
         self.fractions: dict[str, Any] = {}  # of the values that `train_step` returned
         self._norms: dict[str, Any] = {}
         self._finite: list[jax.Array] = []
-        self.last_arguments: ForwardArguments | None = None
-        self.last_slices: ForwardSlices | None = None
-        self._last_means: dict[str, Any] = {}
-        self.from_last_call: set[str] = set()  # the values that `train_step` returned unchanged
+        self._with_gradient: set[str] = set()
+        self.seen = Seen(_NO_OUTPUTS)
 
     def run(
         self, train_step: Callable[..., Any], state: TrainState, batch: Batch
@@ -95,7 +81,13 @@ class TrainStepContext:
         new, scratch = result[0]._replace(scratch=None), self._scratch(result[0])
         finite = jnp.array([scratch.finite, *self._finite]).all()
         means = {**self._global_means(result[1]), **self._norms}
-        self.from_last_call = {n for n, x in self._last_means.items() if means.get(n) is x}
+        if unseen := sorted(self._optimizers.trained_by(None) - self._with_gradient):
+            problem = (
+                f"The gradient of {unseen[0]!r} is not known, since train_step neither gets it "
+                "from ctx.gradient nor passes it to ctx.apply. Do either, or leave out what reads "
+                "step.grads, such as LayerStats."
+            )
+            scratch = scratch._replace(grads=Unusable(problem))
         return new, means, scratch._replace(finite=finite)
 
     def _scratch(self, state: TrainState) -> Scratch:
@@ -128,8 +120,8 @@ class TrainStepContext:
     ) -> tuple[Params, dict[str, Any], TrainState]:
         inner, plain = self._is_inner, state._replace(scratch=None)
         key = self._next_key(self._scratch(state).inner_calls if inner else 0)
-        grads, means, model_state, results, fractions = self._gradients(
-            plain, batch, key, of, per_example, keep_results=self._observed and not inner
+        grads, means, model_state, seen, fractions = self._gradients(
+            plain, batch, key, of, per_example, is_seen=self._observed and not inner
         )
         self._latest_call = plain, batch, key, of
         frozen = named(state.params).keys() - self._optimizers.trained_by(None)
@@ -141,11 +133,8 @@ class TrainStepContext:
             if self._log_grad_norm:
                 name = "grad_norm" if of == "loss" else f"{of}_grad_norm"
                 self._norms[name] = optax.tree.norm(trained)
-        if self._observed and not inner:
-            shared, rows = split_rows(plain, self._gradients.per_example)
-            self._last_means = dict(means)
-            self.last_arguments = ForwardArguments(shared, key, of)
-            self.last_slices = ForwardSlices(batch, rows, jax.tree.map(lambda x: x[None], results))
+        if seen is not None:
+            self.seen = seen
         unapplied = {name: g for name, g in named(trained).items() if name not in self._applied}
         return grads, means, self._noting(state._replace(model_state=model_state), unapplied)
 
@@ -176,6 +165,7 @@ class TrainStepContext:
     def _noting(self, state: TrainState, grads: Mapping[str, Any]) -> TrainState:
         """Records a call, and the gradients that it computed or applied, in the scratch."""
         calls, finite, old = self._scratch(state)
+        self._with_gradient.update(grads)
         new = jax.tree.map(typed_like, old, with_named(old, grads))
         return state._replace(scratch=Scratch(calls + self._is_inner, finite, new))
 
@@ -187,5 +177,4 @@ class TrainStepContext:
         rest = {name: value for name, value in values.items() if name not in known}
         self.fractions = {name: rows for name, rows in found.items() if rows is not None}
         self.fractions |= jax.lax.psum(self._gradients.fractions(rest), AXIS)
-        totals = jax.lax.psum(losses.weights(rest), AXIS)
-        return {**known, **jax.lax.psum(losses.shares(rest, totals, jax.lax.axis_size(AXIS)), AXIS)}
+        return {**known, **losses.means_over_devices(rest)}

@@ -2,39 +2,101 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from .._util.log import logger
-from .._util.trees import named
+from .._util.trees import named, partition, with_named
 from ..model import losses
 from ..model.axis import AXIS
 from ..model.context import Forward
 from ..model.networks import Network
-from ..model.state import Batch, TrainState, Tree
+from ..model.state import Batch, TrainState, Tree, unwrap_extra
+from .finished import FinishedStep
 from .keys import EVALUATION, key_for
+from .update import checked_extra
+
+
+class Evaluated(NamedTuple):
+    outputs: Tree
+    values: dict[str, Any]
+    carried: Tree = None  # the `PerExample` arrays for the next batch, by their paths
+
+
+EvalStep = Callable[[TrainState, jax.Array, Batch, Tree], Evaluated]
+"""Takes a state, the batch's number in its pass, the batch, and what the last batch has carried."""
+
+
+class Job(NamedTuple):
+    """What is asked of an `EvalStep`.
+
+    Attributes:
+        fn: Runs in place of the model's `forward` or `eval_step`.
+        with_loss: Whether to compute the values.
+        keep_outputs: Whether to return the outputs.
+        carry: Whether `PerExample` state goes on from batch to batch.
+    """
+
+    fn: Callable[..., Any] | None = None
+    with_loss: bool = False
+    keep_outputs: bool = True
+    carry: bool = False
+
+
+def evaluation_key(seed: int, index: jax.Array) -> jax.Array:
+    return key_for(seed, EVALUATION, index, jax.lax.axis_index(AXIS))
 
 
 @dataclass(frozen=True, eq=False)
-class EvaluationStep:
-    """Computes the outputs and, with `with_loss`, the values of one device's slice of a batch."""
+class ModelEvaluation:
+    """The `EvalStep` of a `ModelDesc`."""
 
     network: Network
     seed: int
     extra_for: Callable[[TrainState, Batch], Tree]
-    forward: Forward
-    with_loss: bool
-    keep_outputs: bool
+    job: Job
 
-    def __call__(self, state: TrainState, index: jax.Array, batch: Batch) -> tuple[Tree, Any]:
-        """`index` is the batch's number in its pass, on which the random keys depend."""
-        key = key_for(self.seed, EVALUATION, index, jax.lax.axis_index(AXIS))
-        ctx = self.network.context(state, key, False, lambda: self.extra_for(state, batch))
-        outputs, after = self.network.apply(self.forward, state.model_state, batch, ctx)
+    def __call__(
+        self, state: TrainState, index: jax.Array, batch: Batch, carried: Tree
+    ) -> Evaluated:
+        model, job = self.network.model, self.job
+
+        def extra() -> Tree:
+            return _continued(self.extra_for(state, batch), carried or {})
+
+        forward: Forward = job.fn or model.forward
+        ctx = self.network.context(state, evaluation_key(self.seed, index), False, extra)
+        outputs, after = self.network.apply(forward, state.model_state, batch, ctx)
         _warn_of_training_mode(state.model_state, after)
-        values = self.network.model.loss(outputs, batch, ctx) if self.with_loss else {}
-        return outputs if self.keep_outputs else None, losses.checked(values, required=None)
+        values = losses.checked(model.loss(outputs, batch, ctx) if job.with_loss else {}, None)
+        if job.carry:
+            carried = self._next_rows(state, extra(), batch, outputs, values)
+        return Evaluated(outputs if job.keep_outputs else None, values, carried)
+
+    def _next_rows(
+        self, state: TrainState, extra: Tree, batch: Batch, outputs: Tree, values: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Asks `update_extra`, with a step that changes no weight. The shared state stays."""
+        model, params = self.network.model, state.params
+        no_grads = jax.tree.map(jnp.zeros_like, params)
+        step = FinishedStep(state.step, batch, params, values, params, no_grads, outputs)
+        new = checked_extra(extra, model.update_extra(extra, step))
+        return named(partition(new, unwrap_extra(model.init_extra(params, batch))[1])[1])
+
+
+def _continued(extra: Tree, carried: dict[str, Any]) -> Tree:
+    """Row i goes on from row i of the last batch, which may have had more."""
+    fresh = named(extra)
+    for name, rows in carried.items():
+        if len(rows) < len(fresh[name]):
+            raise ValueError(
+                f"A batch of {len(fresh[name])} examples follows one of {len(rows)}, so the state "
+                f"{name!r} cannot be carried on. With carry=True, a batch may only be as large as "
+                "the one before it, or smaller."
+            )
+    return with_named(extra, {name: rows[: len(fresh[name])] for name, rows in carried.items()})
 
 
 def _warn_of_training_mode(before: Tree, after: Tree) -> None:

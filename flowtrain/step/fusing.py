@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from ..model.state import Batch, Params, TrainState, Tree
 from .jaxprs import count_operations, has_convolution
-from .update import StepResults
+from .train_step import StepResults
 
 _MOST_STEPS, _FEWEST_STEPS = 128, 4
 _MOST_BATCH_BYTES, _MOST_RESULT_BYTES = 1 << 22, 1 << 26
@@ -28,7 +28,7 @@ def automatic_steps(jaxpr: Any, batch: Batch, platform: str) -> int:
         return 1
     budget = _OPERATIONS.get(platform, _TPU_OPERATIONS)
     steps = int(
-        min(_MOST_STEPS, budget / count_operations(jaxpr), _MOST_BATCH_BYTES / _bytes(batch))
+        min(_MOST_STEPS, budget / count_operations(jaxpr), _MOST_BATCH_BYTES / (_bytes(batch) or 1))
     )
     return steps if steps >= _FEWEST_STEPS else 1
 

@@ -1,8 +1,10 @@
-"""Estimating from a traced program how it will run."""
+"""What a traced program shows of itself."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
+import jax
 from jax.extend import core
 
 
@@ -37,3 +39,14 @@ def count_operations(jaxpr: Any) -> float:
         else:
             total += 10 * size  # bound by memory rather than arithmetic
     return total
+
+
+def results_that_use_arguments(fn: Callable[..., Any], *arguments: Any) -> Any:
+    """`fn`'s results, with True for each that an argument leads to through the traced program."""
+    traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*arguments)
+    reached = set(map(id, traced.jaxpr.invars))
+    for equation in traced.jaxpr.eqns:
+        if not reached.isdisjoint(map(id, equation.invars)):
+            reached.update(map(id, equation.outvars))
+    found = [id(result) in reached for result in traced.jaxpr.outvars]
+    return jax.tree.unflatten(jax.tree.structure(shapes), found)

@@ -13,7 +13,8 @@ from ..model.axis import AXIS, REPLICA_AXIS, as_one_device
 from ..model.precision import at_least_float32
 from ..model.state import Batch, Params, TrainState, Tree, merge_rows, split_rows
 from .frozen import merge_frozen
-from .update import Observer, StepResults, TrainStep, Update, observe, step_results
+from .parts import for_joining
+from .train_step import Observer, StepResults, TrainStep, Update, finished, observe, step_results
 
 SHARED, STACKED = PartitionSpec(), PartitionSpec(REPLICA_AXIS)
 SLICED = PartitionSpec((REPLICA_AXIS, AXIS))
@@ -34,24 +35,27 @@ class LocalStep(TrainStep):
     def __call__(
         self, state: TrainState, frozen: Params, batch: Batch, observers: Mapping[str, Observer]
     ) -> tuple[TrainState, StepResults]:
-        observed, per_example = self._is_observed(observers), self.gradients.per_example
+        updater, per_example = self.updater, self.updater.per_example
 
         def on_device(shared: Tree, stacked: TrainState, sliced: Tree) -> Tree:
             (count, frozen), (batch, rows) = shared, sliced
             old = merge_frozen(merge_rows(unstack(stacked), rows), frozen)._replace(step=count)
-            update, (rows, slices) = self._update(old, batch, observed)
-            new, seen = update.state, (stack(update), slices) if observers else (None, None)
-            if observed:
-                batch, rows, slices = jax.lax.all_gather((batch, rows, slices), AXIS, tiled=True)
+            update, seen = updater(old, batch, bool(observers) or updater.reads_step)
+            new, rows = split_rows(update.state, per_example)
+            scalars, arrays = for_joining(seen)
+            shown = (stack((update._replace(state=new), scalars)), arrays) if observers else None
+            if updater.reads_step:
+                batch, rows, arrays = jax.lax.all_gather((batch, rows, arrays), AXIS, tiled=True)
                 update = update._replace(state=merge_rows(new, rows))
-                update, step = self._finished(update, old.params, frozen, batch, slices)
-                new, rows = split_rows(self._with_new_extra(update, step), per_example)
+                step = finished(update, combine(scalars, arrays), old.params, frozen, batch)
+                new, rows = split_rows(updater.finish(update, step), per_example)
                 rows = _of_this_device(rows)
-            results = _as_fractions(update)
-            return (stack(new._replace(step=None)), seen[0]), (rows, seen[1]), results
+            of_replica, of_device = shown or (None, None)
+            new = stack(new._replace(step=None))
+            return (new, of_replica), (rows, of_device), _as_fractions(update)
 
         stacked, rows = split_rows(state._replace(step=None), per_example)
-        (new, updates), (rows, slices), results = jax.shard_map(
+        (new, of_replicas), (rows, arrays), results = jax.shard_map(
             # XLA would keep collectives that have one participant.
             as_one_device(on_device) if self.mesh.shape[AXIS] == 1 else on_device,
             mesh=self.mesh,
@@ -63,9 +67,9 @@ class LocalStep(TrainStep):
         if not observers:
             return new, results
         # The compiler drops each mean that no observer reads, and its collective with it.
-        mean, old_params = jax.tree.map(_mean, (updates, state.params))
+        (mean, scalars), old_params = jax.tree.map(_mean, (of_replicas, state.params))
         mean = mean._replace(state=mean.state._replace(step=new.step))
-        step = self._finished(mean, combine(old_params, frozen), frozen, batch, slices)[1]
+        step = finished(mean, combine(scalars, arrays), combine(old_params, frozen), frozen, batch)
         found = jax.tree.map(lambda x: x[None], observe(step, observers))
         return new, StepResults(results.metrics, found, results.names)
 

@@ -6,6 +6,7 @@ import re
 import numpy as np
 
 from flowtrain.parallel import transfer
+from flowtrain.step.evaluation import Job
 
 _COLLECTIVE = r"= (.*?) (?:all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)\("
 
@@ -15,8 +16,10 @@ def training_step(trainer):
 
 
 def inference(live, batch, with_loss=False, keep_outputs=True):
-    program = live.inference(None, with_loss, keep_outputs)._spread
-    return program.lower((live.state, np.int32(0)), transfer.send(live.layout, batch)).compile()
+    program = live.inference(Job(None, with_loss, keep_outputs)).program
+    return program.lower(
+        (live.state, np.int32(0), None), transfer.send(live.layout, batch)
+    ).compile()
 
 
 def traffic(compiled):
