@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV := .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 BIN := $(VENV)/bin
 
-.PHONY: quickstart test test-slow test-slurm test-mpi test-buckets test-ntfy test-mlflow test-transformers test-exhaustive lint docs benchmark check-accelerator
+.PHONY: quickstart test test-slow test-torch test-slurm test-mpi test-buckets test-ntfy test-mlflow test-transformers test-exhaustive lint docs benchmark check-accelerator
 
 quickstart: $(VENV)/has-quickstart
 	$(BIN)/python examples/quickstart.py
@@ -21,6 +21,11 @@ test-exhaustive: $(VENV)/has-test
 	FLOWTRAIN_EXHAUSTIVE=1 FLOWTRAIN_COMBINATIONS=500 FLOWTRAIN_KILLS=450 $(BIN)/python -m pytest \
 		-n auto -m "" tests/step/test_optimizers.py \
 		tests/step/test_differential.py tests/checkpoint/test_kills.py $(ARGS)
+
+# A real DataLoader. The other targets skip these tests unless PyTorch is installed.
+test-torch: $(VENV)/has-test $(VENV)/has-test-torch
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m '' tests/loop/test_loaders.py \
+		tests/examples/test_own_loop.py -k 'torch or data_loader or linen' $(ARGS)
 
 # Needs Debian's slurmctld, slurmd, slurm-client and munge.
 test-slurm: $(VENV)/has-test

@@ -11,12 +11,14 @@ nav:
       - How to run on a cluster: cluster.md
       - How to run on a bucket: buckets.md
   - Models and data:
+      - own-loop.md
       - models.md
       - dataflow.md
       - splits.md
       - images.md
       - detection.md
       - text.md
+      - graphs.md
       - live-data.md
   - Callbacks and runs:
       - callbacks.md

@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 from flowtrain import ModelDesc, ShardedTrainer, SyncMultiDeviceTrainer, TrainConfig
 from flowtrain.parallel import transfer
+from flowtrain.step.evaluation import Job
 
 WIDTH, HEADS, TOKENS, VOCABULARY = 512, 8, 1024, 32_000
 MEGATRON = [
@@ -68,22 +69,25 @@ def learner_of(trainer, batch, classes=0, **options):
         return trainer(config, **options)._run.learner
 
 
+def collective_bytes(compiled):
+    """The results of a program's collectives. One inside a loop counts once."""
+    shapes = re.findall(r"(\d+)\[([\d,]*)\]", " ".join(re.findall(COLLECTIVE, compiled.as_text())))
+    return sum(int(n) * math.prod(map(int, re.findall(r"\d+", shape))) for n, shape in shapes) / 8
+
+
 def traffic():
     """The results of all collectives in a training step, for 16 sequences on 2 devices."""
     figures = {}
     layouts = {"Default": [], "Megatron": MEGATRON, "Last dimension": LAST_DIMENSION}
     for name, rules in layouts.items():
         learner = learner_of(ShardedTrainer, examples(16, TOKENS), devices=2, tensor=2, rules=rules)
-        text = learner.compiled.traced.lower().compile().as_text()
-        shapes = re.findall(r"(\d+)\[([\d,]*)\]", " ".join(re.findall(COLLECTIVE, text)))
-        bits = (int(n) * math.prod(map(int, re.findall(r"\d+", shape))) for n, shape in shapes)
-        figures[name] = sum(bits) / 8e6
+        figures[name] = collective_bytes(learner.compiled.traced.lower().compile()) / 1e6
     return figures
 
 
 def memory(learner, batch, keep_outputs):
-    program = learner.inference(None, not keep_outputs, keep_outputs)._spread
-    shared = learner.inference_state(False), np.int32(0)
+    program = learner.inference(Job(None, not keep_outputs, keep_outputs)).program
+    shared = learner.inference_state(False), np.int32(0), None
     return program.lower(shared, transfer.send(learner.layout, batch)).compile().memory_analysis()
 
 

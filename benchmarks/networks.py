@@ -41,6 +41,16 @@ class Transformer(nn.Module):
         return embed.attend(norm()(x))
 
 
+class Lstm(nn.Module):
+    width: int = 256
+    vocabulary: int = 256
+
+    @nn.compact
+    def __call__(self, ids, train=True):
+        hidden = nn.RNN(nn.OptimizedLSTMCell(self.width))(nn.Embed(self.vocabulary, 64)(ids))
+        return nn.Dense(self.vocabulary)(hidden)
+
+
 class ResNet18(nn.Module):
     classes: int = 1000
     width: int = 64

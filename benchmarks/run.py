@@ -198,6 +198,32 @@ def transformer(args, scratch):
     table("The transformer's step", header, rows)
 
 
+def devices(args, scratch):
+    cases = [(name, 1) for name in ("MLP", "CNN", "transformer", "tied", "RNN")] + [("MLP", 4)]
+    pairs = ("default", "pmap"), ("per_device", "pmap"), ("StepModel", "own loop")
+    rows = []
+    for count in ("1", "2"):
+        for name, accumulate in cases:
+            found = measure("devices_case.py", name, accumulate, JAX_NUM_CPU_DEVICES=count)
+            seconds, sent = found["seconds"], found["bytes"]
+            over = [
+                summary(np.divide(seconds[ours], seconds[loop]), 2) if ours in seconds else ""
+                for ours, loop in pairs
+            ]
+            label = name + f", accumulate={accumulate}" * (accumulate > 1)
+            megabytes = f"{sent['default'] / 1e6:.2f}, {sent['pmap'] / 1e6:.2f}" * (count != "1")
+            rows.append([label, count, f"{1e3 * np.median(seconds['pmap']):.0f}", *over, megabytes])
+            print(rows[-1], file=sys.stderr, flush=True)
+    header = [
+        "",
+        "Devices",
+        "pmap, ms",
+        *(f"{a} over {b}" for a, b in pairs),
+        "MB sent, and pmap's",
+    ]
+    table("Against a pmap loop", header, rows)
+
+
 def layouts(args, scratch):
     titles = {
         "traffic": "Collectives in a step under tensor=2",
@@ -303,6 +329,7 @@ SUITES = {
     for suite in (
         steps,
         transformer,
+        devices,
         layouts,
         callbacks,
         overheads,

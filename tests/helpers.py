@@ -125,8 +125,8 @@ def config(*callbacks, **options):
     return TrainConfig(callbacks=list(callbacks), **{**defaults, **options})
 
 
-def trainer(*callbacks, devices=1, **options):
-    return SyncMultiDeviceTrainer(config(*callbacks, **options), devices)
+def trainer(*callbacks, devices=1, per_device=False, **options):
+    return SyncMultiDeviceTrainer(config(*callbacks, **options), devices, per_device=per_device)
 
 
 def trained(*callbacks, **options):

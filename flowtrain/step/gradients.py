@@ -229,7 +229,7 @@ class Gradients:
             shares = losses.shares(values, weights, request.size / size)
             check_fits("model's state", state.model_state, after, _PER_EXAMPLE)
             after = jax.tree.map(_sync_across_replicas, state.model_state, after)
-            seen = Seen(self._seen(outputs, size, request), values) if request.is_seen else None
+            seen = self._seen(request, size, outputs, values) if request.is_seen else None
             rest = shares, after, seen, self.fractions(values)
             return shares[of] if scale is None else shares[of] * scale, rest
 
@@ -240,11 +240,12 @@ class Gradients:
         grads = jax.tree.map(lambda g: g.conj(), grads)  # the descent direction, if complex
         return Gradient(grads if scale is None else jax.tree.map(lambda g: g / scale, grads), *rest)
 
-    def _seen(self, outputs: Tree, size: int, request: _Request) -> Tree:
-        is_accumulated = request.totals is not None
-        if size == request.size and not (is_accumulated or self.replica_axes):
-            return parts.only_arrays(outputs)
-        return parts.joinable(outputs, size, with_scalars=not (is_accumulated or self.replica_axes))
+    def _seen(self, request: _Request, size: int, outputs: Tree, values: dict[str, Any]) -> Seen:
+        """Scalar outputs are averaged only under `per_device`, since one may be a sum."""
+        is_cut = bool(request.totals is not None or request.per_example or self.replica_axes)
+        if size == request.size and not is_cut:
+            return Seen(parts.only_arrays(outputs), values)
+        return Seen(parts.joinable(outputs, size, not is_cut), parts.joinable(values, size, True))
 
     def _with_zeros(self, grads: Params, params: Params) -> Params:
         """Gives optimizers the whole tree. The compiler drops the zeros, which nothing uses."""
@@ -263,7 +264,7 @@ class Gradients:
         keys = jax.random.split(part.key, size)
         each, seen = jax.vmap(as_one_device(of_example))(part._replace(key=keys))
         grads, means = jax.tree.map(lambda x: x.mean(0) / (request.size / size), each)
-        return Gradient(grads, means, state.model_state, parts.join_micro_batches(seen, 1), {})
+        return Gradient(grads, means, state.model_state, parts.join_micro_batches(seen), {})
 
     def _summed(
         self, fn: Callable[[Tree, Slice], Gradient], model_state: Tree, slices: Slice
@@ -282,8 +283,7 @@ class Gradients:
         zeros = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), _addends(shapes))
         unroll = self.on_cpu and has_convolution(traced.jaxpr)
         (sums, after), each = jax.lax.scan(add, (zeros, model_state), slices, unroll=unroll)
-        seen = parts.join_micro_batches(each, size_of(first.batch))
-        return Gradient(sums[0], sums[1], after, seen, sums[2])
+        return Gradient(sums[0], sums[1], after, parts.join_micro_batches(each), sums[2])
 
 
 def _addends(gradient: Gradient) -> tuple[Params, dict[str, Any], dict[str, Any]]:

@@ -30,30 +30,28 @@ def only_arrays(outputs: Any) -> Tree:
     return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, numeric) else None, outputs)
 
 
-def joinable(outputs: Tree, size: int, with_scalars: bool) -> Tree:
-    """The outputs of `size` examples. Those that the rule would get wrong are refused if used."""
+def joinable(results: Tree, size: int, with_scalars: bool) -> Tree:
+    """The results of `size` examples. Those that the rule could get wrong are refused if used."""
 
     def checked(path: Any, x: jax.Array) -> Any:
-        if len(x) % size == 0 if x.ndim else with_scalars:
+        if len(x) == size if x.ndim else with_scalars:
             return x
         return Unusable(
-            f"outputs{jax.tree_util.keystr(path)} has the shape {list(x.shape)} for a part of the "
-            f"batch with {size} examples, so the parts cannot be joined. {_EXAMPLES_FIRST}"
+            f"The model's result{jax.tree_util.keystr(path)} has the shape {list(x.shape)} for a "
+            f"part of the batch with {size} examples, so the parts cannot be joined. "
+            + _EXAMPLES_FIRST
         )
 
-    return jax.tree.map_with_path(checked, only_arrays(outputs))
+    return jax.tree.map_with_path(checked, only_arrays(results))
 
 
-def join_micro_batches(stacked: Tree, size: int) -> Tree:
-    """Joins along a first axis that counts interleaved micro-batches of `size` examples."""
+def join_micro_batches(stacked: Tree) -> Tree:
+    """Puts the examples of interleaved micro-batches, which the first axis counts, in order."""
 
     def joined(x: jax.Array) -> jax.Array:
         if x.ndim == 1:
             return x.mean(dtype=jnp.float32)
-        count, rows, *rest = x.shape
-        if rows % size == 0:
-            x = x.reshape(count, size, rows // size, *rest).swapaxes(0, 1)
-        return x.reshape(count * rows, *rest)
+        return x.swapaxes(0, 1).reshape(len(x) * x.shape[1], *x.shape[2:])
 
     return jax.tree.map(joined, stacked)
 

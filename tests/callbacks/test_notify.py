@@ -181,7 +181,7 @@ ENDINGS = {
             ]
         },
     ),
-    "does not divide": ("crashed", lambda: {"devices": 3}),
+    "does not divide": ("crashed", lambda: {"devices": 3, "per_device": True}),
 }
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,12 +10,19 @@ import pytest
 from flowtrain import export_weights
 from flowtrain.callbacks import ModelSaver
 from tests.checkpoint import large, released_runs
-from tests.helpers import assert_close, stats_rows, trained
+from tests.helpers import assert_close, stats_rows, trained, trainer
 
 HERE = Path(__file__).parent
 SIXTEEN_BITS = ("fp16", "frozen_bfloat16")  # JAX's versions round these differently
 
 
+@pytest.fixture
+def _per_device(monkeypatch):
+    """The meaning that several devices had when the runs were recorded."""
+    monkeypatch.setattr(released_runs, "trainer", partial(trainer, per_device=True))
+
+
+@pytest.mark.usefixtures("_per_device")
 @pytest.mark.parametrize(
     ("version", "build"),
     [(version, build) for version, builds in released_runs.RUNS.items() for build in builds],
@@ -31,7 +39,17 @@ def test_a_run_ends_on_its_recorded_values(version, build, monkeypatch):
     assert_close(released_runs.ending(run), expected, tolerance)
 
 
+def test_a_run_that_was_per_device_goes_on_as_one_device_and_says_so(monkeypatch):
+    shutil.unpack_archive(HERE / "format-4-runs.tar.gz", filter="data")
+    monkeypatch.chdir("freezing")
+    run = released_runs.freezing(cut=False)
+    run.train()
+    assert run.global_step == 12
+    assert "To go on as before, pass per_device=True" in Path("run/log.log").read_text()
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("_per_device")
 @pytest.mark.parametrize("build", released_runs.RUNS[1])
 def test_a_released_runs_steps_can_be_replayed(build, monkeypatch):
     shutil.unpack_archive(HERE / "format-1-runs.tar.gz", filter="data")

@@ -111,4 +111,4 @@ def get_config(
         return AsyncMultiDeviceTrainer(config, 4, sync_every=4, devices_per_replica=2)
     if trainer == "sharded":
         return ShardedTrainer(config, 4, fsdp=2, tensor=2)
-    return SyncMultiDeviceTrainer(config, 4)
+    return SyncMultiDeviceTrainer(config, 4, per_device=trainer == "per_device")

@@ -80,7 +80,12 @@ def test_an_infinity_that_a_stage_makes(cli, culprit):
         "",
         *(
             pytest.param(flags, marks=pytest.mark.slow)
-            for flags in ("--accumulate 2", "--trainer sharded", "--trainer async")
+            for flags in (
+                "--accumulate 2",
+                "--trainer sharded",
+                "--trainer async",
+                "--trainer per_device",
+            )
         ),
     ],
 )
@@ -123,7 +128,7 @@ def test_a_nan_in_the_update_blames_no_example(cli):
     assert "the cause is not in a few of its examples" in out
 
 
-@pytest.mark.parametrize("trainer", ["sync", pytest.param("async", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("trainer", ["per_device", pytest.param("async", marks=pytest.mark.slow)])
 def test_a_mislabelled_batch_that_causes_a_spike(cli, order, trainer):
     wrong = order[29][::2]
     assert cli("run", SCRIPT, "--mislabelled", wrong, "--trainer", trainer)[0] == 0

@@ -15,7 +15,7 @@ from flowtrain.callbacks import (
     PeriodicTrigger,
     SendStat,
 )
-from flowtrain.dataflow import MapData
+from flowtrain.dataflow import DataFromList, MapData
 from tests.helpers import (
     arrays,
     assert_close,
@@ -146,7 +146,7 @@ def test_epochs_are_only_a_period_and_the_short_batch_is_skipped():
     def loss(outputs, batch, ctx):
         return {**classify(outputs, batch, ctx), "first": batch["id"][0], "size": len(batch["id"])}
 
-    for data in (flow(40), [batch for batch in flow(40)]):
+    for data in (flow(40), DataFromList([batch for batch in flow(40)])):
         run = trained(model=linear(loss), dataflow=data, steps_per_epoch=3)
         assert history(run, "first") == [0, 16, 0, 16, 0, 16]
         assert set(history(run, "size")) == {16}

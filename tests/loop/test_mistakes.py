@@ -73,7 +73,7 @@ def nothing(self):
 
 MISTAKES = {
     "18 examples does not divide among 4 devices.*use 16 or 20": lambda: trainer(
-        dataflow=flow(batch=18), devices=4
+        dataflow=flow(batch=18), devices=4, per_device=True
     ),
     "empty.*at least batch_size": lambda: trainer(dataflow=flow(0)),
     "no full batch": lambda: trainer(dataflow=flow(10)),

@@ -1,16 +1,21 @@
 """State of the user's own: teachers, carries, evaluation weights and a functional model's state."""
 
 import random
+from functools import partial
+from pathlib import Path
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 import safetensors.numpy
+from flax import nnx
 
 from flowtrain import (
     FunctionalModel,
+    ModelDesc,
     ParamRestore,
     PerExample,
     Predictor,
@@ -18,7 +23,7 @@ from flowtrain import (
     SyncMultiDeviceTrainer,
     export_weights,
 )
-from flowtrain.callbacks import DivergenceGuard, MinSaver, ModelSaver
+from flowtrain.callbacks import DivergenceGuard, InferenceRunner, MinSaver, ModelSaver, ScalarStats
 from tests.helpers import (
     Mlp,
     Terminate,
@@ -260,3 +265,89 @@ MISTAKES = {
 def test_a_mistake_names_its_cause(message):
     with pytest.raises(ValueError, match=message):
         MISTAKES[message]()
+
+
+class Maml(ModelDesc):
+    """Each example is a task, with points to adapt on and points to be scored on."""
+
+    def __init__(self, kind, differentiable=True):
+        self.kind, self.differentiable = kind, differentiable
+
+    def build(self, rngs):
+        return nn.Dense(1) if self.kind == "linen" else nnx.Linear(2, 1, rngs=rngs)
+
+    def forward(self, net, batch, ctx):
+        if ctx.params is None:
+            return net(batch["x"])
+
+        def error(params, x, y):
+            guess = ctx.call(params, lambda net: net(x), differentiable=self.differentiable)
+            return ((guess - y) ** 2).mean()
+
+        return jax.vmap(partial(adapted_error, error, ctx.params))(batch["x"], batch["y"])
+
+    def loss(self, outputs, batch, ctx):
+        return {"loss": outputs}
+
+    def optimizer(self):
+        return optax.sgd(0.1)
+
+
+def adapted_error(error, params, x, y):
+    grads = jax.grad(error)(params, x[:3], y[:3])
+    return error(jax.tree.map(lambda p, g: p - 0.3 * g, params, grads), x[3:], y[3:])
+
+
+@pytest.mark.parametrize("kind", ["linen", "nnx"])
+def test_gradients_pass_through_a_call_when_asked(kind):
+    x, y = np.split(np.random.default_rng(0).normal(size=(8, 6, 3)).astype(np.float32), [2], -1)
+    options = {"dataflow": [{"x": x, "y": y}], "max_epoch": 1, "devices": 2}
+    start = trainer(model=Maml(kind), **options).params
+
+    def error(params, x, y):
+        return ((x @ params["kernel"] + params["bias"] - y) ** 2).mean()
+
+    grads = jax.grad(lambda p: jax.vmap(partial(adapted_error, error, p))(x, y).mean())(start)
+    run = trained(model=Maml(kind), **options)
+    assert_close(run.params, jax.tree.map(lambda p, g: p - 0.1 * g, start, grads))
+    assert "WARNING" not in Path("run/log.log").read_text()
+    assert_close(trained(model=Maml(kind, False), **options).params, start)
+
+
+class Summing(FunctionalModel):
+    """Each row's state is a decaying sum of its inputs."""
+
+    def init_extra(self, params, batch):
+        return {"sum": PerExample(jnp.ones(len(batch["x"]))), "steps": 0}
+
+    def update_extra(self, extra, step):
+        return {"sum": step.outputs, "steps": extra["steps"] + 1}
+
+
+@pytest.mark.parametrize(
+    "options", [{"devices": 1}, {"devices": 4}, {"devices": 2, "per_device": True}]
+)
+def test_rows_are_carried_through_a_validation_pass_if_asked(options):
+    def forward(params, batch, ctx):
+        return 0.5 * ctx.extra["sum"] + batch["x"] + params["w"] * ctx.extra["steps"]
+
+    model = Summing({"w": 0.25}, forward, lambda out, *_: {"loss": out}, optax.sgd(0.0))
+    pieces = [{"x": np.arange(size, dtype=np.float32) * size} for size in (6, 6, 6, 3)]
+    runners = [
+        InferenceRunner(pieces, ScalarStats(), f"{carry}", carry=carry) for carry in (True, False)
+    ]
+    run = trained(*runners, model=model, dataflow=[{"x": np.zeros(4)}], **options)
+
+    def by_hand(steps, carry):
+        rows, outputs = np.ones(6), []
+        for piece in pieces:
+            outputs.append(0.5 * rows[: len(piece["x"])] + piece["x"] + 0.25 * steps)
+            rows = outputs[-1] if carry else rows
+        return np.concatenate(outputs).mean()
+
+    for carry in (True, False):
+        assert_close(history(run, f"{carry}_loss"), [by_hand(steps, carry) for steps in (1, 2)])
+    with pytest.raises(ValueError, match="6 examples follows one of 3"):
+        run.evaluate(pieces[::-1], ScalarStats(), carry=True)
+    with pytest.raises(ValueError, match="carry=True.*has none"):
+        trainer(log_dir="plain").evaluate(flow(), ScalarStats(), carry=True)

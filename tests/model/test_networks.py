@@ -51,8 +51,8 @@ def test_dropout_differs_by_call_device_step_and_seed_and_is_off_in_evaluation(k
             return {"loss": 0.0, **{str(i): code for i, code in enumerate(codes.ravel())}}
 
     def masks(seed):
-        run = trained(model=Model(), devices=2, seed=seed, max_epoch=1)
-        assert_close(run.predict(arrays(2)), [np.ones(22)] * 2)
+        run = trained(model=Model(), devices=2, per_device=True, seed=seed, max_epoch=1)
+        assert_close(run.predict(arrays(1)), [np.ones(22)] * 2)
         return [value for name in "0123" for value in history(run, name)]
 
     first = masks(0)

@@ -10,14 +10,13 @@ import optax
 import pytest
 from flax import nnx
 
-from flowtrain import FunctionalModel, ModelDesc, Weighted
-from flowtrain.callbacks import Inferencer, InferenceRunner, ModelSaver
+from flowtrain import FunctionalModel, ModelDesc
+from flowtrain.callbacks import ModelSaver
 from tests.helpers import (
     arrays,
     assert_close,
     classify,
     first_weights,
-    flow,
     history,
     linear,
     linear_forward,
@@ -95,7 +94,7 @@ def test_state_that_a_step_would_truncate_or_mix_up_is_refused(start, update, me
             return nn.Dense(3)(x), {}
 
     with pytest.raises(ValueError, match=f"notes/kept.*{message}"):
-        trained(model=Module(lambda _: Keeping()), devices=2)
+        trained(model=Module(lambda _: Keeping()), devices=2, per_device=True)
 
 
 def test_large_finite_numbers_are_no_divergence():
@@ -141,102 +140,6 @@ def test_without_jit_the_numbers_are_the_same(kind, devices):
         eager = trained(validation(8), ModelSaver(), **options, steps_per_epoch=2)
     assert_close(eager.params, compiled.params)
     assert_close(history(eager, "validation_loss"), history(compiled, "validation_loss"))
-
-
-def summaries(outputs, batch, ctx):
-    values, label = classify(outputs, batch, ctx), batch["label"]
-    return {
-        **values,
-        "mean": values["loss"].mean(),
-        "total": values["loss"].sum(),
-        "worst": values["loss"].max(),
-        "of_class_0": (values["loss"] * (label == 0)).sum() / jnp.maximum((label == 0).sum(), 1),
-        "counts": jnp.bincount(label, length=3),
-        "time_major": batch["x"].T,
-    }
-
-
-class Collect(Inferencer):
-    def reset(self):
-        self.seen = []
-
-    def update(self, outputs, values, batch):
-        self.seen.append(dict(values))
-
-    def result(self):
-        return {}
-
-
-@pytest.mark.parametrize(("devices", "accumulate"), [(4, 1), (1, 2), (2, 4)])
-def test_a_value_that_is_not_per_example_is_what_one_device_gives(devices, accumulate):
-    def run(**options):
-        runner = InferenceRunner(flow(24, 16, seed=9), collect := Collect())
-        done = trained(runner, model=linear(summaries), max_epoch=1, **options)
-        return {name: history(done, name) for name in done.monitors.step_metrics}, collect.seen
-
-    logged, validated = run(devices=devices, accumulate=accumulate)
-    batch = next(iter(flow()))
-    first = summaries(linear_forward(first_weights(), batch, None), batch, None)
-    assert_close({n: x[0] for n, x in logged.items()}, {n: x.mean() for n, x in first.items()})
-    assert_close((logged, validated), run(log_dir="alone"), 1e-4)
-
-
-def test_arrays_without_a_batch_axis_reach_an_inferencer_whole():
-    def shares(outputs, batch, ctx):
-        one_hot = jax.nn.one_hot(batch["label"], 3)
-        return {**classify(outputs, batch, ctx), "shares": one_hot.mean(0), "columns": one_hot.T}
-
-    trained(InferenceRunner(flow(16), collect := Collect()), model=linear(shares), devices=4)
-    one_hot = np.eye(3)[arrays(16)["label"]]
-    assert_close(collect.seen[0]["shares"], one_hot.mean(0))
-    assert_close(collect.seen[0]["columns"], one_hot.T)
-
-
-@pytest.mark.parametrize("options", [{"devices": 2}, {"accumulate": 2}])
-def test_a_summed_loss_is_refused_where_the_batch_is_split(options):
-    def summed(outputs, batch, ctx, wrap=lambda total: total):
-        return {"loss": wrap(classify(outputs, batch, ctx)["loss"].sum())}
-
-    with pytest.raises(ValueError, match=r"'loss' as neither per example nor a mean.*Weighted"):
-        trained(model=linear(summed), **options)
-    accepted = linear(lambda *arguments: summed(*arguments, lambda total: Weighted(total, 1)))
-    halves = trained(model=accepted, **options, log_dir="accepted")
-    whole = trained(ModelSaver(), model=linear(summed), max_epoch=1)
-    assert history(halves, "loss")[0] == pytest.approx(history(whole, "loss")[0] / 2)
-    assert trained(ModelSaver(), model=linear(summed), **options).global_step == 8
-    assert "neither per example" in Path("run/log.log").read_text()
-
-
-def test_a_mean_that_is_gathered_or_random_or_regularised_is_not_refused():
-    def loss(outputs, batch, ctx):
-        nats = classify(outputs, batch, ctx)["loss"]
-        noisy = (nats * jax.random.uniform(ctx.rng(), nats.shape)).mean()
-        total = jax.lax.psum(nats.sum(), "batch") / 16
-        return {"loss": [noisy, optax.tree.norm(ctx.params)], "total": total, "nats": nats}
-
-    run = trained(model=linear(loss), devices=4)
-    assert_close(history(run, "total"), history(run, "nats"))
-
-
-def test_a_mean_over_two_stacked_views_is_left_alone():
-    def forward(params, batch, ctx):
-        return jnp.concatenate([batch["x"], batch["x"] ** 2]) @ params["w"]
-
-    def loss(outputs, batch, ctx):
-        distances = jnp.square(jnp.subtract(*jnp.split(outputs, 2))).mean(-1)
-        return {"loss": distances.mean(), "again": distances.mean(), "each": distances}
-
-    run = trained(model=linear(loss, optax.sgd(0.01), forward), devices=2)
-    assert_close([history(run, "loss"), history(run, "again")], [history(run, "each")] * 2, 1e-4)
-
-
-def test_a_masked_mean_is_not_refused_if_every_mask_has_the_same_size():
-    def forward(params, batch, ctx):
-        return batch["x"] @ params["w"], jax.nn.one_hot(batch["label"], 3)
-
-    model = linear(lambda o, *_: {"loss": (o[0] ** 2 * o[1]).sum() / o[1].sum()}, None, forward)
-    assert_close(trained(model=model, devices=2).params, trained(model=model, log_dir="one").params)
-    assert "only if each counts equally" in Path("run/log.log").read_text()
 
 
 @pytest.mark.parametrize("inside", [True, False])

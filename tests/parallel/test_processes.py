@@ -22,8 +22,10 @@ from tests.helpers import (
     numpy_loss,
     stats_rows,
 )
+from tests.loop.test_loaders import Loader
+from tests.model import test_step_model
 from tests.model.carrying import train_by_hand
-from tests.parallel import data_job, job, open_job, tuning_job
+from tests.parallel import data_job, job, open_job, own_loop_job, tuning_job
 
 
 def launch(module=job, **options):
@@ -198,3 +200,19 @@ def test_in_a_single_process_joining_does_nothing(monkeypatch):
     assert not jax.distributed.is_initialized()
     with pytest.raises(ValueError, match="Give all of"):
         init_distributed(num_processes=2)
+
+
+@pytest.mark.slow
+def test_a_users_own_step_and_loader_give_their_own_loops_result_and_resume():
+    for epochs in (1, 2):
+        statuses, outputs = launch(own_loop_job, epochs=epochs)
+        assert statuses == [0, 0], outputs
+    assert "Restored step 3" in outputs[0]
+    loader = Loader()
+    wanted = test_step_model.by_hand([*loader, *loader])[0]
+    assert seen(0) == seen(1)
+    assert_close(seen(0)["params"], jax.tree.map(lambda x: x.tolist(), wanted.params))
+    assert_close(seen(0)["validation_loss"], test_step_model.eval_step(wanted, arrays(21))["loss"])
+    statuses, outputs = launch(own_loop_job, epochs=3, seed_by_rank=True)
+    assert all(statuses)
+    assert "gives each process another batch" in outputs[0]

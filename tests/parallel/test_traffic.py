@@ -246,7 +246,7 @@ def test_a_layout_needs_only_shapes():
         (state.params, state.opt_state),
     )
     found = (
-        learner.layout.for_params(params, learner.network),
+        learner.layout.for_params(params, learner.trainable.network.layers, {}),
         learner.layout.shard_like_params(moments, params),
     )
     assert found == jax.tree.map(lambda x: x.sharding, (params, moments))

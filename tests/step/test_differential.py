@@ -50,6 +50,7 @@ CHOICES = {
     "steps_per_call": [None, 1, 3],
     "remat": [False, True],
     "resume_at": [None, None, 3],
+    "mixes": [False, True, True],
 }
 _rng = np.random.default_rng(0)
 START = {
@@ -59,9 +60,27 @@ START = {
 }
 
 
-def plain(params, x):
-    hidden = jnp.tanh(x @ params["hidden/kernel"] + params["hidden/bias"])
-    return hidden @ params["head/kernel"] + params["head/bias"]
+FRESH = {"mean": np.zeros(8, np.float32), "var": np.ones(8, np.float32)}
+NORM = {"use_scale": False, "use_bias": False, "momentum": 0.5}
+
+
+def with_neighbours(hidden):
+    return hidden + 0.5 * jnp.roll(hidden, 3, 0)
+
+
+def plain(params, x, stats=None, seed=None):
+    """With `stats` it has BatchNorm. With a `seed` too it is training, and mixes the examples."""
+    hidden = x @ params["hidden/kernel"] + params["hidden/bias"]
+    if stats is not None:
+        wide = hidden.astype(jnp.float32)
+        now = stats if seed is None else {"mean": wide.mean(0), "var": wide.var(0)}
+        hidden = ((wide - now["mean"]) / jnp.sqrt(now["var"] + 1e-5)).astype(hidden.dtype)
+        stats = jax.tree.map(lambda old, new: (old + new) / 2, stats, now)
+    hidden = jnp.tanh(hidden)
+    if seed is not None:
+        kept = jax.random.bernoulli(jax.random.key(seed), 0.75, hidden.shape)
+        hidden = with_neighbours(jnp.where(kept, hidden / 0.75, 0))
+    return hidden @ params["head/kernel"] + params["head/bias"], stats
 
 
 def nats(logits, batch):
@@ -71,39 +90,58 @@ def nats(logits, batch):
 
 
 class LinenNet(nn.Module):
+    mixes: bool
+
     @nn.compact
-    def __call__(self, x):
-        return nn.Dense(3, name="head")(jnp.tanh(nn.Dense(8, name="hidden")(x)))
+    def __call__(self, x, seed):
+        x = nn.Dense(8, name="hidden")(x)
+        x = jnp.tanh(nn.BatchNorm(seed is None, **NORM)(x) if self.mixes else x)
+        if seed is not None:
+            x = with_neighbours(nn.Dropout(0.25)(x, False, jax.random.key(seed)))
+        return nn.Dense(3, name="head")(x)
 
 
 class NnxNet(nnx.Module):
-    def __init__(self, rngs):
+    def __init__(self, mixes, rngs):
         self.hidden, self.head = nnx.Linear(4, 8, rngs=rngs), nnx.Linear(8, 3, rngs=rngs)
+        self.norm = nnx.BatchNorm(8, **NORM, rngs=rngs) if mixes else lambda x: x
+        self.dropout = nnx.Dropout(0.25)
 
-    def __call__(self, x):
-        return self.head(jnp.tanh(self.hidden(x)))
+    def __call__(self, x, seed):
+        x = jnp.tanh(self.norm(self.hidden(x)))
+        if seed is not None:
+            x = with_neighbours(self.dropout(x, rngs=jax.random.key(seed)))
+        return self.head(x)
 
 
 class Model(ModelDesc):
-    def __init__(self, kind, optimizer):
-        self.kind, self.optimizer = kind, optimizer
+    """It logs the seed of each step's dropout, so that the plain loop can draw the same masks."""
+
+    def __init__(self, kind, optimizer, mixes):
+        self.kind, self.optimizer, self.mixes = kind, optimizer, mixes
 
     def build(self, rngs):
-        return LinenNet() if self.kind == "linen" else NnxNet(rngs)
+        return LinenNet(self.mixes) if self.kind == "linen" else NnxNet(self.mixes, rngs)
 
     def forward(self, net, batch, ctx):
-        return net(batch["x"])
+        seed = jax.random.randint(ctx.rng(), (), 0, 2**16) if self.mixes and ctx.training else None
+        if self.kind != "pytree":
+            return net(batch["x"], seed), seed
+        logits, ctx.state = plain(net, batch["x"], ctx.state, seed)
+        return logits, seed
 
     def loss(self, outputs, batch, ctx):
-        return {"loss": Weighted(*nats(outputs, batch))}
+        (values, weights), seed = nats(outputs[0], batch), outputs[1]
+        if seed is None:
+            return {"loss": Weighted(values, weights), "seed": 0}
+        return {"loss": (values * weights).sum() / weights.sum(), "seed": seed}
 
 
-def flowtrain_run(kind, optimizer, trainer, devices, resume_at, **options):
-    model = Model(kind, OPTIMIZERS[optimizer])
+def flowtrain_run(kind, optimizer, trainer, devices, resume_at, mixes, **options):
+    model = Model(kind, OPTIMIZERS[optimizer], mixes)
     if kind == "pytree":
-        model = FunctionalModel(
-            START, lambda p, b, _: plain(p, b["x"]), model.loss, model.optimizer
-        )
+        state = FRESH if mixes else None
+        model = FunctionalModel(START, model.forward, model.loss, model.optimizer, state)
     for last in [resume_at, STEPS] if resume_at else [STEPS]:
         callbacks = [InferenceRunner(flow(19, BATCH, seed=9), ScalarStats())]
         callbacks += [ModelSaver()] if resume_at else []
@@ -116,30 +154,32 @@ def flowtrain_run(kind, optimizer, trainer, devices, resume_at, **options):
         run.train()
     flat = jax.tree.leaves_with_path(run.params)
     params = {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in flat}
-    return params, history(run, "loss"), history(run, "validation_loss")
+    return params, history(run, "loss"), history(run, "validation_loss"), history(run, "seed")
 
 
 @functools.cache
-def plain_run(optimizer, precision, freeze, ema_decay):
+def plain_run(optimizer, precision, freeze, ema_decay, seeds):
     frozen = {name: x for name, x in START.items() if freeze and freeze.strip("^") in name}
     params = {name: x for name, x in START.items() if name not in frozen}
 
-    def loss(params, batch):
+    def loss(params, batch, stats, seed=None):
         cast = jax.tree.map(lambda x: x.astype(DTYPES[precision]), (params | frozen, batch["x"]))
-        values, weights = nats(plain(*cast).astype(jnp.float32), batch)
-        return (values * weights).sum() / weights.sum()
+        logits, stats = plain(*cast, stats, seed)
+        values, weights = nats(logits.astype(jnp.float32), batch)
+        return (values * weights).sum() / weights.sum(), stats
 
     transform = optax.with_extra_args_support(OPTIMIZERS[optimizer]())
 
     @jax.jit
-    def step(params, state, batch):
-        value, grads = jax.value_and_grad(loss)(params, batch)
+    def step(params, state, batch, stats, seed):
+        (value, stats), grads = jax.value_and_grad(loss, has_aux=True)(params, batch, stats, seed)
         updates, state = transform.update(grads, state, params, value=value)
-        return optax.apply_updates(params, updates), state, value
+        return optax.apply_updates(params, updates), state, stats, value
 
     state, losses, visited = transform.init(params), [], []
-    for batch in [*flow(), *flow()]:
-        params, state, value = step(params, state, batch)
+    stats = FRESH if seeds else None
+    for batch, seed in zip([*flow(), *flow()], seeds or [None] * STEPS, strict=True):
+        params, state, stats, value = step(params, state, batch, stats, seed)
         losses.append(float(value))
         visited.append(params)
     scored = params
@@ -148,16 +188,21 @@ def plain_run(optimizer, precision, freeze, ema_decay):
         scored = jax.tree.map(lambda *each: np.average(each, 0, shares), *visited)
     elif optimizer == "schedule_free":
         scored = optax.contrib.schedule_free_eval_params(state, params)
-    return params | frozen, losses, [float(jax.jit(loss)(scored, arrays(19, 9)))], frozen
+    return params | frozen, losses, [float(jax.jit(loss)(scored, arrays(19, 9), stats)[0])], frozen
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FLOWTRAIN_COMBINATIONS", 8))))
 def test_any_combination_equals_the_plain_loop(seed):
     rng = random.Random(seed)
     options = {name: rng.choice(values) for name, values in CHOICES.items()}
-    params, losses, validation = flowtrain_run(**options)
+    options["devices"] = CHOICES["devices"][seed % 4]
+    if options["mixes"]:  # micro-batches would show it parts of the batch
+        options["accumulate"] = 1
+    params, losses, validation, seeds = flowtrain_run(**options)
+    seeds = tuple(map(int, seeds)) if options["mixes"] else None
+    assert not seeds or len(set(seeds)) == STEPS
     shared = [options[name] for name in ("optimizer", "precision", "freeze", "ema_decay")]
-    wanted, wanted_losses, wanted_validation, frozen = plain_run(*shared)
+    wanted, wanted_losses, wanted_validation, frozen = plain_run(*shared, seeds)
     tolerance = {"fp32": 1e-4, "fp16": 5e-3, "bf16": 4e-2}[options["precision"]]
     moved = max(np.abs(wanted[name] - START[name]).max() for name in START)
     for name, value in wanted.items():

@@ -34,7 +34,9 @@ from tests.helpers import (
 
 @pytest.mark.parametrize("kind", ["linen", "nnx"])
 def test_twenty_steps_on_four_devices_equal_a_pmap_loop(kind):
-    run = trainer(model=Mlp(kind, dropout=0), dataflow=flow(160, 32), max_epoch=4, devices=4)
+    run = trainer(
+        model=Mlp(kind, dropout=0), dataflow=flow(160, 32), max_epoch=4, devices=4, per_device=True
+    )
     net, optimizer = LinenNet(0), optax.adam(1e-2)
     stats = {"norm": {"mean": jnp.zeros(8), "var": jnp.ones(8)}}
     state = run.params, stats, optimizer.init(run.params)

@@ -1,6 +1,7 @@
 """Looking inside the compiled step."""
 
 import random
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -52,33 +53,46 @@ def varied_outputs(params, batch, ctx):
 
 def varied_values(outputs, batch, ctx):
     each = classify(outputs, batch, ctx)["loss"]
-    return {"loss": each, "mean": each.mean(), "both": [Weighted(each, batch["id"] % 2), each]}
+    return {
+        "loss": each,
+        "norm": optax.tree.norm(ctx.params),
+        "both": [Weighted(each, batch["id"] % 2), each],
+    }
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_a_step_is_seen_whole_and_in_order_however_it_was_split(seed):
     rng, every = random.Random(seed), seed % 3 + 1
-    look = Look(lambda s: (s.batch, s.outputs, s.values, s.grads, s.updates, s.params), every)
+    accumulate, per_device = rng.choice([1, 2, 4]), seed % 4 == 2
+
+    def shown(outputs):
+        """Of a batch in parts, only what has the examples first."""
+        return outputs["logits"] if accumulate > 1 or per_device else outputs
+
+    look = Look(
+        lambda s: (s.batch, shown(s.outputs), s.values, s.grads, s.updates, s.params), every
+    )
     settings = config(
         look,
         model=linear(varied_values, forward=varied_outputs),
-        accumulate=rng.choice([1, 2, 4]),
+        accumulate=accumulate,
         steps_per_call=rng.choice([1, 3, 8]),
         remat=rng.random() < 0.3,
     )
     if seed % 2:
         ShardedTrainer(settings, 4, fsdp=2).train()
     else:
-        SyncMultiDeviceTrainer(settings, rng.choice([1, 2, 4, 4])).train()
+        SyncMultiDeviceTrainer(settings, rng.choice([1, 2, 4, 4]), per_device=per_device).train()
 
     def values(params, batch):
-        return varied_values(varied_outputs(params, batch, None), batch, None)
+        ctx = SimpleNamespace(params=params)
+        return varied_values(varied_outputs(params, batch, None), batch, ctx)
 
     params, expected = first_weights(), {}
     for step, batch in enumerate([*flow(), *flow()], 1):
-        grads = jax.grad(lambda p, b: values(p, b)["mean"])(params, batch)
+        grads = jax.grad(lambda p, b: values(p, b)["loss"].mean())(params, batch)
         updates, outputs = {"w": -0.1 * grads["w"]}, varied_outputs(params, batch, None)
-        before = batch, {**outputs, "note": None}, values(params, batch)
+        before = batch, shown({**outputs, "note": None}), values(params, batch)
         params = optax.apply_updates(params, updates)
         expected[step] = *before, grads, updates, params
     assert_close(look.seen, {step: x for step, x in expected.items() if step % every == 0}, 2e-5)

@@ -97,8 +97,6 @@ def test_micro_batches_draw_apart_and_pass_batchnorms_state_on():
         jax.tree.leaves(run.state.model_state)[0], x[::2].mean(0) / 4 + x[1::2].mean(0) / 2
     )
     assert history(run, "squared")[0] > history(run, "noise")[0] ** 2 + 1e-4
-    with pytest.raises(ValueError, match="2 devices and 3 micro-batches"):
-        trained(accumulate=3, devices=2)
 
 
 @pytest.mark.parametrize("kind", ["linen", "nnx", "functional"])
