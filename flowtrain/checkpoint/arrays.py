@@ -12,7 +12,7 @@ import asyncio
 import contextlib
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,7 @@ import safetensors.numpy
 
 from .._util.log import root_logger_kept
 from .._util.paths import plain_path
+from .._util.trees import named, with_named
 from ..parallel import processes
 from ..rundir.working_copy import WorkingCopy
 from . import chunks
@@ -260,3 +261,25 @@ def _from_orbax(store: Path, index: Index, shardings: Mapping[str, Any]) -> dict
     with _reader() as reader, _merged(store) as path:
         tree = reader.restore(path, args=arguments)
     return {name: tree[entry["key"]] for name, entry in index.items()}
+
+
+def outline(folder: Path) -> Any:
+    """The pytree that someone else saved with Orbax, with a description in place of each leaf."""
+    with _handler() as handler, plain_path(folder) as path:
+        return handler.metadata(path).tree
+
+
+def read_leaves(folder: Path, tree: Any, names: Collection[str]) -> dict[str, Any]:
+    """Some leaves of that `outline` as NumPy arrays, whichever devices they were saved from."""
+    wanted = with_named(
+        tree, {name: 0 if name in names else ocp.PLACEHOLDER for name in named(tree)}
+    )
+    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
+    with _handler() as handler, plain_path(folder) as path:
+        found = named(handler.restore(path, args=ocp.args.PyTreeRestore(wanted, as_numpy)))
+    return {name: np.asarray(found[name]) for name in names}
+
+
+def _handler() -> Any:
+    """Unlike a checkpointer, it asks for no commit file, which older versions did not write."""
+    return contextlib.closing(ocp.PyTreeCheckpointHandler(multiprocessing_options=_alone("read")))

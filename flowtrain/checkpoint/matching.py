@@ -65,8 +65,7 @@ class Matcher:
         plain = {n.replace(".", "/"): n for n in (*self._model.arrays, *self._model.aliases)}
         offered: dict[str, Entry] = {}
         for whole in entries:
-            slashed = whole.name.replace(".", "/")
-            found = plain.get(slashed) or plain.get(slashed.removeprefix("params/"))
+            found = next((plain[name] for name in _short_forms(whole.name) if name in plain), None)
             pairs = self._torch.matches(whole) if self._torch and not found else [(found, whole)]
             for name, entry in pairs:
                 if (name := name or entry.name) in offered:
@@ -122,6 +121,17 @@ class Matcher:
         fix = f"Change the model's dtype, or convert it with transform= in {self._owner}."
         check_cast(name, value, dtype, fix)
         return value
+
+
+def _short_forms(name: str) -> list[str]:
+    """A name, and then that name without what Flax puts around a weight's path.
+
+    A `TrainState` adds "params/", and so do Linen's variables in it. An NNX variable adds "/value".
+    """
+    whole = name.replace(".", "/")
+    inner = whole.removeprefix("params/")
+    forms = [whole, inner, inner.removeprefix("params/")]
+    return forms + [form.removesuffix("/value") for form in forms]
 
 
 def layout_hint(unused: list[str], from_torch: bool) -> str:

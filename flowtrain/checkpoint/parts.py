@@ -1,25 +1,34 @@
 """Reading one part of a checkpoint a few arrays at a time, so that the host never holds it all."""
 
 import math
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from .checkpoint import Checkpoint
 from .lazy import Lazy
 
+Shapes = Mapping[str, tuple[int, ...]]
+Read = Callable[[list[str]], dict[str, Any]]
+
 _NUMBERS_READ_TOGETHER = 2**23
 
 
 def lazy_arrays(checkpoint: Checkpoint, part: str) -> dict[str, Lazy]:
-    return _Part(checkpoint, part).arrays()
+    shapes = {name: tuple(entry["shape"]) for name, entry in checkpoint.specs(part).items()}
+    return read_in_groups(shapes, lambda names: checkpoint.read(part, only=names))
+
+
+def read_in_groups(shapes: Shapes, read: Read) -> dict[str, Lazy]:
+    """Arrays of these shapes, of which `read(names)` returns some."""
+    return _Part(shapes, read).arrays()
 
 
 class _Part:
     """Each call to Orbax is slow, so small arrays are read several a call."""
 
-    def __init__(self, checkpoint: Checkpoint, part: str) -> None:
-        self._read = partial(checkpoint.read, part)
-        self._shapes = {name: tuple(e["shape"]) for name, e in checkpoint.specs(part).items()}
+    def __init__(self, shapes: Shapes, read: Read) -> None:
+        self._shapes, self._read = shapes, read
         self._announced: dict[str, None] = {}
         self._ahead: dict[str, Any] = {}
 
@@ -37,5 +46,5 @@ class _Part:
                 if (room := room - math.prod(self._shapes[other])) < 0:
                     break
                 names.append(other)
-            self._ahead = self._read(only=names)
+            self._ahead = self._read(names)
         return self._ahead.pop(name)

@@ -70,7 +70,9 @@ class ParamRestore:
 
     Args:
         source: A path as for `SaverRestore`; a .safetensors or .npz file; a folder of shards, or
-            their index; `hf://owner/model`; a list of such, for their average; or a dict.
+            their index; `hf://owner/model`; a plain Orbax checkpoint, or a `CheckpointManager`'s
+            folder for its newest finished step; a .msgpack or `checkpoint_<step>` file of Flax's,
+            or a folder of the latter; a list of such, for their average; or a dict.
         rename: Maps regular expressions to replacements, applied in turn to the source's names.
         ignore: Regular expressions. A name in which one is found, after renaming, is left out.
         averaged: From a checkpoint, take the evaluation weights: the moving average if the run

@@ -7,6 +7,7 @@ from .._util.trees import named
 from ..rundir.locations import AnyPath, Location, as_url, locate, spelling
 from .averaging import average
 from .checkpoint import Checkpoint
+from .flax_files import holds_saves, is_one_save, open_saved
 from .format5 import BEST, EVALUATION
 from .hub import HubAddress
 from .lazy import Lazy
@@ -15,8 +16,20 @@ from .store import CHECKPOINTS, Store, holds_whole_run, open_checkpoint
 from .weight_files import INDEX, MODEL, holds_weights, is_weights_name, open_weights
 
 
+def _is_from_flax(path: Location) -> bool:
+    """True if Orbax or Flax wrote it. A folder's own checkpoints and safetensors come first."""
+    if not path.is_dir():
+        return is_one_save(path)
+    steps = Store(path / CHECKPOINTS).checkpoints() + Store(path).checkpoints()
+    if not all(is_one_save(step.path) for step in steps) or any(path.glob("*.safetensors")):
+        return False
+    return is_one_save(path) or holds_saves(path)
+
+
 def is_checkpoint_path(path: Location) -> bool:
-    """True if it is meant as a run or a checkpoint, whether or not it is there."""
+    """True if it is meant as a run or a checkpoint of flowtrain's, whether or not it is there."""
+    if _is_from_flax(path):
+        return False
     if not path.is_dir():
         return not path.is_file() and not is_weights_name(path.name)
     if Store(path / CHECKPOINTS).checkpoints() or Store(path).checkpoints():
@@ -95,7 +108,8 @@ def _weights(
     place: Location | HubAddress, checkpoint: Checkpoint | None, averaged: bool
 ) -> dict[str, Lazy]:
     if checkpoint is None:
-        return open_weights(place.download() if isinstance(place, HubAddress) else place)
+        path = place.download() if isinstance(place, HubAddress) else place
+        return open_saved(path) if _is_from_flax(path) else open_weights(path)
     averaged &= checkpoint.contents.get(BEST, {}).get("averaged", True)
     params = lazy_arrays(checkpoint, EVALUATION if averaged else "params")
     return params | lazy_arrays(checkpoint, "model_state")

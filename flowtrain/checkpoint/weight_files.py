@@ -19,7 +19,7 @@ from ..rundir.locations import Location
 from ..rundir.working_copy import WorkingCopy
 from .lazy import Lazy
 
-SUFFIXES = (".safetensors", ".npz")
+SUFFIXES, MSGPACK = (".safetensors", ".npz"), ".msgpack"
 MODEL, INDEX_SUFFIX = "model.safetensors", ".safetensors.index.json"
 INDEX = f"model{INDEX_SUFFIX}"
 PICKLES_RUN_CODE = (
@@ -50,7 +50,7 @@ def suffix_of(path: Location) -> str:
 
 
 def is_weights_name(name: str) -> bool:
-    return name.lower().endswith((*SUFFIXES, INDEX_SUFFIX))
+    return name.lower().endswith((*SUFFIXES, MSGPACK, INDEX_SUFFIX))
 
 
 def holds_weights(folder: Location) -> bool:
@@ -69,7 +69,12 @@ def open_weights(path: Location) -> dict[str, Lazy]:
         path = _main_file(path)
     if path.name.endswith(INDEX_SUFFIX):
         return _open_shards(path)
-    return _open_npz(path) if suffix_of(path) == ".npz" else _open_safetensors(path)
+    if path.suffix.lower() not in SUFFIXES:
+        raise ValueError(
+            f"{path} is neither .safetensors nor .npz. If flax.serialization wrote it, end its "
+            f"name with {MSGPACK}. {PICKLES_RUN_CODE}"
+        )
+    return _open_npz(path) if path.suffix.lower() == ".npz" else _open_safetensors(path)
 
 
 def _main_file(folder: Location) -> Location:
@@ -91,7 +96,7 @@ def _main_file(folder: Location) -> Location:
 
 def read_index(index: Location) -> dict[str, str]:
     """For each array, the file that holds it, relative to the index."""
-    copy = _fetched(index)
+    copy = fetched(index)
     text = (copy.path / index.name).read_bytes()
     try:
         files: dict[str, str] = dict(json.loads(text)["weight_map"])
@@ -124,7 +129,7 @@ def _open_shards(index: Location) -> dict[str, Lazy]:
     return {name: shards[file][name] for name, file in files.items()}
 
 
-def _fetched(path: Location) -> WorkingCopy:
+def fetched(path: Location) -> WorkingCopy:
     """The file's folder, which has it for as long as the result is kept."""
     if not path.exists():
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
@@ -140,7 +145,7 @@ def _fetched(path: Location) -> WorkingCopy:
 
 def _open_safetensors(path: Location) -> dict[str, Lazy]:
     """The library checks the file. It would copy each array, and has no fp8 for NumPy."""
-    copy = _fetched(path)
+    copy = fetched(path)
     local = copy.path / path.name
     try:
         with safetensors.safe_open(local, "numpy") as checked:
@@ -178,7 +183,7 @@ def _version(path: Path) -> tuple[int, int]:
 
 
 def _open_npz(path: Location) -> dict[str, Lazy]:
-    copy = _fetched(path)
+    copy = fetched(path)
     with (copy.path / path.name).open("rb") as file:
         try:
             with np.load(file, allow_pickle=False) as archive:

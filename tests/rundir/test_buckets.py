@@ -24,7 +24,7 @@ from flowtrain.callbacks import (
 from flowtrain.loop import history, steering
 from flowtrain.rundir import lock, mirror, outage
 from flowtrain.rundir.locations import locate
-from tests.checkpoint import experiment
+from tests.checkpoint import experiment, test_flax_files
 from tests.helpers import (
     Crash,
     arrays,
@@ -102,6 +102,15 @@ def test_weights_are_restored_exported_and_served_from_a_bucket(storage, url, cl
     assert (run.log_dir / "model.jax").stat().st_size > 100
     with pytest.raises(FileNotFoundError, match=f"{url}/absent"):
         export_weights(f"{url}/absent", "w.npz")
+
+
+def test_the_checkpoints_of_orbax_and_flax_are_read_from_a_bucket(storage, url):
+    test_flax_files.save_steps(9, 10)
+    test_flax_files.save_msgpack(test_flax_files.weights(3), "steps/w.msgpack")
+    for path in filter(Path.is_file, Path("steps").rglob("*")):
+        storage.client().pipe_file(f"{url}/{path}", path.read_bytes())
+    sources = "steps", "steps/9", "steps/w.msgpack"
+    assert [test_flax_files.step_of(f"{url}/{source}") for source in sources] == [10, 9, 3]
 
 
 def test_a_live_run_is_watched_and_steered_and_keeps_others_out(url, cli, monkeypatch):
