@@ -11,6 +11,7 @@ from .base import DataFlow
 from .buffers import BucketByLength, CacheData, LocallyShuffleData
 from .combine import ConcatData, FixedSizeData, JoinData, RandomChooseData, RepeatedData
 from .debug import PrintData, TestDataSpeed
+from .graphs import BatchGraphs
 from .images import ImageFolder, ImageFromFile
 from .imgaug.stage import AugmentImageComponent
 from .live import LiveData
@@ -37,6 +38,7 @@ from .tokens import TokenizeData
 __all__ = [
     "AugmentImageComponent",
     "BatchData",
+    "BatchGraphs",
     "BucketByLength",
     "CacheData",
     "ConcatData",
