@@ -155,8 +155,8 @@ def check_changes(
     if was_per_device(before) and not now["per_device"]:
         logger.warning(
             "Until now each device ran the model on its slice of the batch, and from here on the "
-            "model sees the whole batch. That changes BatchNorm, dropout and any loss that compares "
-            "examples. To go on as before, pass per_device=True to SyncMultiDeviceTrainer."
+            "model sees the whole batch. That changes BatchNorm, dropout and any loss that "
+            "compares examples. To go on as before, pass per_device=True to SyncMultiDeviceTrainer."
         )
     elif now["per_device"] and not was_per_device(before):
         logger.warning("The run goes on with per_device=True, which it did not have.")

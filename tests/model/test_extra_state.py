@@ -349,5 +349,5 @@ def test_rows_are_carried_through_a_validation_pass_if_asked(options):
         assert_close(history(run, f"{carry}_loss"), [by_hand(steps, carry) for steps in (1, 2)])
     with pytest.raises(ValueError, match="6 examples follows one of 3"):
         run.evaluate(pieces[::-1], ScalarStats(), carry=True)
-    with pytest.raises(ValueError, match="carry=True.*has none"):
+    with pytest.raises(ValueError, match=r"carry=True.*has none"):
         trainer(log_dir="plain").evaluate(flow(), ScalarStats(), carry=True)
