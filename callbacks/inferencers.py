@@ -21,8 +21,8 @@ _BY_BATCH_SIZE = -np.inf  # in place of a scalar's weight, which is known only a
 class ScalarStats(Inferencer):
     """Logs the exact mean of some of the values that `loss` returns, as `<prefix>_<name>`.
 
-    A scalar is taken to be its batch's mean, and counts by the batch's size. If that is unclear,
-    as with graphs whose nodes and edges both vary, all batches count equally.
+    A scalar is taken to be its batch's mean, and counts by the batch's size. It is refused if that
+    size is not known, as for batches of graphs that differ in shape.
 
     Args:
         names: The name of a value, or several.
@@ -44,10 +44,10 @@ class ScalarStats(Inferencer):
 
     def reset(self) -> None:
         self._means = {name: _RunningMean() for name in self._names}
-        self._lengths: list[dict[Any, int | None]] = []
+        self._lengths: list[list[int]] = []  # those that the fields of each batch have
 
     def update(self, outputs: Any, values: Mapping[str, Any], batch: Any) -> None:
-        self._lengths.append(batches.lengths(batch))
+        self._lengths.append(sorted({*filter(None, batches.lengths(batch).values())}) or [1])
         for name, mean in self._means.items():
             mean.add(values[name])
 
@@ -55,7 +55,18 @@ class ScalarStats(Inferencer):
         return prefixed(self.runner_prefix if self._prefix is None else self._prefix, name)
 
     def result(self) -> Mapping[str, float]:
-        sizes = _batch_sizes(self._lengths)
+        lengths = self._lengths
+        is_known = all(len(one) == 1 for one in lengths) or all(
+            one == lengths[0] for one in lengths
+        )
+        for name, mean in self._means.items():
+            if mean.has_scalar and not is_known:
+                raise ValueError(
+                    f"{name!r} is a scalar, but the validation batches vary and their fields differ "
+                    "in length, so it is not known how many examples each scalar stands for. Return "
+                    f'an entry for each example, or say how many: {{"{name}": Weighted(mean, count)}}.'
+                )
+        sizes = np.array([one[0] for one in lengths])
         return {self._stat(name): mean.result(sizes) for name, mean in self._means.items()}
 
 
@@ -132,6 +143,10 @@ class _RunningMean:
         terms = value if isinstance(value, list) else [value]
         self._batches.append([_sum_and_weight(term) for term in terms])
 
+    @property
+    def has_scalar(self) -> bool:
+        return any(weight == _BY_BATCH_SIZE for _, weight in self._batches[0])
+
     def result(self, batch_sizes: Any) -> float:
         sums, weights = np.array(self._batches).T
         is_scalar = weights == _BY_BATCH_SIZE
@@ -148,14 +163,6 @@ def _sum_and_weight(term: Any) -> tuple[float, float]:
         return (np.where(weights != 0, values, 0) * weights).sum(), weights.sum()
     values = np.asarray(term, np.float64)
     return values.sum(), values.size if values.ndim else _BY_BATCH_SIZE
-
-
-def _batch_sizes(lengths: list[dict[Any, int | None]]) -> Any:
-    """The length of the fields that vary from batch to batch, if they agree, and otherwise 1."""
-    shared = [path for path in lengths[0] if all(one.get(path) for one in lengths)]
-    columns = {tuple(one[path] for one in lengths) for path in shared}
-    varying = [column for column in columns if len(set(column)) > 1]
-    return np.array(varying[0]) if len(varying) == 1 else np.ones(len(lengths))
 
 
 def _joined(parts: list[Any]) -> Any:

@@ -100,6 +100,7 @@ class ProgressBar(Monitor):
 
     def on_setup(self) -> None:
         settings = {"loss_scale", *self.trainer.hyperparams}
+        self._first = self.trainer.monitors.step_metrics[0]  # the loss, if there is one
         self._averaged = set(self.trainer.monitors.step_metrics) - settings
         self._epoch_began = self._shown = time.monotonic()
 
@@ -110,8 +111,8 @@ class ProgressBar(Monitor):
     def process_scalars(self, records: Sequence[Record]) -> None:
         is_quiet, loss = self.trainer.monitors.is_quiet, None
         for _, _, scalars in records:
-            if "loss" in scalars:
-                self._steps, loss = self._steps + 1, scalars["loss"]
+            if self._first in scalars:
+                self._steps, loss = self._steps + 1, scalars[self._first]
             for name, value in scalars.items():
                 if name in self._averaged:
                     self._sums[name] = self._sums.get(name, 0.0) + value
@@ -120,7 +121,7 @@ class ProgressBar(Monitor):
         if loss is not None and self._display is not None and time.monotonic() > self._shown:
             self._shown, run = time.monotonic() + 0.1, self.trainer.progress
             done = max(0, run.steps_per_epoch - run.steps_left_in_epoch)
-            details = f"{done}/{run.steps_per_epoch}  loss {loss:.4g}{self._pace()}"
+            details = f"{done}/{run.steps_per_epoch}  {self._first} {loss:.4g}{self._pace()}"
             self._display.show(self._title(self.epoch_num), done / run.steps_per_epoch, details)
 
     def _title(self, epoch: int) -> str:

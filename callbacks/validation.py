@@ -57,7 +57,7 @@ class InferenceRunner(Callback):
         self._shared_stats: set[str] = set()  # those that another runner has too
 
     def on_setup(self) -> None:
-        if isinstance(self._ds, Iterator):
+        if isinstance(self._ds, Iterator) and self._ds is not self.trainer.config.dataflow:
             self._ds = [*LoaderReader(self._ds).evaluation_batches()]
         if self._tried_by is not self.trainer:
             tried = self._run_pass(trial=True)

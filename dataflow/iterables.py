@@ -40,7 +40,8 @@ def reader_for(ds: Any, seed: int, share: Share = WHOLE) -> Reader:
 
 def check_rereadable(ds: Any, purpose: str) -> None:
     """Refuses a loader that keeps its place, so that reading it aside would take its batches."""
-    if is_loader(ds) and (isinstance(ds, Iterator) or _state_methods(ds)):
+    shares_iterator = isinstance(ds, Iterator) or getattr(ds, "persistent_workers", False)
+    if is_loader(ds) and (shares_iterator or _state_methods(ds)):
         raise TypeError(
             f"{purpose} reads the data a second time, but a {type(ds).__name__} goes on from where "
             "it was. Pass a function that makes it anew: dataflow=DataFromGenerator(make_loader)."

@@ -68,6 +68,9 @@ class LoadReport(NamedTuple):
 class ParamRestore:
     """Takes the weights and BatchNorm statistics alone; `report` then says which.
 
+    A `StepModel` also takes the rest of its state, such as Adam's moments, from a source that has
+    that under the same paths.
+
     Args:
         source: A path as for `SaverRestore`; a .safetensors or .npz file; a folder of shards, or
             their index; `hf://owner/model`; a plain Orbax checkpoint, or a `CheckpointManager`'s

@@ -9,9 +9,10 @@ import numpy as np
 
 from .._util.checks import choices
 from .._util.classes import describes
+from ..dataflow.core.batches import has_rows
 from ..dataflow.core.node import WHOLE
 from ..dataflow.identity import check_same_classes
-from ..dataflow.iterables import digest_of, reader_for
+from ..dataflow.iterables import check_rereadable, digest_of, reader_for
 from ..dataflow.reader import Reader, check_ends
 from ..model.state import Batch, TrainState
 from ..parallel import processes
@@ -103,7 +104,8 @@ class Evaluator:
         reader = self._reader(ds, keep_outputs)
         first = reader.first_batch(training=False)
         self._learner.trainable.check_inputs(first, allow_missing=True)
-        batches = [first] if first_batch_only else reader.evaluation_batches()
+        # Where the fields differ in length, what is wrong may show only between batches.
+        batches = [first] if first_batch_only and has_rows(first) else reader.evaluation_batches()
         # `loss` may not suit this data or `fn`, so it runs only once its values are read.
         key = job.fn, id(ds), *map(id, inferencers)
         if first_batch_only and keep_outputs and not (processes.is_alone() or job.carry):
@@ -166,6 +168,8 @@ class Evaluator:
         """Readers are kept, so that their worker processes live from pass to pass."""
         if (key := (id(ds), whole_batches)) not in self._readers:
             check_ends(ds)
+            if ds is self._training_data:
+                check_rereadable(ds, "Validating on the training data")
             check_same_classes(self._training_data, ds)
             if len(self._readers) == _MOST_READERS:
                 self._readers.pop(next(iter(self._readers)))[1].close()

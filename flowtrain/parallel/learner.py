@@ -88,6 +88,8 @@ class Learner(LiveState):
         self.steps_per_call = settings.steps_per_call or fusing.automatic_steps(
             jaxpr, self._example, platform
         )
+        if not jax.tree.leaves(self._example):  # there is nothing to stack
+            self.steps_per_call = 1
         # Several processes tune a GPU's kernels together, so they must compile in one order.
         if compile_ahead and self.steps_per_call == 1 and processes.is_alone():
             self.compiled.compile_ahead()

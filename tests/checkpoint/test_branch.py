@@ -283,6 +283,7 @@ def test_an_older_formats_run_can_be_a_parent(version):
     name = "nnx" if version == 1 else "long_history"
     shutil.unpack_archive(Path(__file__).parent / f"format-{version}-runs.tar.gz", filter="data")
     options = {"model": Mlp("nnx"), "devices": 2, "seed": 7} if version == 1 else {}
+    options["per_device"] = True  # as they were recorded
     run = branch(session_init=Branch(f"{name}/run"), dataflow=flow(shuffle=True), **options)
     expected = json.loads(Path(name, "ending.json").read_text())["state"]
     for path, array in jax.tree.leaves_with_path(run.state):

@@ -276,6 +276,7 @@ def test_a_step_of_a_loader_that_starts_anew_can_be_replayed():
         (lambda: trained(dataflow=generator()), "no length.*steps_per_epoch"),
         (lambda: trained(dataflow=iter([]), steps_per_epoch=1), "gave no batch"),
         (lambda: launch(generator(), 2).replay(1), "second time.*DataFromGenerator"),
+        (lambda: launch(both := generator(), 2, InferenceRunner(both, ScalarStats())), "second"),
         (lambda: find_learning_rate(config(dataflow=Stateful())), "second time"),
         (lambda: [trainer().evaluate(used, ScalarStats()) for used in [iter(flow())] * 2], "once"),
     ],

@@ -1,5 +1,6 @@
 """A user's own state and steps give what their own loop gives."""
 
+import itertools
 from pathlib import Path
 
 import equinox as eqx
@@ -198,6 +199,14 @@ def test_a_callback_sets_an_injected_rate():
     assert history(run, "learning_rate") == pytest.approx([0.02] * 4 + [0] * 4)
 
 
+def test_a_command_sets_it_too():
+    begun = trained(ModelSaver(), model=model(), max_epoch=1)
+    begun.send_command("set learning_rate=0")
+    run = trained(ModelSaver(), model=model())
+    assert (run.global_step, run.hyperparams["learning_rate"]) == (8, 0)
+    assert_identical(run.params, begun.params)
+
+
 def spoilt():
     return [*BATCHES[:2], {**BATCHES[2], "x": BATCHES[2]["x"] * np.nan}, BATCHES[3]]
 
@@ -343,12 +352,38 @@ def test_validation_takes_exact_means_of_scalars_arrays_and_weighted_values():
         x = batch["x"][:, 0]
         return {"scalar": x.mean(), "each": x, "masked": Weighted(x, x > 0)}
 
-    data = [{**batch, "table": np.ones(40)} for batch in flow(21, 8)]
+    data = [{**batch, "scale": 2.0} for batch in flow(21, 8)]
     found = trainer(model=plain(eval_step=scores), devices=4).evaluate(
         data, ScalarStats(["scalar", "each", "masked"], prefix="")
     )
     x = arrays(21)["x"][:, 0]
     assert_close(found, {"scalar": x.mean(), "each": x.mean(), "masked": x[x > 0].mean()})
+
+
+def test_a_scalar_is_refused_before_step_1_if_its_batchs_size_is_not_known():
+    def scores(state, batch):
+        return {
+            "scalar": batch["y"].mean(),
+            "counted": Weighted(batch["y"].mean(), len(batch["y"])),
+        }
+
+    def run(name, *sizes):
+        graphs = [{"nodes": np.ones(nodes), "y": np.full(count, nodes)} for nodes, count in sizes]
+        runner = InferenceRunner(graphs, ScalarStats(name))
+        return trainer(runner, model=plain(eval_step=scores), max_epoch=1)
+
+    assert run("counted", (8, 3), (16, 1)).evaluate() == {"validation_counted": 10}
+    assert run("scalar", (8, 3), (8, 3)).evaluate() == {"validation_scalar": 8}
+    with pytest.raises(ValueError, match=r"'scalar' is a scalar.*Weighted\(mean, count\)"):
+        (refused := run("scalar", (8, 3), (16, 1))).train()
+    assert refused.global_step == 0
+
+
+def test_a_step_needs_neither_data_nor_a_metric_named_loss():
+    own = StepModel({"w": 1.0}, lambda state, batch: ({"w": state["w"] / 2}, {"size": state["w"]}))
+    run = trained(model=own, dataflow=itertools.repeat(None), steps_per_epoch=2)
+    assert history(run, "size") == [1, 0.5, 0.25, 0.125]
+    assert "size 0.1875" in Path("run/log.log").read_text()
 
 
 def test_a_range_test_sets_the_states_rate():
