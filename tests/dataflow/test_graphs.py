@@ -4,11 +4,14 @@ from operator import itemgetter
 
 import jax
 import numpy as np
+import optax
 import pytest
 
+from flowtrain import FunctionalModel
+from flowtrain.callbacks import InferenceRunner, ScalarStats
 from flowtrain.dataflow import BatchGraphs, DataFromList, MapData, PrefetchData, lineage
 from flowtrain.dataflow.reader import Reader
-from tests.helpers import assert_identical
+from tests.helpers import assert_close, assert_identical, history, trained
 
 FIELDS = {"node_fields": "charge", "edge_fields": ["length"]}
 PAIR = {"nodes": [1.0, 2.0], "senders": [0], "receivers": [1]}
@@ -97,6 +100,35 @@ def test_message_passing_without_masks_equals_numpys_on_each_graph(groups):
     run = jax.jit(jax.vmap(together) if groups else together)
     sums = [run(batch).reshape(-1, 3) for batch in BatchGraphs(graphs, 8, groups=groups, **FIELDS)]
     assert np.concatenate(sums).tolist() == list(map(alone, graphs))
+
+
+@pytest.mark.parametrize("groups", [None, 4])
+def test_training_and_validation_on_four_devices_equal_numpys(groups):
+    def pooled(batch):
+        sent = batch["nodes"][batch["senders"]]
+        nodes = batch["nodes"] + jax.ops.segment_sum(sent, batch["receivers"], len(batch["nodes"]))
+        return jax.ops.segment_sum(nodes, batch["node_graph"], len(batch["y"])) / 50
+
+    def forward(params, batch, ctx):
+        return (jax.vmap(pooled) if groups else pooled)(batch) @ params["w"]
+
+    def loss(outputs, batch, ctx):
+        return {"loss": (outputs - batch["y"]) ** 2}
+
+    rng = np.random.default_rng(0)
+    graphs = [{**graph(rng), "name": 0} for _ in range(19)]
+    ds = BatchGraphs(graphs, 8, groups=groups, **FIELDS)
+    w = np.ones((3, 2), np.float32)
+    model = FunctionalModel({"w": w}, forward, loss, optax.sgd(0.1))
+    runner = InferenceRunner(ds, ScalarStats("loss"))
+    run = trained(runner, model=model, dataflow=ds, max_epoch=1, devices=4)
+
+    x = np.array([g["nodes"].sum(0) + g["nodes"][g["senders"]].sum(0) for g in graphs]) / 50
+    y = np.array([g["y"] for g in graphs])
+    for rows in (slice(0, 8), slice(8, 16)):
+        w = w - 0.1 * x[rows].T @ (x[rows] @ w - y[rows]) / 8
+    assert_close(run.params, {"w": w})
+    assert history(run, "validation_loss") == pytest.approx([((x @ w - y) ** 2).mean()], rel=1e-5)
 
 
 def test_each_batch_takes_the_smallest_size_that_fits():
