@@ -62,9 +62,9 @@ class ScalarStats(Inferencer):
         for name, mean in self._means.items():
             if mean.has_scalar and not is_known:
                 raise ValueError(
-                    f"{name!r} is a scalar, but the validation batches vary and their fields differ "
-                    "in length, so it is not known how many examples each scalar stands for. Return "
-                    f'an entry for each example, or say how many: {{"{name}": Weighted(mean, count)}}.'
+                    f"{name!r} is a scalar, but the validation batches vary and their fields "
+                    "differ in length, so it is not known how many examples it stands for. Return "
+                    "an entry for each example, or say how many with Weighted(mean, count)."
                 )
         sizes = np.array([one[0] for one in lengths])
         return {self._stat(name): mean.result(sizes) for name, mean in self._means.items()}

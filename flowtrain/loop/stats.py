@@ -58,6 +58,10 @@ class _Entry(NamedTuple):
     deliver: Callable[[], None]
     array: Any = None  # what `deliver` will fetch
 
+    @property
+    def is_running(self) -> bool:
+        return isinstance(self.array, jax.Array) and not self.array.is_ready()
+
 
 class Stats:
     """Queues logged values for the history and the callbacks, so that the loop need not wait.
@@ -196,8 +200,9 @@ class Stats:
                     entry.array.copy_to_host_async()
             while self._queue and self._queue[0].step <= last_step:
                 self._queue.popleft().deliver()
-                if not (self._queue and self._queue[0].step <= last_step):
-                    self._send_records()  # a monitor may log more, which the loop then delivers
+                is_last = not (self._queue and self._queue[0].step <= last_step)
+                if is_last or self._queue[0].is_running:  # the monitors work while the devices do
+                    self._send_records()  # one may log more, which the loop then delivers
             self._send_records()
         finally:
             self._delivering, self._backdated = False, None

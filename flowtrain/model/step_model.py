@@ -31,7 +31,8 @@ class StepModel:
         ...     error = batch.mean() - state["mean"]
         ...     return {"mean": state["mean"] + 0.5 * error}, {"loss": error**2}
         >>> model = StepModel({"mean": 0.0}, train_step)
-        >>> config = TrainConfig(model=model, dataflow=[np.arange(8.0)], max_epoch=2)
+        >>> data = [np.arange(8.0)]
+        >>> config = TrainConfig(model=model, dataflow=data, max_epoch=2, log_dir="train_log/own")
         >>> trainer = SyncMultiDeviceTrainer(config)
         >>> trainer.train()  # doctest: +ELLIPSIS
         Batches of 8 on ...

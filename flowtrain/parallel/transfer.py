@@ -23,6 +23,7 @@ from ..model.state import Batch, Tree
 from . import processes
 from .layout import Layout
 
+_ALIGNMENT = 64
 _SMALL_BYTES = 1 << 16  # a result below this is replicated, which makes it quicker to fetch
 _PIECE_BYTES = 1 << 22  # what a device may gather at once, if its own shard is smaller
 # The primitives to rewrite inside. Their bodies see whole arrays, unlike that of `shard_map`.
@@ -73,7 +74,8 @@ def send_stack(layout: Layout, loaded: Sequence[Batch], length: int) -> Batch:
         if jnp.issubdtype(first.dtype, jax.dtypes.prng_key):
             return jnp.stack([*arrays, *[first] * (length - len(arrays))])
         # A new buffer each time, since a CPU device may go on using it.
-        stack = np.zeros((length, *first.shape), first.dtype)
+        stack = _aligned((length, *first.shape), first.dtype)
+        stack[len(arrays) :] = 0
         if first.ndim:
             rows = stack[: len(arrays)].reshape(len(arrays) * len(first), *first.shape[1:])
             np.concatenate(arrays, out=rows)
@@ -82,6 +84,14 @@ def send_stack(layout: Layout, loaded: Sequence[Batch], length: int) -> Batch:
         return stack
 
     return _sent(layout, loaded[0], jax.tree.map(stacked, *map(numeric_part, loaded)), axis=1)
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    """An empty array at an address where a CPU device can use it without making a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def _sent(layout: Layout, batch: Batch, arrays: Tree, axis: int) -> Batch:

@@ -85,7 +85,11 @@ def test_a_script_that_clears_its_folder_does_not_cost_the_run():
         (("absent.py",), "", "There is no script absent.py"),
         (("--device-memory", "lots", "script.py"), "", "such as 80"),
         (("script.py",), "x = 1", "neither called train() nor defined get_config()"),
-        (("script.py",), "trained(devices=3, per_device=True)", "does not divide"),
+        (
+            ("script.py",),
+            "trained(dataflow=flow(batch=3), devices=2, per_device=True)",
+            "does not divide",
+        ),
     ],
 )
 def test_mistakes_are_named(words, text, message):

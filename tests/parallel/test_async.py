@@ -102,7 +102,7 @@ def test_with_sgd_and_rounds_of_one_step_it_equals_the_synchronous_trainer(kind,
         return {"model": model, "devices": 4, "dataflow": flow(128, 32), **more}
 
     run = finished(validation(), sync_every=1, group=group, **options())
-    expected = trained(validation(), log_dir="sync", **options())
+    expected = trained(validation(), log_dir="sync", per_device=True, **options())
     assert_close(run.state._replace(), expected.state)
     assert_close(stats_rows(), stats_rows("sync"))
 
