@@ -23,7 +23,7 @@ from workloads import image_batches, token_batches
 
 from flowtrain import StepModel, SyncMultiDeviceTrainer, TrainConfig
 
-OPTIMIZER, ROUNDS = optax.adam(1e-3), 16
+OPTIMIZER, ROUNDS = optax.adam(1e-3), 12
 NETWORKS = {
     "MLP": (Classifier(MODELS["medium"][0]), partial(image_batches, 40, 512, (28, 28, 1), 10)),
     "CNN": (Classifier(None), partial(image_batches, 8, 128, (28, 28, 1), 10)),

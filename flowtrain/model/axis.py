@@ -19,9 +19,11 @@ AXIS = "batch"
 REPLICA_AXIS = "replica"  # under local steps: across replicas, while AXIS is within one
 
 
-def as_one_device(fn: Callable[..., Any]) -> Callable[..., Any]:
+def as_one_device(fn: Callable[..., Any], also: Rewrite | None = None) -> Callable[..., Any]:
     """Wraps `fn` so that the axis "batch" has size 1 in it. Its results must be arrays."""
-    return partial(_eagerly if jax.config.jax_disable_jit else _WithoutCollectives(), fn)
+    if jax.config.jax_disable_jit:
+        return partial(_eagerly, fn)
+    return partial(_WithoutCollectives(), fn, also=also)
 
 
 def _eagerly(fn: Callable[..., Any], *args: Any) -> Any:

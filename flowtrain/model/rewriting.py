@@ -27,10 +27,18 @@ class Rewrite:
         """The effects that a jaxpr or an equation still has once it is rewritten."""
         return traced.effects
 
-    def __call__(self, fn: Callable[..., Any], *args: Any) -> Any:
-        """`fn(*args)`, rewritten. Its results must be arrays."""
+    def replaced(self, equation: Any) -> Any:
+        """The equation that takes a chosen one's place: by default, a call of `replacement`."""
+        replacement = jax.jit(partial(self.replacement, equation))
+        with jax.disable_jit(False):
+            (call,) = jax.make_jaxpr(replacement)(*(v.aval for v in equation.invars)).eqns
+        return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+    def __call__(self, fn: Callable[..., Any], *args: Any, also: "Rewrite | None" = None) -> Any:
+        """`fn(*args)`, rewritten by this and by `also`. Its results must be arrays."""
         trace = jax.make_jaxpr(lambda: fn(*args), axis_env=self.axis_env, return_shape=True)
         jaxpr, shapes = trace()
+        jaxpr = also._jaxprs(jaxpr) if also else jaxpr
         results = core.jaxpr_as_fun(self._jaxprs(jaxpr))()
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
@@ -50,10 +58,7 @@ class Rewrite:
         return self.is_chosen(equation) or any(self._changes(e) for x in inner for e in x.eqns)
 
     def _equation(self, equation: Any) -> Any:
-        if not self.is_chosen(equation):
-            params = {name: self._jaxprs(value) for name, value in equation.params.items()}
-            return equation.replace(params=params, effects=self.effects(equation))
-        replacement = jax.jit(partial(self.replacement, equation))
-        with jax.disable_jit(False):
-            (call,) = jax.make_jaxpr(replacement)(*(v.aval for v in equation.invars)).eqns
-        return call.replace(invars=equation.invars, outvars=equation.outvars)
+        if self.is_chosen(equation):
+            return self.replaced(equation)
+        params = {name: self._jaxprs(value) for name, value in equation.params.items()}
+        return equation.replace(params=params, effects=self.effects(equation))

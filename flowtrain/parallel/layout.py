@@ -19,6 +19,7 @@ from ..model.state import Batch, Params, TrainState, Tree
 from ..step.parts import PerDevice, Spread
 from ..step.train_step import TrainStep, Updater
 from . import drift, processes, topology
+from .transposes import FoldTransposes
 
 Devices = int | Sequence[Any] | None
 
@@ -187,7 +188,9 @@ class Replicas(Layout):
         self.shows_slices = self.per_device = per_device
 
     def spread(self, fn: PerDevice) -> PerDevice:
-        return self._by_device(fn) if self.per_device else as_one_device(fn)
+        if self.per_device:
+            return self._by_device(fn)
+        return as_one_device(fn, also=FoldTransposes() if self.slices > 1 else None)
 
     def for_micro_batches(self) -> Spread | None:
         return None if self.shows_slices or self.slices == 1 else self._by_device

@@ -342,3 +342,15 @@ def test_examples_that_were_not_batched_are_named():
         trained(dataflow=examples)
     with pytest.raises(Exception, match="wrap it: BatchData"):
         trained(model=Mlp(), dataflow=MapData(examples, lambda point: {**point, "label": [0]}))
+
+
+def test_a_kernels_gradient_is_reduced_in_the_kernels_own_shape():
+    def forward(params, batch, ctx):
+        hidden = jnp.dot(batch["x"], params["w"], precision=("highest", "default"))
+        return {"logits": hidden + (batch["x"][:, :2].T @ hidden).T.sum(1) / 16}
+
+    run = trainer(model=linear(forward=forward), devices=2, max_epoch=1)
+    reduced = " ".join(re.findall(r"= (.*) all-reduce\(", training_step(run).as_text()))
+    assert "f32[4,3]" in reduced
+    run.train()
+    assert_close(run.params, by_hand(classify, flow(), forward)[0], 1e-4)
