@@ -4,6 +4,7 @@ Unlike a dataflow, it is no function of a seed and a position. So it is opened o
 and no batch is read twice, as in the user's own loop, and a resume has to find its place again.
 """
 
+import contextlib
 import copy
 import itertools
 import sys
@@ -111,6 +112,8 @@ class LoaderReader(Reader):
         self._unread: _Link | None = None  # the next batch, while nobody is training
         self._beginning: dict[str, Any] = {}  # what `saved` gave for the very first batch
         self._passes_begun = 0
+        self._reading = threading.Lock()
+        self._current: Iterator[tuple[_Place, Any]] | None = None  # what the newest chain reads
 
     def close(self) -> None:
         """The loader is the user's, and keeps its place."""
@@ -151,7 +154,7 @@ class LoaderReader(Reader):
         """Leaves the loader and its generator as they were, so that every pass is the same."""
         loader, generator = self._loader, _generator_of(self._loader)
         methods = None if self._is_iterator else _state_methods(loader)
-        with _OPENING:
+        with _OPENING if generator else contextlib.nullcontext():
             shuffling = generator and generator.get_state()
             state = methods and copy.deepcopy(methods[0]())
             iterator = iter(loader)
@@ -185,8 +188,6 @@ class LoaderReader(Reader):
         if state is not None:
             link = self._chain(_Place(*goal, state))
         elif not self._is_iterator and not (link and is_on_the_way and link.place[:2] <= goal):
-            if shuffling is None:
-                self._begin_passes_before(start.pass_num)
             link = self._chain(_Place(start.pass_num, 0, None, shuffling))
         assert link is not None
         if link.place[:2] < goal:
@@ -206,16 +207,15 @@ class LoaderReader(Reader):
     def _name(self) -> str:
         return type(self._loader).__name__
 
-    def _begin_passes_before(self, pass_num: int) -> None:
-        """A loader that shuffles draws its order as a pass begins, so one batch of each will do."""
-        for _ in range(self._passes_begun, pass_num):
-            next(iter(self._loader), None)
-
     def _chain(self, start: _Place) -> _Link:
-        placed = self._placed(start)
+        """Ends the earlier chain, along which a thread may still be reading ahead."""
+        with self._reading:
+            self._current = placed = self._placed(start)
 
         def read() -> _Link:
-            return _Link(*next(placed), read)
+            with self._reading:
+                place, batch = next(placed) if self._current is placed else (start, RanOut())
+            return _Link(place, batch, read)
 
         return read()
 
@@ -223,6 +223,10 @@ class LoaderReader(Reader):
         """Yields each batch from `place` on, pass after pass, and then what has ended them."""
         restored, may_be_empty = place.state, place.state is not None
         try:
+            if place.state is None and place.shuffling is None:
+                # A loader that shuffles draws its order as a pass begins, so one batch will do.
+                for _ in range(self._passes_begun, place.pass_num):
+                    next(iter(self._loader), None)
             while True:
                 self._passes_begun = max(self._passes_begun, place.pass_num + 1)
                 iterator, get_state, place = self._open(place, restored)
@@ -244,7 +248,7 @@ class LoaderReader(Reader):
     ) -> tuple[Iterator[Any], Callable[[], Any], _Place]:
         """Begins a pass. The state is the loader's if it has one, and otherwise its iterator's."""
         loader, generator = self._loader, _generator_of(self._loader)
-        with _OPENING:
+        with _OPENING if generator else contextlib.nullcontext():
             if generator and place.shuffling is not None:
                 generator.set_state(place.shuffling)
             place = place._replace(shuffling=generator and generator.get_state())

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import random
+import time
 import weakref
 from pathlib import Path
 
@@ -79,6 +80,15 @@ class Stateful:
     def load_state_dict(self, state):
         assert state["name"] == b"\x00\xff"
         self.passes, self.taken = state["passes"], state["taken"]
+
+
+class SlowStateful(Stateful):
+    """A thread that reads ahead is nearly always inside it."""
+
+    def __iter__(self):
+        for batch in super().__iter__():
+            yield batch
+            time.sleep(0.04)
 
 
 def generator():
@@ -187,7 +197,7 @@ def test_an_unseeded_data_loader_finishes_its_pass_and_validation_leaves_its_ord
     assert history(run, "id") == pytest.approx(ids_by_hand(torch_loader(), 9))
 
 
-@pytest.mark.parametrize("make", [Stateful, grain_iterator])
+@pytest.mark.parametrize("make", [Stateful, SlowStateful, grain_iterator])
 def test_a_rollback_takes_a_loader_back_by_its_state(make):
     def roll_back_once(self, metrics):
         if self.global_step == 2 and not self.trainer.progress.rollbacks:
