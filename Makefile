@@ -25,7 +25,7 @@ test-exhaustive: $(VENV)/has-test
 # A real DataLoader. The other targets skip these tests unless PyTorch is installed.
 test-torch: $(VENV)/has-test $(VENV)/has-test-torch
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m '' tests/loop/test_loaders.py \
-		tests/examples/test_own_loop.py -k 'torch or data_loader or linen' $(ARGS)
+		tests/loop/test_loader_workers.py tests/examples/test_own_loop.py -k 'torch or data_loader or linen' $(ARGS)
 
 # Needs Debian's slurmctld, slurmd, slurm-client and munge.
 test-slurm: $(VENV)/has-test

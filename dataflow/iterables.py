@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flowtrain._util.forking import workers_shielded
+
 from .base import has_length, is_loader
 from .core import batches
 from .core.chunk import Cursor
@@ -136,6 +138,7 @@ class LoaderReader(Reader):
             return position
         return position._replace(cursor=Cursor(position.taken, (position.taken, link.saved())))
 
+    @workers_shielded()
     def first_batch(self, training: bool) -> Any:
         if training in self._first:
             return self._first[training]
@@ -184,7 +187,11 @@ class LoaderReader(Reader):
             return link
         saved = self._beginning if start == BEGINNING else _saved_of(start)
         state, shuffling = _unpacked(saved.get("state")), _unpacked(saved.get("shuffling"))
-        is_on_the_way = link is not None and link.place.pass_num == goal[0] and shuffling is None
+        is_on_the_way = (
+            link is not None
+            and link.place.pass_num == goal[0]
+            and (shuffling is None or np.array_equal(shuffling, link.place.shuffling))
+        )
         if state is not None:
             link = self._chain(_Place(*goal, state))
         elif not self._is_iterator and not (link and is_on_the_way and link.place[:2] <= goal):

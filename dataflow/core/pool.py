@@ -1,6 +1,8 @@
 """Prefetching: Grain runs a node's tasks on background threads, and returns results in order."""
 
+import concurrent.futures.thread
 import itertools
+import os
 import sys
 import threading
 import time
@@ -14,6 +16,10 @@ from .node import Chunks, Context, InPlace, Node, Work
 from .processes import Processes
 
 _GROUP_SECONDS, _LARGEST_GROUP = 0.004, 32
+
+# A loader may fork its workers from a pool's thread. Before Python 3.12.8, such a child fails as it
+# exits, by waiting for that thread, which is itself.
+os.register_at_fork(after_in_child=concurrent.futures.thread._threads_queues.clear)  # type: ignore[attr-defined]
 
 
 class _Outcomes:

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from .._util.forking import workers_shielded
+
 _SIGNALS: tuple[signal.Signals, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
@@ -37,7 +39,8 @@ class Signals:
         numbers = numbers if threading.current_thread() is threading.main_thread() else ()
         previous = {number: signal.signal(number, self._receive) for number in numbers}
         try:
-            yield
+            with workers_shielded():
+                yield
         finally:
             for number, handler in previous.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -60,7 +60,8 @@ class _Entry(NamedTuple):
 
     @property
     def is_running(self) -> bool:
-        return isinstance(self.array, jax.Array) and not self.array.is_ready()
+        # JAX's type stubs leave `is_ready` out.
+        return isinstance(self.array, jax.Array) and not self.array.is_ready()  # type: ignore[attr-defined]
 
 
 class Stats:

@@ -125,6 +125,14 @@ def torch_loader_with_generator():
     return torch_loader(False, generator=pytest.importorskip("torch").Generator().manual_seed(1))
 
 
+def torch_loader_with_workers():
+    return torch_loader(num_workers=2)
+
+
+def torch_loader_with_lasting_workers():
+    return torch_loader(num_workers=2, persistent_workers=True)
+
+
 LOADERS = [
     Loader,
     Stateful,
@@ -133,6 +141,8 @@ LOADERS = [
     grain_loader,
     torch_loader,
     torch_loader_with_generator,
+    torch_loader_with_workers,
+    torch_loader_with_lasting_workers,
 ]
 
 
@@ -150,6 +160,7 @@ def log():
     return Path("run/log.log").read_text()
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("make", LOADERS)
 @pytest.mark.parametrize("seed", range(2))
 def test_resumes_anywhere_give_the_batches_of_a_for_loop(make, seed):
