@@ -195,7 +195,7 @@ def _noting_lengths(batch: Batch) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not batches.has_rows(batch):
+        if batches.fields_of(batch) and not batches.has_rows(batch):
             error.add_note(
                 f"The first batch has the lengths {batches.describe_lengths(batch)}. If the "
                 "dataflow gives single examples, wrap it: BatchData(ds, batch_size)."

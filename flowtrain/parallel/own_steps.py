@@ -1,5 +1,6 @@
 """A `StepModel` as a `Trainable`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,14 +36,18 @@ class OwnSteps(Trainable):
             arrays = {**wanted.arrays, **rest}
             return pretrained(wanted._replace(arrays=arrays, optional=frozenset(rest)))
 
-        return self._created(creation, inputs, with_rest)
+        changing = functools.partial(self._changing_numbers, inputs)
+        return self._created(creation, changing, with_rest)
 
     def create_weights(self, creation: Creation, pretrained: Pretrained) -> TrainState:
         """Plans a state that is only to be evaluated."""
-        return self._created(creation, None, lambda wanted, rest: pretrained(wanted))
+        return self._created(creation, lambda form, arrays: {}, lambda wanted, rest: pretrained(wanted))
 
     def _created(
-        self, creation: Creation, inputs: Batch, load: Callable[[Wanted, Arrays], Any]
+        self,
+        creation: Creation,
+        changing: Callable[[Form, Arrays], Arrays],
+        load: Callable[[Wanted, Arrays], Any],
     ) -> TrainState:
         layout, given = self.layout, self._model._state
 
@@ -51,7 +56,7 @@ class OwnSteps(Trainable):
             with layout.tracing():
                 form = Form(state := given() if is_function else given)
                 arrays = form.arrays(state)
-                while inputs is not None and (more := self._changing_numbers(form, arrays, inputs)):
+                while more := changing(form, arrays):
                     arrays |= more
                     form.constants = {n: x for n, x in form.constants.items() if n not in more}
                 self._roles = Roles(form, arrays, self._model._params)
@@ -66,7 +71,7 @@ class OwnSteps(Trainable):
         step = layout.place(np.int32(0), layout.replicated)
         return TrainState(step, *creation.add(plan, shardings, given=loaded))
 
-    def _changing_numbers(self, form: Form, arrays: Arrays, inputs: Batch) -> Arrays:
+    def _changing_numbers(self, inputs: Batch, form: Form, arrays: Arrays) -> Arrays:
         """A Python number stays one, as a dropout rate must, unless the step changes it."""
         found: Arrays = {}
 
