@@ -41,7 +41,9 @@ class OwnSteps(Trainable):
 
     def create_weights(self, creation: Creation, pretrained: Pretrained) -> TrainState:
         """Plans a state that is only to be evaluated."""
-        return self._created(creation, lambda form, arrays: {}, lambda wanted, rest: pretrained(wanted))
+        return self._created(
+            creation, lambda form, arrays: {}, lambda wanted, rest: pretrained(wanted)
+        )
 
     def _created(
         self,
