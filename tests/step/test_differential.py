@@ -70,13 +70,13 @@ def with_neighbours(hidden):
 
 def plain(params, x, stats=None, seed=None):
     """With `stats` it has BatchNorm. With a `seed` too it is training, and mixes the examples."""
-    hidden = x @ params["hidden/kernel"] + params["hidden/bias"]
+    # Right before BatchNorm a bias would have no gradient but rounding, which Adam magnifies.
+    hidden = jnp.tanh(x @ params["hidden/kernel"] + params["hidden/bias"])
     if stats is not None:
         wide = hidden.astype(jnp.float32)
         now = stats if seed is None else {"mean": wide.mean(0), "var": wide.var(0)}
         hidden = ((wide - now["mean"]) / jnp.sqrt(now["var"] + 1e-5)).astype(hidden.dtype)
         stats = jax.tree.map(lambda old, new: (old + new) / 2, stats, now)
-    hidden = jnp.tanh(hidden)
     if seed is not None:
         kept = jax.random.bernoulli(jax.random.key(seed), 0.75, hidden.shape)
         hidden = with_neighbours(jnp.where(kept, hidden / 0.75, 0))
@@ -94,8 +94,8 @@ class LinenNet(nn.Module):
 
     @nn.compact
     def __call__(self, x, seed):
-        x = nn.Dense(8, name="hidden")(x)
-        x = jnp.tanh(nn.BatchNorm(seed is None, **NORM)(x) if self.mixes else x)
+        x = jnp.tanh(nn.Dense(8, name="hidden")(x))
+        x = nn.BatchNorm(seed is None, **NORM)(x) if self.mixes else x
         if seed is not None:
             x = with_neighbours(nn.Dropout(0.25)(x, False, jax.random.key(seed)))
         return nn.Dense(3, name="head")(x)
@@ -108,7 +108,7 @@ class NnxNet(nnx.Module):
         self.dropout = nnx.Dropout(0.25)
 
     def __call__(self, x, seed):
-        x = jnp.tanh(self.norm(self.hidden(x)))
+        x = self.norm(jnp.tanh(self.hidden(x)))
         if seed is not None:
             x = with_neighbours(self.dropout(x, rngs=jax.random.key(seed)))
         return self.head(x)
