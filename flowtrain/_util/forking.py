@@ -7,7 +7,7 @@ import signal
 import threading
 from collections.abc import Iterator
 
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 @contextlib.contextmanager
@@ -27,7 +27,7 @@ def workers_shielded() -> Iterator[None]:
 
 
 def _shield(registration: object) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     threading.Thread(target=_end_at_word_of, args=[os.getppid()], daemon=True).start()
 
 

@@ -8,9 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._util.forking import workers_shielded
-
-_SIGNALS: tuple[signal.Signals, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+from .._util.forking import STOP_SIGNALS, workers_shielded
 
 
 class Terminated(SystemExit):
@@ -35,8 +33,8 @@ class Signals:
     def caught(self) -> Iterator[None]:
         self._had_ctrl_c = False
         under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-        numbers = _SIGNALS if under_nohup else (*_SIGNALS, signal.SIGHUP)
-        numbers = numbers if threading.current_thread() is threading.main_thread() else ()
+        numbers = [n for n in STOP_SIGNALS if n != signal.SIGHUP or not under_nohup]
+        numbers = numbers if threading.current_thread() is threading.main_thread() else []
         previous = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             with workers_shielded():

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..._util.forking import STOP_SIGNALS
 from ..._util.text import printable
 from ...cluster.signals import Signals
 from ...rundir.trials import Outcome, Plan, Settings, best_of, read_outcome, write_outcome
@@ -15,8 +16,7 @@ from . import processes
 from .folder import SweepFolder
 from .processes import Slot
 
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
-_STOPPED = {status for number in _STOPS for status in (-number, 128 + number)}
+_STOPPED = {status for number in STOP_SIGNALS for status in (-number, 128 + number)}
 
 
 def say(text: str) -> None:
