@@ -16,6 +16,7 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 from flowtrain import ModelDesc, ShardedTrainer, SyncMultiDeviceTrainer, TrainConfig
+from flowtrain.evaluation.inference import Programs
 from flowtrain.parallel import transfer
 from flowtrain.step.evaluation import Job
 
@@ -86,8 +87,12 @@ def traffic():
 
 
 def memory(learner, batch, keep_outputs):
-    program = learner.inference(Job(None, not keep_outputs, keep_outputs)).program
-    shared = learner.inference_state(False), np.int32(0), None
+    program = Programs(learner.trainable)[Job(None, not keep_outputs, keep_outputs)].program
+    shared = (
+        learner.trainable.for_evaluation(learner.state, learner.state.params),
+        np.int32(0),
+        None,
+    )
     return program.lower(shared, transfer.send(learner.layout, batch)).compile().memory_analysis()
 
 

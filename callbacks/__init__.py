@@ -12,15 +12,21 @@ from .base import (
     StopTraining,
 )
 from .checks import DivergenceGuard, NaNCheck
-from .confusion import ConfusionMatrix
-from .diagnosis import Profiler, Verdict
-from .events import TFEventWriter
-from .inferencers import ClassificationError, SavePredictions, ScalarStats
-from .layers import LayerStats
+from .evaluation.confusion import ConfusionMatrix
+from .evaluation.inferencers import ClassificationError, SavePredictions, ScalarStats
+from .evaluation.runner import InferenceRunner
+from .evaluation.score import Score
+from .evaluation.worst import WorstExamples
 from .notify.sender import SendStat
-from .progress import ProgressBar
+from .reporting.diagnosis import Profiler, Verdict
+from .reporting.json_writer import JSONWriter
+from .reporting.layers import LayerStats
+from .reporting.param_table import ParamTable
+from .reporting.progress import ProgressBar
+from .reporting.tensorboard import TFEventWriter
+from .reporting.throughput import Throughput
+from .reporting.trackers import MLflowMonitor, WandbMonitor
 from .savers import MaxSaver, MinSaver, ModelSaver
-from .score import Score
 from .setters import (
     HumanHyperParamSetter,
     HyperParamSetterWithFunc,
@@ -28,14 +34,8 @@ from .setters import (
     StatMonitorParamSetter,
 )
 from .stopping import EarlyStopping, TimeLimit
-from .table import ParamTable
-from .throughput import Throughput
-from .trackers import MLflowMonitor, WandbMonitor
 from .triggers import PeriodicTrigger
 from .unfreezing import Unfreeze
-from .validation import InferenceRunner
-from .worst import WorstExamples
-from .writers import JSONWriter
 
 __all__ = [
     "Callback",

@@ -1,9 +1,16 @@
 """The public names that stock callbacks are built from. Only this module imports the engine."""
 
-from flowtrain.loop.callback import Callback, Monitor, PauseTraining, StepCallback, StopTraining
-from flowtrain.loop.events import Event, Record
-from flowtrain.loop.handle import TrainerHandle
-from flowtrain.loop.inferencer import Inferencer
+from flowtrain.evaluation.inferencer import Inferencer
+from flowtrain.loop.hooks.callback import (
+    Callback,
+    Monitor,
+    PauseTraining,
+    StepCallback,
+    StopTraining,
+)
+from flowtrain.loop.hooks.callback_api import TrainerHandle
+from flowtrain.loop.hooks.events import Event
+from flowtrain.loop.stats.stats import Record
 from flowtrain.model.context import Step
 from flowtrain.model.losses import Weighted
 

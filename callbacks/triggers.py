@@ -22,7 +22,7 @@ class PeriodicTrigger(Callback):
         every_seconds: Triggers it after the first step that begins so long after the last time.
     """
 
-    provides, state_per_run = (), True
+    provides, state_per_run, shares_state_key = (), True, True
 
     def __init__(
         self,

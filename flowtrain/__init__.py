@@ -7,18 +7,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .checkpoint.restore import Branch, ParamRestore, SaverRestore, SmartInit
-    from .checkpoint.weights import export_weights
     from .cluster.distributed import init_distributed
     from .config import TrainConfig
-    from .loop.callback import PauseTraining, StopTraining
+    from .evaluation.predictor import Predictor
+    from .loop.hooks.callback import PauseTraining, StopTraining
     from .model.desc import FunctionalModel, ModelDesc
     from .model.losses import Weighted
     from .model.state import PerExample
     from .model.step_model import StepModel
-    from .predictor import Predictor
-    from .range_test import find_learning_rate
+    from .tools.range_test import find_learning_rate
     from .trainers import AsyncMultiDeviceTrainer, ShardedTrainer, SyncMultiDeviceTrainer
+    from .weights.export import export_weights
+    from .weights.restore import Branch, ParamRestore, SaverRestore, SmartInit
 
 __all__ = [
     "AsyncMultiDeviceTrainer",
@@ -44,23 +44,23 @@ __all__ = [
 
 _MODULES = {
     "AsyncMultiDeviceTrainer": ".trainers",
-    "Branch": ".checkpoint.restore",
+    "Branch": ".weights.restore",
     "FunctionalModel": ".model.desc",
     "ModelDesc": ".model.desc",
-    "ParamRestore": ".checkpoint.restore",
-    "PauseTraining": ".loop.callback",
+    "ParamRestore": ".weights.restore",
+    "PauseTraining": ".loop.hooks.callback",
     "PerExample": ".model.state",
-    "Predictor": ".predictor",
-    "SaverRestore": ".checkpoint.restore",
+    "Predictor": ".evaluation.predictor",
+    "SaverRestore": ".weights.restore",
     "ShardedTrainer": ".trainers",
-    "SmartInit": ".checkpoint.restore",
+    "SmartInit": ".weights.restore",
     "StepModel": ".model.step_model",
-    "StopTraining": ".loop.callback",
+    "StopTraining": ".loop.hooks.callback",
     "SyncMultiDeviceTrainer": ".trainers",
     "TrainConfig": ".config",
     "Weighted": ".model.losses",
-    "export_weights": ".checkpoint.weights",
-    "find_learning_rate": ".range_test",
+    "export_weights": ".weights.export",
+    "find_learning_rate": ".tools.range_test",
     "init_distributed": ".cluster.distributed",
 }
 

@@ -18,10 +18,10 @@ from .callbacks import (
     TFEventWriter,
     Verdict,
 )
-from .checkpoint.restore import Branch, ParamRestore, SaverRestore, check_session_init
 from .model.precision import PRECISIONS
 from .model.step_model import Model, StepModel, check_model
 from .rundir.locations import AnyPath, locate
+from .weights.restore import Branch, ParamRestore, SaverRestore, check_session_init
 
 # The fields that change a step from the inside, each with its default and with what to do instead.
 _INSIDE_THE_STEP = {

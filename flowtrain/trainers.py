@@ -3,21 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .config import TrainConfig, check_config
-from .loop.replay import Replay, replay
-from .loop.trainer import Trainer
-from .parallel.groups import ReplicaGroups
-from .parallel.layout import Devices, Layout, Replicas
+from .base_trainer import BaseTrainer
+from .config import TrainConfig
+from .parallel.layout import Devices, Replicas
+from .parallel.local_steps.layout import ReplicaGroups
 from .parallel.sharding import Rules, Sharded
+from .tools.check import check
+from .tools.explain.report import explain
+from .tools.replay import Replay, replay
 
 
-class ConfiguredTrainer(Trainer):
-    config: TrainConfig
-
-    def __init__(self, config: TrainConfig, layout: Layout) -> None:
-        if not isinstance(config, TrainConfig):
-            raise TypeError(f"A trainer takes a TrainConfig, but got {config!r:.80}.")
-        super().__init__(config, layout, check_config)
+class Trainer(BaseTrainer):
+    """A trainer with the tools that look into its config and its run."""
 
     def replay(self, step: int) -> Replay:
         """Returns the `state` that a past step began with, its `batch` and its `loss`.
@@ -30,10 +27,35 @@ class ConfiguredTrainer(Trainer):
         Args:
             step: The `global_step` at which the loss was logged, from 1.
         """
-        return replay(self, step)
+        self._check_config()
+        return replay(self.config, self._layout, step, self._run if self._opened else None)
+
+    def explain(self, step: int | None = None) -> None:
+        """Prints why a step's loss became NaN or jumped, as `flowtrain explain` does.
+
+        It replays the run in `log_dir` up to that step, in one process, and changes nothing.
+
+        Args:
+            step: By default the first with a NaN, or else the one with the sharpest rise.
+        """
+        self._check_config()
+        explain(self.config, self._layout, self.log_dir, step)
+
+    def check(self, device_memory: float | None = None) -> bool:
+        """Prints what training would need, as `flowtrain check` does. Returns whether it fits.
+
+        It allocates no model and writes nothing. Callbacks are not set up, so their mistakes are
+        found only when training starts.
+
+        Args:
+            device_memory: The gigabytes of one device. By default, those of this one.
+        """
+        self._check_config()
+        limit = None if device_memory is None else int(device_memory * 1e9)
+        return check(self.config, self._layout, limit)
 
 
-class SyncMultiDeviceTrainer(ConfiguredTrainer):
+class SyncMultiDeviceTrainer(Trainer):
     """Trains with a replica of the model on each device, and a slice of each batch.
 
     Write the model as for one device. It sees the whole batch, and the result is that of one
@@ -71,7 +93,7 @@ class SyncMultiDeviceTrainer(ConfiguredTrainer):
         super().__init__(config, Replicas(devices, per_device))
 
 
-class AsyncMultiDeviceTrainer(ConfiguredTrainer):
+class AsyncMultiDeviceTrainer(Trainer):
     """Trains replicas that wait for one another only every `sync_every` steps, for slow links.
 
     In each round, a replica takes that many steps on its slice of the batches, with its own weights
@@ -119,7 +141,7 @@ class AsyncMultiDeviceTrainer(ConfiguredTrainer):
         super().__init__(config, ReplicaGroups(devices, devices_per_replica, sync_every, outer))
 
 
-class ShardedTrainer(ConfiguredTrainer):
+class ShardedTrainer(Trainer):
     """Trains a model that is too large for one device, by splitting it over a mesh.
 
     Write the model as for one device. The mesh has the axes "data", "fsdp" and "tensor", and

@@ -39,10 +39,9 @@ def server():
 
 @pytest.fixture
 def cli(monkeypatch, capsys):
-    """Runs a command in this process, which must outlive it. Returns its status and output."""
+    """Runs a command in this process. Returns its status and output."""
     from flowtrain.cli.main import main
 
-    monkeypatch.setattr(os, "_exit", sys.exit)
     monkeypatch.setattr(sys, "argv", [*sys.argv])
     monkeypatch.setattr(sys, "path", [*sys.path])
 
@@ -73,8 +72,8 @@ def _fashion_mnist():
 @pytest.fixture
 def calls(monkeypatch):
     """The number of steps in each call to the devices."""
+    from flowtrain.learner.learner import Learner
     from flowtrain.loop import feed
-    from flowtrain.parallel.learner import Learner
 
     sizes, update = [], Learner.update
 

@@ -177,11 +177,11 @@ def test_a_script_that_uses_it_can_be_checked_and_scored(cli):
         from flowtrain import find_learning_rate
         from flowtrain.callbacks import ModelSaver
 
-        rate = find_learning_rate(config(), optax.sgd, steps=60).suggestion
-        trained(ModelSaver(), validation(), model=linear(optimizer=optax.sgd(rate)))
+        def get_config():
+            rate = find_learning_rate(config(), optax.sgd, steps=60).suggestion
+            return trainer(ModelSaver(), validation(), model=linear(optimizer=optax.sgd(rate)))
     """)
-    python(script)
-    assert launch.read(Path("run")).is_first
+    assert cli("run", script)[0] == 0
     for command, expected in [(["eval", "run"], "validation_loss"), (["check", script], "Memory")]:
         status, out = cli(*command)
         assert (status, expected in out) == (0, True), out

@@ -40,7 +40,7 @@ class SendStat(StatWatcher):
         secret: Signs a webhook's messages, as Standard Webhooks describes. It may be "$NAME".
     """
 
-    phase, state_per_run = "report", True
+    phase, state_per_run, shares_state_key = "report", True, True
 
     def __init__(
         self,

@@ -45,3 +45,7 @@ def optional_import(module: str, extra: str) -> Any:
             f"This needs {module}, which comes with flowtrain's {extra!r} extra. "
             f"In flowtrain's folder, run: pip install '.[{extra}]'"
         ) from error
+
+
+class Refusal(ValueError):
+    """A tool or a command cannot do what was asked. A command shows it without a traceback."""

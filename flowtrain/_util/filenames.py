@@ -4,7 +4,7 @@ import re
 
 STATS, ABANDONED_STATS = "stats.jsonl", "stats.abandoned.jsonl"
 EVENTS = "events.out.tfevents.{}.flowtrain"
-HISTORY = "history.bin"
+HISTORY, ROLLBACK = "history.bin", "rollback.json"
 PREDICTIONS = "predictions"
 EVAL, SCORED = "eval", "scored.json"  # the folder of `flowtrain eval`, and its list of checkpoints
 

@@ -1,11 +1,12 @@
-"""Naming the arrays of a pytree by their paths, and choosing among them by name."""
+"""Naming the arrays of a pytree by their paths, choosing among them, and comparing them."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from flowtrain._util.checks import choices
 
@@ -66,30 +67,6 @@ def typed_like(old: Any, new: Any) -> Any:
     return new if is_key else jnp.asarray(new, old.dtype)
 
 
-def check_fits(what: str, old: Any, new: Any, fix: str = "") -> None:
-    """Refuses a step that would change an array's shape, or whose result a cast would spoil."""
-    before = named(old)
-    for name, value in named(new).items():
-        was, now = before.get(name), jax.typeof(value)
-        if was is None or was.shape != now.shape or _rank(now.dtype) > _rank(was.dtype):
-            start = "absent" if was is None else describe(was)
-            raise ValueError(
-                f"The {what} {name!r} starts as {start}, but a step makes it "
-                f"{describe(now)}. Start it with the shape and type that it will have, such as 0.0 "
-                f"and not 0.{fix}"
-            )
-
-
-def _rank(dtype: Any) -> int:
-    return sum(
-        jnp.issubdtype(dtype, kind) for kind in (jnp.number, jnp.inexact, jnp.complexfloating)
-    )
-
-
-def describe(array: Any) -> str:
-    return f"{array.dtype}{list(array.shape)}"
-
-
 def compile_patterns(what: str, patterns: str | Iterable[str]) -> list[re.Pattern[str]]:
     try:
         return [re.compile(p) for p in ([patterns] if isinstance(patterns, str) else patterns)]
@@ -111,3 +88,70 @@ def matching(what: str, patterns: str | Iterable[str], names: Sequence[str]) -> 
             )
         found |= hits
     return found
+
+
+def describe(array: Any) -> str:
+    return f"{getattr(array, 'dtype', '')}{list(np.shape(array))}"
+
+
+class Difference(NamedTuple):
+    """An array that is not as it should be. Each side reads like "float32[3, 4]", or "absent"."""
+
+    name: str
+    wanted: str
+    found: str
+
+
+TypeRule = Callable[[Any, Any], bool]
+"""Says whether an array of the second dtype may stand for one of the first."""
+
+
+def same_type(wanted: Any, found: Any) -> bool:
+    return str(wanted) == str(found)
+
+
+def same_but_for_precision(wanted: Any, found: Any) -> bool:
+    are_floats = all(str(dtype).startswith(("float", "bfloat")) for dtype in (wanted, found))
+    return are_floats or same_type(wanted, found)
+
+
+def no_wider_kind(wanted: Any, found: Any) -> bool:
+    """An integer may become a float, and a float a complex number, but not the other way."""
+    kinds = jnp.number, jnp.inexact, jnp.complexfloating
+    return all(jnp.issubdtype(wanted, kind) for kind in kinds if jnp.issubdtype(found, kind))
+
+
+def diff(
+    wanted: Mapping[str, Any], found: Mapping[str, Any], types: TypeRule | None = None
+) -> list[Difference]:
+    """The arrays that only one side has, or whose shapes differ, or whose dtypes break the rule."""
+
+    def fits(name: str) -> bool:
+        if name not in wanted or name not in found:
+            return False
+        if np.shape(wanted[name]) != np.shape(found[name]):
+            return False
+        return types is None or types(wanted[name].dtype, found[name].dtype)
+
+    def shown(arrays: Mapping[str, Any], name: str) -> str:
+        return describe(arrays[name]) if name in arrays else "absent"
+
+    names = [name for name in {**wanted, **found} if not fits(name)]
+    return [Difference(name, shown(wanted, name), shown(found, name)) for name in names]
+
+
+def fitting(
+    wanted: Mapping[str, Any], found: Mapping[str, Any], types: TypeRule | None = None
+) -> list[str]:
+    """The wanted names in which `diff` finds no fault."""
+    different = {difference.name for difference in diff(wanted, found, types)}
+    return [name for name in wanted if name not in different]
+
+
+def check_fits(what: str, old: Any, new: Any, fix: str = "") -> None:
+    """Refuses a step that would change an array's shape, or whose result a cast would spoil."""
+    for name, start, end in diff(named(old), named(jax.tree.map(jax.typeof, new)), no_wider_kind):
+        raise ValueError(
+            f"The {what} {name!r} starts as {start}, but a step makes it {end}. Start it with the "
+            f"shape and type that it will have, such as 0.0 and not 0.{fix}"
+        )

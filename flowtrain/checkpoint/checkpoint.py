@@ -3,21 +3,27 @@
 import json
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from .._util import durable
+from .._util.trees import fitting, named, same_but_for_precision, typed_like, with_named
+from ..model.state import Tree
 from ..parallel import processes
 from ..rundir import files as run_files
 from ..rundir import outage
 from ..rundir.locations import Location
 from ..rundir.working_copy import WorkingCopy
-from . import arrays, checksums, format1, format2, format3, format5
-from .frozen import FrozenFiles
+from . import arrays, checksums
+from .constant_files import ConstantFiles
+from .formats import format5
+from .formats.upgrades import upgraded
 from .staging import Staging
 
 NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
@@ -26,6 +32,11 @@ _RESCUE = " (it holds frozen weights; export_weights(..., only=) still reads the
 
 Scope = Literal["all", "trained", "contents"]
 """What to verify: every file, all but the frozen weights, or only checkpoint.json."""
+
+
+class SavedShape(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
 
 
 class DamagedCheckpoint(ValueError):
@@ -56,11 +67,7 @@ class Checkpoint:
     @cached_property
     def contents(self) -> dict[str, Any]:
         """What checkpoint.json holds, upgraded to the current format if it is older."""
-        contents: dict[str, Any] = json.loads((self.path / CONTENTS).read_bytes())
-        for older in (format1, format2, format3):
-            if contents["format"] <= older.VERSION:
-                contents = older.upgrade(contents)
-        return contents
+        return upgraded(json.loads((self.path / CONTENTS).read_bytes()))
 
     @property
     def files(self) -> format5.Files:
@@ -133,6 +140,42 @@ class Checkpoint:
         index = self.contents["arrays"]
         return {n[len(part) + 1 :]: e for n, e in index.items() if f"{n}/".startswith(f"{part}/")}
 
+    def shapes(self, part: str) -> dict[str, SavedShape]:
+        return {n: SavedShape(tuple(e["shape"]), e["dtype"]) for n, e in self.specs(part).items()}
+
+    def fitting(self, part: str, wanted: Mapping[str, Any]) -> list[str]:
+        """The wanted arrays that it has under `part`, if perhaps in another precision."""
+        return fitting(wanted, self.shapes(part), same_but_for_precision)
+
+    def load_into(
+        self, tree: Tree, part: str, sources: Mapping[str, str] | None = None, cast: bool = True
+    ) -> tuple[Tree, list[str]]:
+        """Reads arrays straight into the shards of those of `tree`, which are deleted to make room.
+
+        Args:
+            tree: Its shardings stay.
+            part: The part of the checkpoint to read.
+            sources: For each array to replace, its saved name. By default, all that fit.
+            cast: Whether the dtypes of `tree` stay too.
+
+        Returns:
+            The new tree, and the names of the arrays that were replaced.
+        """
+        old = named(tree)
+        if sources is None:
+            sources = {name: name for name in self.fitting(part, old)}
+        shardings = {source: old[name].sharding for name, source in sources.items()}
+        for name in sources:
+            old[name].delete()
+        read = self.read(part, shardings)
+        loaded, uses_left = {}, Counter(sources.values())
+        for name, source in sources.items():
+            uses_left[source] -= 1
+            # A step cannot donate one array twice.
+            array = jnp.copy(read[source]) if uses_left[source] else read.pop(source)
+            loaded[name] = typed_like(old[name], array) if cast else array
+        return with_named(tree, loaded), list(loaded)
+
     def read(
         self,
         part: str,
@@ -175,7 +218,7 @@ def start_writing(
     contents: Mapping[str, Any],
     named_arrays: Mapping[str, Any],
     frozen: Mapping[str, Any],
-    files: FrozenFiles,
+    files: ConstantFiles,
     staging: Staging,
 ) -> Callable[[], format5.Files]:
     """Begins a checkpoint in `partial`. The function returned puts all of it in its place.

@@ -1,4 +1,4 @@
-"""Bounding the host memory that holds the arrays on their way from the devices to the disk.
+"""The host memory that holds the arrays on their way from the devices to the disk.
 
 On a GPU, Orbax copies all that it is given to pinned host memory, whose pool XLA caps. Its option
 `save_device_host_concurrent_gb` exempts every array that may be donated once the save has begun,
@@ -12,9 +12,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 _POOL_VARIABLE, _GPU_POOL_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64
 _GROUPS_AT_ONCE = 4
+_WORTHWHILE_BYTES = 1 << 25
 
 
 def staging_limit() -> float:
@@ -66,3 +68,37 @@ class Staging:
             wait()
         self._under_way.append((size, wait := write()))
         return wait
+
+
+class Spare:
+    """Memory that is kept from save to save, for the copy of the state that is being written.
+
+    Orbax reads a CPU array in place, which makes the next step allocate a whole new state, and
+    faulting in those pages takes as long as a synchronous save. Accelerators copy to the host, and
+    need no spare. docs/performance.md has the measurement.
+    """
+
+    def __init__(self, state: Any) -> None:
+        self._structure: Any
+        arrays, self._structure = jax.tree.flatten(state)
+        on_cpu = next(iter(arrays[0].devices())).platform == "cpu"
+        self._memory = None
+        if on_cpu and sum(array.nbytes for array in arrays) >= _WORTHWHILE_BYTES:
+            self._overwrite = jax.jit(
+                lambda _, state: jax.tree.map(jnp.copy, state),
+                donate_argnums=0,
+                keep_unused=True,
+                out_shardings=jax.tree.map(lambda array: array.sharding, state),
+            )
+            self._memory = self._overwrite(jax.tree.map(jnp.copy, state), state)
+
+    def suits(self, state: Any) -> bool:
+        return bool(self._structure == jax.tree.structure(state))
+
+    def copies(self, state: Any) -> dict[int, jax.Array]:
+        """Maps the `id` of each array of `state` to a copy that lasts until the next call."""
+        if self._memory is None:
+            return {}
+        self._memory = self._overwrite(self._memory, state)
+        originals = map(id, jax.tree.leaves(state))
+        return dict(zip(originals, jax.tree.leaves(self._memory), strict=True))

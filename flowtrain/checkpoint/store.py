@@ -10,7 +10,7 @@ from ..rundir import files
 from ..rundir.folder import RunFolder, unused
 from ..rundir.locations import Location
 from .checkpoint import CONTENTS, NAME, Checkpoint, DamagedCheckpoint, Scope
-from .format5 import BEST, RUN
+from .formats.format5 import BEST, RUN
 
 CHECKPOINTS = "checkpoints"
 

@@ -18,7 +18,7 @@ from ..rundir.locations import Location
 from ..rundir.lock import Lock
 from ..rundir.working_copy import WorkingCopy
 from . import checkpoint
-from .frozen import FrozenFiles
+from .constant_files import ConstantFiles
 from .staging import Staging
 from .store import Store
 
@@ -49,7 +49,7 @@ def explaining_failure(step: int, folder: Location, lock: Lock) -> Iterator[None
         ) from error
 
 
-class Save:
+class PendingSave:
     """One checkpoint on its way to the disk. Making it copies the arrays off the devices.
 
     `tag` names its temporary folder, and must be the same in every process. Once it is written,
@@ -64,7 +64,7 @@ class Save:
         contents: dict[str, Any],
         arrays: dict[str, Any],
         frozen: dict[str, Any],
-        files: FrozenFiles,
+        files: ConstantFiles,
         staging: Staging,
         keep: int | None,
         hours: float | None,
@@ -113,7 +113,7 @@ class Writer:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="flowtrain-checkpoint")
         self._latest: Future[None] | None = None
 
-    def finish(self, saves: Sequence[Save]) -> None:
+    def finish(self, saves: Sequence[PendingSave]) -> None:
         for save in saves:
             self.then(save.finish)
 

@@ -2,17 +2,19 @@
 
 import argparse
 import contextlib
+import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from .._util.checks import Refusal
 from .._util.text import printable
 from ..rundir.locations import Location, as_url, locate
 from ..rundir.mailbox import VERBS
-from . import watch
+from ..tools import watch
 
 _SWEEP = "train a script with each combination of some settings, and find the best"
-_COMMAND = "COMMAND replaces the one that the run recorded, as in: -- python train.py --lr 1"
+_COMMAND = "COMMAND replaces the one that the run recorded, as in: -- flowtrain run train.py --lr 1"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -77,7 +79,9 @@ def _parser() -> argparse.ArgumentParser:
     test.add_argument("target", metavar="URL", help="as for SendStat")
     test.add_argument("--secret", help="to sign a webhook with")
 
-    check = command("check", "a dry run: the memory, operations and loading speed of a script")
+    check = command(
+        "check", "a dry run: the memory, operations and loading speed of a script's config"
+    )
     check.usage = "flowtrain check [--device-memory GB] (SCRIPT [SETTINGS] | -- COMMAND)"
     check.epilog = "COMMAND is the one that trains, as in: -- python -m project.train --lr 1"
     check.add_argument(
@@ -137,9 +141,9 @@ def _place(text: str) -> Location:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _gigabytes(text: str) -> int:
-    with contextlib.suppress(ValueError, OverflowError):
-        if (size := int(float(text.upper().removesuffix("GB")) * 1e9)) > 0:
+def _gigabytes(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (size := float(text.upper().removesuffix("GB"))) < math.inf:
             return size
     raise argparse.ArgumentTypeError(f"give the gigabytes of one device, such as 80, not {text!r}")
 
@@ -153,12 +157,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         args.settings = settings + words[end + 1 :]
     else:
         args = _parser().parse_args(words[:end])
-    if args.command in ("eval", "explain", "check"):
-        return _replay(args, words[end + 1 :])
-    if args.command == "run":  # an error in the user's script keeps its traceback
-        from .launch import run
-
-        return run(args.script, args.settings)
+    if args.command in ("run", "check", "eval", "explain"):
+        return _with_script(args, words[end + 1 :])
     try:
         return _tool(args)
     except (OSError, ValueError, ImportError) as error:
@@ -166,22 +166,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
 
 
-def _replay(args: argparse.Namespace, command: Sequence[str]) -> int:
-    from .check import check
-    from .evaluate import evaluate
-    from .explain import explain
-    from .replay import Refusal
+def _with_script(args: argparse.Namespace, command: Sequence[str]) -> int:
+    from . import script_commands
 
     try:
+        if args.command == "run":
+            return script_commands.run(args.script, args.settings)
         if args.command == "check":
-            check(args.script, args.device_memory)
-        elif args.command == "explain":
-            explain(args.run, args.step, command)
-        else:
-            evaluate(args.run, args.output, args.watch, command)
+            return script_commands.check(args.script, args.device_memory)
+        if args.command == "explain":
+            return script_commands.explain(args.run, args.step, command)
+        return script_commands.evaluate(args.run, args.output, args.watch, command)
     except Refusal as error:  # any other may be the script's, and keeps its traceback
         print(f"flowtrain {args.command}: {printable(str(error))}", file=sys.stderr)
-    return 1
+        return 1
 
 
 def _goal(args: argparse.Namespace) -> tuple[str | None, bool]:
@@ -192,17 +190,17 @@ def _tool(args: argparse.Namespace) -> int:
     if args.command == "status":
         return watch.show_status(args.runs, args.format, *_goal(args))
     if args.command == "sweep":
-        from .sweep.command import sweep
+        from ..sweep.command import sweep
 
         return sweep(args, args.settings)
     if args.command == "ctl":
         return watch.control(args.run, args.verb, args.settings, args.wait)
     if args.command == "plot":
-        from .plot import plot
+        from ..tools.compare.plot import plot
 
         plot(args.runs, args.output, args.stats, args.log, args.smooth, _goal(args))
     elif args.command == "export":
-        from ..checkpoint.weights import export_weights
+        from ..weights.export import export_weights
 
         export_weights(args.source, args.output, args.dtype, averaged=not args.raw, only=args.only)
     else:

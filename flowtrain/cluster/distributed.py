@@ -7,7 +7,7 @@ import jax
 
 from .._util.checks import whole_number
 from .._util.log import logger
-from ..rundir.launch import REPLAYS
+from ..rundir.launch import CHECK_VARIABLE, EVAL_VARIABLE
 from . import kubernetes, launchers
 from .failures import exit_at_once_on_error
 from .job import Job
@@ -76,7 +76,7 @@ def init_distributed(
 
 
 def _job_to_join() -> Job | None:
-    if any(variable in os.environ for variable in REPLAYS.values()):
+    if any(variable in os.environ for variable in (CHECK_VARIABLE, EVAL_VARIABLE)):
         # `flowtrain eval` or `check`, typed in one pod of a live job, must not take its place.
         job = launchers.find_job()
         return job if job is not None and job.is_per_command else None

@@ -2,32 +2,73 @@
 
 import math
 import time
+import typing
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ..parallel import processes
 
-KINDS = (
-    "folder_lost",
-    "rollback",
-    "set",
-    "command",
-    "stop",
-    "pause",
-    "signal",
-    "save_best",
-    "save",
-)
-"""The actions of one step are applied in this order."""
-
 _SECONDS, _MOST_STEPS = 1.0, 100  # the longest interval between two exchanges of queues
-_ROUND_SECONDS = 4.0  # under local steps, an exchange may wait this long for a round's end
+_ROUND_SECONDS = 4.0  # an exchange may wait this long for the layout's `round_end`
 
 
-class Action(NamedTuple):
-    kind: str
-    arguments: dict[str, Any]  # JSON, since they may be sent to other processes
+class FolderGone(NamedTuple):
+    """The run's folder has been removed, or taken by another launch."""
+
+
+class RollBack(NamedTuple):
+    step: int
+    skip_batches: int
+    reason: str
+
+
+class SetHyperparam(NamedTuple):
+    name: str
+    value: float
+
+
+class Command(NamedTuple):
+    """One from the mailbox, where it has this `name`."""
+
+    name: str
+    text: str
+
+
+class Stop(NamedTuple):
+    reason: str
+
+
+class Pause(NamedTuple):
+    reason: str
+
+
+class Signal(NamedTuple):
+    number: int
+
+
+class SaveBest(NamedTuple):
+    stat: str
+    value: float
+    maximize: bool
+    averaged: bool
+    weights_only: bool
+
+
+class Save(NamedTuple):
+    """A regular checkpoint."""
+
+
+Action = FolderGone | RollBack | SetHyperparam | Command | Stop | Pause | Signal | SaveBest | Save
+"""The actions of one step are applied in this order. Their fields must be JSON's values."""
+
+_KINDS: tuple[Any, ...] = typing.get_args(Action)
+A = TypeVar("A", bound=Action)
+
+
+def _turn(action: Action) -> tuple[int, int]:
+    """Of several rollbacks, the one to the earliest step comes first and supersedes the rest."""
+    return _KINDS.index(type(action)), action.step if isinstance(action, RollBack) else 0
 
 
 class Actions:
@@ -38,7 +79,7 @@ class Actions:
     otherwise about once a second.
 
     Attributes:
-        round_end: Gives the end of the round that follows a step, if replicas take local steps.
+        round_end: The layout's. An exchange costs least where the devices wait for one another.
     """
 
     def __init__(self) -> None:
@@ -49,9 +90,9 @@ class Actions:
         self._last_step = self._next_step = self._rate = 0
         self.round_end: Callable[[int], float] = lambda step: math.inf
 
-    def put(self, kind: str, **arguments: Any) -> None:
+    def put(self, action: Action) -> None:
         """Queues an action for all processes. Any thread, and a signal handler, may call it."""
-        self._queued.append(Action(kind, arguments))
+        self._queued.append(action)
 
     def now(self) -> float:
         """Monotonic seconds. With several processes, it is the chief's at the last exchange."""
@@ -68,21 +109,26 @@ class Actions:
     def must_interrupt(self, step: int, exchange: bool) -> bool:
         """True if there is an action that should not wait for a long validation."""
         self._exchange_if_due(step, exchange)
-        return any(action.kind in ("folder_lost", "rollback", "signal") for action in self._agreed)
+        return any(isinstance(action, FolderGone | RollBack | Signal) for action in self._agreed)
 
     def exchange(self, step: int) -> None:
         """Exchanges the processes' queues now. All must call it."""
         self._exchange_if_due(step, True)
 
-    def waiting(self, kind: str) -> list[dict[str, Any]]:
-        """The arguments of the actions that this process knows of and has not fully applied."""
-        return [one.arguments for one in (*self._agreed, *self._queued.copy()) if one.kind == kind]
+    def waiting(self, kind: type[A]) -> list[A]:
+        """The actions that this process knows of and has not fully applied."""
+        return [one for one in (*self._agreed, *self._queued.copy()) if isinstance(one, kind)]
 
-    def discard(self, *kinds: str) -> None:
-        self._agreed = [action for action in self._agreed if action.kind not in kinds]
-        for action in self._queued.copy():
-            if action.kind in kinds:
-                self._queued.remove(action)
+    def discard(self, *kinds: type[Action]) -> None:
+        self._agreed = [action for action in self._agreed if not isinstance(action, kinds)]
+        # In place and one by one, since a signal handler may append meanwhile.
+        for _ in range(len(self._queued)):
+            if not isinstance(action := self._queued.popleft(), kinds):
+                self._queued.append(action)
+
+    def end_launch(self) -> None:
+        """Only a hyperparameter's new value is still wanted by the next launch."""
+        self.discard(*(kind for kind in _KINDS if kind is not SetHyperparam))
 
     def is_exchange_due(self, step: int, exchange: bool) -> bool:
         """True if several processes will wait for one another in `agreed`."""
@@ -93,17 +139,17 @@ class Actions:
             return
         queued = [self._queued.popleft() for _ in range(len(self._queued))]
         self._agreed += queued if self._alone else self._gather(step, queued)
-        # Of several rollbacks, the one to the earliest step comes first and supersedes the rest.
-        self._agreed.sort(key=lambda one: (KINDS.index(one.kind), one.arguments.get("step", 0)))
+        self._agreed.sort(key=_turn)
 
     def _gather(self, step: int, queued: list[Action]) -> list[Action]:
         now = time.monotonic()
         rate = int(_SECONDS * (step - self._last_step) / (now - self._last_time + 1e-9))
-        queues, times, rates = zip(*processes.gather([queued, now, rate]), strict=True)
+        message = [[_KINDS.index(type(action)), *action] for action in queued]
+        queues, times, rates = zip(*processes.gather([message, now, rate]), strict=True)
         self._next_step = self._next_exchange(step, min(rates))
         self._shared_time, self._last_time, self._last_step = times[0], now, step
         # The chief's come last, so its value wins where processes set a hyperparameter differently.
-        return [Action(*action) for queue in reversed(queues) for action in queue]
+        return [_KINDS[kind](*fields) for queue in reversed(queues) for kind, *fields in queue]
 
     def _next_exchange(self, step: int, rate: int) -> int:
         """`rate` is the number of steps in `_SECONDS`, since the last exchange."""

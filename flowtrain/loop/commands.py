@@ -6,13 +6,15 @@ from functools import partial
 from .._util.log import logger
 from .._util.text import parse_setting
 from ..rundir.mailbox import VERBS
+from .actions import Command
 from .run import Run
 
 _REMEMBERED = 200
 
 
-def obey(run: Run, name: str, command: str) -> Callable[[], None]:
+def obey(run: Run, received: Command) -> Callable[[], None]:
     """Carries out a command. Returns a function that sends its answer."""
+    name, command = received
     verb, *arguments = command.split() or [""]
     settings: dict[str, float] = {}
     try:
@@ -32,19 +34,12 @@ def obey(run: Run, name: str, command: str) -> Callable[[], None]:
         if not journal["commands"][old]:
             del journal["commands"][old]
     journal["held"] |= {key: [run.progress.step, run.hyperparams[key]] for key in settings}
-    return partial(run.steering.mailbox.answer, name, command, answer, done)
-
-
-def hold_settings(run: Run, step: int) -> None:
-    """Keeps callbacks from undoing a `set` while a rollback repeats the steps that led up to it."""
-    for name, (set_at, value) in run.progress.journal["held"].items():
-        if step <= set_at and name in run.hyperparams and run.hyperparams[name] != value:
-            run.hyperparams[name] = value
+    return partial(run.control.mailbox.answer, name, command, answer, done)
 
 
 def _carry_out(run: Run, verb: str, settings: dict[str, float]) -> str:
     if verb == "eval":
-        stats = run.run_evaluators(lambda callback: callback.answers_eval)
+        stats = run.trigger_validation(lambda callback: callback.answers_eval)
         return ", ".join(f"{name} {value:.6g}" for name, value in stats.items())
     if verb == "save" and not run.saving.enabled:
         raise ValueError("the run has no ModelSaver.")
@@ -54,7 +49,7 @@ def _carry_out(run: Run, verb: str, settings: dict[str, float]) -> str:
         f"{name} went from {run.hyperparams[name]:g} to {x:g}" for name, x in settings.items()
     ]
     for name, value in settings.items():
-        run.learner.set_hyperparam(name, value)
+        run.learner.live.set_hyperparam(name, value)
     if verb == "stop":
         run.progress.pause_reason = "it was told to stop"
     run.saving.request_if_unsaved()

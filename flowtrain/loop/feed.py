@@ -10,11 +10,12 @@ import numpy as np
 from ..dataflow.core.batches import size_of
 from ..dataflow.core.pool import map_ahead
 from ..dataflow.core.values import is_text
+from ..dataflow.iterables import digest_of
 from ..dataflow.reader import Position, Reader
+from ..learner.learner import Learner
 from ..model.inputs import numeric_part
 from ..model.state import Batch
 from ..parallel import processes
-from ..parallel.learner import Learner
 
 _GATHERING_SECONDS = 0.05  # a slow loader's batches do not wait for a full stack
 
@@ -83,3 +84,14 @@ def _shape(batch: Any) -> Any:
         return tuple([(name, x.shape, x.dtype) for name, x in batch.items()])
     arrays, structure = jax.tree.flatten(numeric_part(batch))
     return size_of(batch), structure, tuple((x.shape, x.dtype) for x in arrays)
+
+
+def check_same_batches(reader: Reader, training: bool) -> None:
+    """Each process keeps its share of a loader's batch, so all must read the same one."""
+    if reader.is_repeatable or processes.is_alone():
+        return
+    if len(set(processes.gather(digest_of(reader.first_batch(training))))) > 1:
+        raise ValueError(
+            "The loader gives each process another batch, but it must give all of them the whole, "
+            "global one. Seed it alike everywhere, and use no DistributedSampler or other sharding."
+        )

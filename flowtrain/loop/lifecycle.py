@@ -1,50 +1,24 @@
-"""Around the loop: the checks before it, and each way in which it can end."""
+"""Around the loop: what a launch does before it, and each way in which it can end."""
 
 import contextlib
-import copy
+import os
 import signal
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from .._util.checks import whole_number
-from .._util.classes import overrides
 from .._util.log import FILE_ONLY, logger
 from .._util.text import duration
-from ..checkpoint.resume import data_changes
 from ..cluster import failures, slurm
 from ..cluster.signals import exception_for
 from ..parallel import processes
+from ..rundir.folder import LOG
 from ..rundir.lock import FolderLost
-from . import rollback, snapshot
-from .branching import Branching
-from .callback import Callback
+from .actions import Signal
+from .experiment import data_changes
 from .loop import Loop
-from .run import Run
-
-
-def set_epoch_length(run: Run, given: int | None, has_max_steps: bool) -> None:
-    progress, before = run.progress, run.progress.steps_per_epoch
-    if given is None and progress.epoch_is_a_pass and run.reader.must_count:
-        return  # it was counted when the run began
-    with contextlib.closing(run.reader):
-        steps = given or run.reader.steps_per_pass()
-    if steps is None and has_max_steps:
-        progress.epoch_lasts_to_limit = True
-        return
-    if steps is None:
-        raise ValueError(
-            "The dataflow has no length, so an epoch has none. Set steps_per_epoch in the "
-            "TrainConfig, or declare the length: DataFromGenerator(fn, size=n), or __len__."
-        )
-    progress.steps_per_epoch = whole_number("The dataflow's number of full batches", steps)
-    progress.epoch_is_a_pass = given is None
-    if run.start.checkpoint is not None and steps != before:
-        logger.warning(
-            "An epoch had %d steps, and from the next one on has %d. If the data has changed, so "
-            "has its order.",
-            before,
-            steps,
-        )
+from .recording import record_launch
+from .run import Beginning, Run, Stage
 
 
 def check_stat_names(run: Run) -> None:
@@ -73,12 +47,56 @@ def _listed(names: Sequence[str] | None) -> Sequence[str]:
     return [names] if isinstance(names, str) else names or ()
 
 
-def is_finished(run: Run, restored: snapshot.Restored | None) -> bool:
+def claim_folder(run: Run) -> None:
+    """Makes the folder, whose lock this launch holds, ready for the run."""
+    if processes.is_chief():
+        run.stores.check_unchanged()
+    if run.stage is Stage.OPENED:
+        run.beginning.arrange_folder(run)
+        run.stage = Stage.IDLE
+
+
+def launch(run: Run, max_epoch: int | None, max_steps: int | None) -> None:
+    """Trains up to these limits, unless an earlier launch has. The callbacks must be set up."""
+    is_chief, folder = processes.is_chief(), run.folder
+    folder.log.open(folder.mirror.local_path(LOG) if is_chief else Path(os.devnull))
+    run.config.max_epoch, run.config.max_steps = max_epoch, max_steps
+    run.progress.set_limits(max_epoch, max_steps)
+    if _is_finished(run):
+        return
+    if is_chief:
+        record_launch(run)
+        folder.unmark_finished()
+        if run.saving.enabled:
+            slurm.warn_if_cannot_requeue()
+    run.stage, run.stats.monitors_listen = Stage.TRAINING, is_chief
+    try:
+        with (
+            run.hooks.states.training(),
+            run.control.serving(),
+            _finishing_saves(run),
+            run.learner.explaining_out_of_memory(),
+        ):
+            _train(run)
+    except BaseException as error:
+        if isinstance(error, Exception):
+            run.stage = Stage.FAILED
+            logger.error("Failed at step %d:", run.progress.step, exc_info=error, extra=FILE_ONLY)
+        run.hooks.fire_on_error(error)
+        raise
+    finally:
+        run.stats.monitors_listen, run.progress.pause_reason = False, None
+        if run.stage is Stage.TRAINING:
+            run.stage = Stage.IDLE
+
+
+def _is_finished(run: Run) -> bool:
     """True if an earlier launch finished the run, which is then logged."""
     progress, marked = run.progress, processes.gather(run.folder.is_marked_finished())[0]
     if not (marked and progress.end_reason):
         return False
-    changes = data_changes(restored.saved.experiment, run.experiment) if restored else ""
+    saved = run.beginning.saved
+    changes = data_changes(saved.experiment, run.experiment) if saved else ""
     # A run that went on beyond this launch's limit is a later stage of the same script.
     if processes.gather(changes)[0] and progress.step <= (progress.last_step or progress.step):
         raise ValueError(
@@ -105,42 +123,11 @@ def is_finished(run: Run, restored: snapshot.Restored | None) -> bool:
     return True
 
 
-def train(run: Run, restored: snapshot.Restored | None, branching: Branching | None) -> None:
-    """One launch. If a checkpoint was loaded for it, it was either `restored` or `branching`."""
-    progress = run.progress
-    if processes.is_chief():
-        run.folder.unmark_finished()
-    run.stats.monitors_listen = processes.is_chief()
-    try:
-        with run.steering.serving(), _finishing_saves(run), run.learner.explaining_out_of_memory():
-            _train(run, restored, branching)
-    except BaseException as error:
-        if isinstance(error, Exception):
-            logger.error("Failed at step %d:", progress.step, exc_info=error, extra=FILE_ONLY)
-        run.hooks.fire_on_error(error)
-        raise
-    finally:
-        run.stats.monitors_listen, progress.pause_reason = False, None
-
-
-def exit_on_late_signal(run: Run) -> None:
-    """The run has ended anyway, but the script must not go on. SIGUSR1 is only a warning."""
-    actions = run.actions.agreed(run.progress.step, exchange=True)
-    numbers = [action.arguments["number"] for action in actions if action.kind == "signal"]
-    signals, run.progress.signals = [*run.progress.signals, *map(signal.Signals, numbers)], []
-    if late := [number for number in signals if number != signal.SIGUSR1]:
-        _exit(run, late)
-
-
-def _train(run: Run, restored: snapshot.Restored | None, branching: Branching | None) -> None:
+def _train(run: Run) -> None:
     began, progress, loop = time.monotonic(), run.progress, Loop(run)
     run.actions.exchange(progress.step)  # which starts the shared clock
     logger.info("Batches of %d on %s.", run.learner.batch_size, run.learner.layout)
-    begin(run, restored, branching)
-    if run.saving.enabled:
-        _prepare_saving(run)
-        if (restored or branching) and run.start.uses_init:
-            run.saving.request()  # it records that session_init was used, so no restart uses it
+    _begin(run)
     loop.run_until_ended()
     if not progress.end_reason:
         _end_by_signal(run)
@@ -156,56 +143,30 @@ def _train(run: Run, restored: snapshot.Restored | None, branching: Branching | 
         logger.info("Paused %s: %s. %s", ending, progress.pause_reason, _advice(run))
 
 
-def begin(run: Run, restored: snapshot.Restored | None, branching: Branching | None) -> None:
-    """Tells the callbacks where the launch begins."""
-    if branching is not None:
-        _begin_branch(run, branching)
-    else:
-        _begin(run, restored)
-    run.start.release()
-
-
-def _begin(run: Run, restored: snapshot.Restored | None) -> None:
-    if restored is not None:
-        restored.announce(run, "resume" if run.start.continues_own_run else "branch")
+def _begin(run: Run) -> None:
+    beginning, run.beginning = run.beginning, Beginning()
     if run.saving.enabled:
         _ = run.experiment  # as a resume sees the data, before a callback has changed it
-    _fire_before_train(run, restored)
-    if restored is not None and run.start.rollback is not None:
-        rollback.complete(run, restored, run.start.rollback["text"])
-
-
-def _begin_branch(run: Run, branching: Branching) -> None:
-    """The callbacks are new, so they have no state to keep and have not seen the epoch begin."""
-    branching.announce(run)
-    run.hooks.fire("before_train")
-    if not run.progress.epoch_over:
-        run.hooks.fire("before_epoch")
-
-
-def _prepare_saving(run: Run) -> None:
+    beginning.begin(run)
+    if not run.saving.enabled:
+        return
     run.saving.reserve_memory()
     run.stats.flush()
     run.learner.is_finite()  # compiles now what each save will need
     # What cannot be saved fails now, and not in an hour.
-    run.learner.evaluation_params(run.learner.state)
-    snapshot.take(run)
+    run.learner.trainable.evaluation_params(run.learner.state)
+    run.describe()
+    if beginning.needs_checkpoint:
+        run.saving.request()
 
 
-def _fire_before_train(run: Run, restored: snapshot.Restored | None) -> None:
-    """Callbacks may set their starting values there, which must not undo their state."""
-    stateful = {
-        key: callback
-        for key, callback in run.hooks.callbacks.items()
-        if overrides(callback, "state_dict", Callback) and not snapshot.has_state_per_run(callback)
-    }
-    going_on = restored is None and run.progress.epoch > 0
-    states = {key: copy.deepcopy(c.state_dict()) for key, c in stateful.items() if going_on}
-    run.hooks.fire("before_train")
-    for key, state in states.items():
-        stateful[key].load_state_dict(state)
-    if restored is not None:
-        restored.load_callbacks(stateful.items(), is_last_chance=True)
+def exit_on_late_signal(run: Run) -> None:
+    """The run has ended anyway, but the script must not go on. SIGUSR1 is only a warning."""
+    run.actions.exchange(run.progress.step)
+    agreed = [signal.Signals(action.number) for action in run.actions.waiting(Signal)]
+    signals, run.progress.signals = [*run.progress.signals, *agreed], []
+    if late := [number for number in signals if number != signal.SIGUSR1]:
+        _exit(run, late)
 
 
 @contextlib.contextmanager

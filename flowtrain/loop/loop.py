@@ -9,11 +9,22 @@ from .._util.log import logger
 from ..dataflow.iterables import RanOut
 from ..parallel import processes
 from ..rundir.lock import FolderLost
-from . import commands, rollback, snapshot
-from .actions import Action
+from . import commands
+from .actions import (
+    Action,
+    Command,
+    FolderGone,
+    Pause,
+    RollBack,
+    Save,
+    SaveBest,
+    SetHyperparam,
+    Signal,
+    Stop,
+)
 from .feed import Feed, Stack
-from .handle import report_divergence
 from .run import Interrupted, Run
+from .start import rollback
 from .timer import COMPILING, DATA, DEVICE, LIVE_DATA, SAVING
 
 
@@ -23,7 +34,7 @@ class Loop:
     def __init__(self, run: Run) -> None:
         self._run, self._progress = run, run.progress
         self._feed: Feed | None = None
-        # For each batch shape and set of frozen parameters so far, the operations in a step.
+        # For each batch shape and treatment of the state so far, the operations in a step.
         self._programs: dict[Any, Callable[[], float]] = {}
         self._answers: list[Callable[[], None]] = []
 
@@ -44,7 +55,7 @@ class Loop:
         elif progress.epoch_over:
             progress.begin_epoch()
             run.hooks.fire("before_epoch")
-            commands.hold_settings(run, progress.step + 1)
+            rollback.hold_settings(run, progress.step + 1)
             self._apply_actions(exchange=True)
         else:
             try:
@@ -62,7 +73,7 @@ class Loop:
         most = progress.steps_until(min(run.hooks.next_step(), round_end))
         timer.switch(LIVE_DATA if run.reader.is_live else DATA)
         stack, start, stop = self._take_batches(most)
-        program = stack.shape, run.learner.frozen
+        program = stack.shape, run.learner.live.treatment
         is_new = program not in self._programs
         timer.switch(COMPILING if is_new else DEVICE)
         results = run.learner.update(stack.batches, start, stop, progress.step)
@@ -89,21 +100,23 @@ class Loop:
     def _run_hooks(self, metrics: Mapping[str, float]) -> None:
         run = self._run
         # A live batch may depend on what `after_step` made of the step before.
-        has_hooks = bool(self._progress.pending_hooks or (run.reader.is_live and run.learner.every))
+        has_hooks = bool(
+            self._progress.pending_hooks or (run.reader.is_live and run.learner.compiled.every)
+        )
         if run.actions.is_exchange_due(run.progress.step, has_hooks):
-            run.learner.pool_metrics()
+            run.learner.live.share_metrics()
         if has_hooks:
             run.stats.flush_observed()
             with contextlib.suppress(Interrupted):
                 run.hooks.run_pending(metrics)
-            commands.hold_settings(run, run.progress.step)
+            rollback.hold_settings(run, run.progress.step)
         run.stats.deliver_finished()
         self._apply_actions(exchange=has_hooks)
 
     def _finish(self) -> bool:
         """Saves the ended run. Returns False if its last stats have led to a rollback instead."""
         run = self._run
-        run.learner.pool_metrics()
+        run.learner.live.share_metrics()
         run.stats.flush()
         run.learner.check_replicas()
         run.saving.request_if_unsaved()
@@ -113,51 +126,55 @@ class Loop:
         return self._progress.ended
 
     def _apply_actions(self, exchange: bool) -> None:
-        run, saving = self._run, self._run.saving
+        saving = self._run.saving
         saving.writer.raise_if_failed()
-        for action in run.actions.agreed(self._progress.step, exchange):
+        for action in self._run.actions.agreed(self._progress.step, exchange):
             self._apply(action)
         if saving.has_requests:
-            # A diverged state must never be saved, so look first, and act on what turns up.
-            run.stats.flush()
-            run.timer.switch(SAVING)
-            run.learner.check_replicas()
-            if not run.learner.is_finite():
-                step = self._progress.step
-                report_divergence(run, step, f"The state is not finite after step {step}.")
-            if run.folder.lock.is_lost():
-                run.actions.put("folder_lost")
-            for action in run.actions.agreed(self._progress.step, exchange=True):
-                self._apply(action)
-            run.stats.flush()
-            saving.start(lambda: snapshot.take(run))
-            run.timer.switch(DEVICE)
+            self._save()
         while self._answers:  # each waits for its checkpoint, so that it survives a kill
             saving.writer.then(self._answers.pop(0))
 
     def _apply(self, action: Action) -> None:
-        run, progress, arguments = self._run, self._progress, action.arguments
-        match action.kind:
-            case "folder_lost":
+        run, progress = self._run, self._progress
+        match action:
+            case FolderGone():
                 raise FolderLost(run.folder.path)
-            case "rollback":
+            case RollBack():
                 self.close_feed()
-                rollback.roll_back(run, **arguments)
-            case "set":
-                run.learner.set_hyperparam(**arguments)
-            case "command":
-                answer = commands.obey(run, **arguments)
+                rollback.roll_back(run, action)
+            case SetHyperparam(name, value):
+                run.learner.live.set_hyperparam(name, value)
+            case Command():
+                answer = commands.obey(run, action)
                 self._answers += [answer] if processes.is_chief() else []
-            case "stop":
-                progress.stop_reason = progress.stop_reason or arguments["reason"]
-            case "pause":
-                progress.pause_reason = arguments["reason"]
-            case "signal":
-                progress.signals.append(signal.Signals(arguments["number"]))
-            case "save_best":
-                run.saving.request_best(**arguments)
-            case "save":
+            case Stop(reason):
+                progress.stop_reason = progress.stop_reason or reason
+            case Pause(reason):
+                progress.pause_reason = reason
+            case Signal(number):
+                progress.signals.append(signal.Signals(number))
+            case SaveBest():
+                run.saving.request_best(action)
+            case Save():
                 run.saving.request()
+
+    def _save(self) -> None:
+        """A diverged state must never be saved, so it looks first, and acts on what turns up."""
+        run, step = self._run, self._progress.step
+        run.stats.flush()
+        run.timer.switch(SAVING)
+        run.learner.check_replicas()
+        if not run.learner.is_finite():
+            run.report_divergence(step, f"The state is not finite after step {step}.")
+        if run.folder.lock.is_lost():
+            run.actions.put(FolderGone())
+        for action in run.actions.agreed(step, exchange=True):
+            self._apply(action)
+        run.stats.flush()
+        run.saving.prepare()
+        run.saving.start(run.describe())
+        run.timer.switch(DEVICE)
 
     def close_feed(self) -> None:
         feed, self._feed = self._feed, None

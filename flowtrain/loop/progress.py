@@ -4,7 +4,7 @@ import math
 import signal
 from dataclasses import dataclass, field
 
-from ..checkpoint.format5 import Journal, SavedProgress
+from ..checkpoint.formats.format5 import Journal, SavedProgress
 from ..dataflow.core.chunk import Cursor
 from ..dataflow.reader import BEGINNING, Position
 

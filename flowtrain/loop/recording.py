@@ -7,17 +7,15 @@ import jax
 
 from .._util.log import logger
 from ..cluster import slurm
-from ..rundir import launch, record, run_file
+from ..rundir import record, run_file
 from ..rundir.locations import Location
 from .run import Run
 
 _COMPARED = "seed", "max_epoch", "max_steps", "precision", "accumulate", "ema_decay"
 
 
-def record_launch(run: Run, config: Any) -> None:
+def record_launch(run: Run) -> None:
     """Call it on the chief, with the callbacks set up. A failure is only a warning."""
-    if launch.is_aside():
-        return
     try:
         facts = {
             "step": run.progress.step,
@@ -25,18 +23,18 @@ def record_launch(run: Run, config: Any) -> None:
             "processes": jax.process_count(),
             "slurm_job": slurm.job_id(),
         }
-        record.write(run.folder.path, list(_secrets(run)), _compared(run, config), facts)
+        record.write(run.folder.path, list(_secrets(run)), _compared(run), facts)
     except Exception as error:
         # The text of any other might quote the script, or a callback's secret.
         cause = error if isinstance(error, OSError) else type(error).__name__
         logger.warning("This launch is not recorded in run.json: %s", cause)
 
 
-def changes_since(folder: Location, step: int, run: Run, config: Any) -> list[str]:
+def changes_since(folder: Location, step: int, run: Run) -> list[str]:
     """Sentences on how a trainer differs from the launch that took a step."""
     if (then := run_file.launch_that_took(folder, step)) is None:
         return []
-    found = record.changed_values(then, _compared(run, config))
+    found = record.changed_values(then, _compared(run))
     if then.get("devices") not in (None, devices := str(run.learner.layout)):
         found.insert(0, f"The run had {then['devices']}, but the replay has {devices}.")
     return found
@@ -48,9 +46,9 @@ def _secrets(run: Run) -> Iterator[str]:
         yield from map(str, filter(None, [held] if isinstance(held, str) else held))
 
 
-def _compared(run: Run, config: Any) -> dict[str, Any]:
-    values = {name: getattr(config, name) for name in _COMPARED}
+def _compared(run: Run) -> dict[str, Any]:
+    values = {name: getattr(run.config, name) for name in _COMPARED}
     values["batch_size"] = run.learner.batch_size
     # They are float32, in which 0.1 is 0.10000000149.
-    initial = {name: float(f"{x:.7g}") for name, x in run._settings["hyperparams"].items()}
+    initial = {name: float(f"{x:.7g}") for name, x in run.settings["hyperparams"].items()}
     return {name: value for name, value in (values | initial).items() if value is not None}

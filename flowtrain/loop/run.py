@@ -1,44 +1,44 @@
-"""Builds the parts of a run and connects them. No part holds a reference to the whole."""
+"""The parts of a run. `start/open_run.py` makes one, and no part holds a reference to the whole."""
 
-from collections.abc import Callable, Sequence
+import copy
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
-from ..checkpoint.format5 import Experiment
-from ..checkpoint.restore import Branch, ParamRestore, SaverRestore
-from ..checkpoint.resume import describe_data, describe_experiment
-from ..checkpoint.start import Start
+from .._util.text import explain_command
+from ..checkpoint.formats import format5
+from ..checkpoint.formats.format5 import Experiment, SavedRun
 from ..checkpoint.store import RunCheckpoints
-from ..dataflow.iterables import reader_for
-from ..parallel.layout import Layout
-from ..parallel.learner import Settings
-from ..parallel.local_learner import learner_class
+from ..dataflow.reader import Reader
+from ..learner.freezing import Freezing
+from ..learner.learner import Learner, Settings
 from ..rundir.folder import RunFolder
-from .actions import Actions
-from .callback import Callback
-from .evaluator import Evaluator, check_same_batches
-from .events import Event
-from .hooks import Hooks
-from .hyperparams import Hyperparams
-from .monitors import Monitors
+from ..weights.restore import Branch, ParamRestore, SaverRestore
+from .actions import Actions, RollBack
+from .control import Control
+from .experiment import describe_data, describe_experiment
+from .hooks.callback import Callback
+from .hooks.callback_api import Hyperparams
+from .hooks.events import Event
+from .hooks.hooks import Hooks
 from .progress import Progress
 from .saving import Checkpoints, Saving
-from .stats import Stats
-from .steering import Steering
+from .stats.monitors import Monitors
+from .stats.stats import Stats
 from .timer import Timer
-from .twins import settings_digest
-
-_BATCHES_BETWEEN_EXCHANGES = 8
 
 
 class RunSettings(Settings, Protocol):
     """The fields of a `TrainConfig` that a run needs."""
 
-    dataflow: object
+    dataflow: Any
     callbacks: list[Callback]
     default_callbacks: list[Callback]
     max_epoch: int | None
     max_steps: int | None
+    steps_per_epoch: int | None
     session_init: SaverRestore | Branch | ParamRestore | None
     resume: bool
 
@@ -47,82 +47,115 @@ class Interrupted(BaseException):
     """Unwinds from a validation to the loop, which has a signal or a rollback to attend to."""
 
 
-class Run:
-    """Builds the model and every other part. It writes nothing, and restores nothing yet."""
+class Stage(enum.Enum):
+    OPENED = "nothing has been written"
+    IDLE = "its folder is its own, and it may train"
+    TRAINING = "the loop is running"
+    FAILED = "its state may be unsound"
 
-    def __init__(
-        self,
-        config: RunSettings,
-        layout: Layout,
-        folder: RunFolder,
-        actions: Actions,
-        to_train: bool,
-    ) -> None:
-        self.actions, self.timer, self.folder = actions, Timer(), folder
-        self.progress = progress = Progress(config.max_epoch, config.max_steps)
-        listed: Sequence[Callback] = [*config.callbacks, *config.default_callbacks]
-        self.hooks = Hooks(listed, progress, actions, self.timer)
-        digests = {key: settings_digest(one) for key, one in self.hooks.callbacks.items()}
-        self.reader = reader_for(config.dataflow, int(config.seed), layout.share)
-        self.stores = RunCheckpoints(self.folder)
-        self.start = Start(self.folder, self.stores, config.session_init, config.resume)
-        if self.reader.is_live and (config.steps_per_call or 1) > 1:
-            raise ValueError(
-                "LiveData makes each batch after the step before it, so steps cannot be fused. "
-                "Leave steps_per_call out."
-            )
-        batch = self.reader.first_batch(training=True)
-        check_same_batches(self.reader, training=True)
-        # A checkpoint or a StepCallback may yet change the step, which would waste the compiling.
-        is_final = not (self.start.checkpoint or self.start.parent or self.hooks.observers())
-        self.learner = learner = learner_class(layout)(
-            config, layout, batch, self.start.pretrained, compile_ahead=to_train and is_final
-        )
-        if self.reader.is_live:
-            learner.steps_per_call = 1
-        actions.round_end = layout.round_end
-        self._settings = describe_experiment(config, learner, self.reader, digests)
-        self._dataflow = config.dataflow
-        self.stats = stats = Stats(learner, progress, self.timer, self.hooks)
-        self.saving = Saving(self.stores, learner, progress, stats)
-        self.steering = Steering(folder, progress, actions, stats, self.timer)
-        check = _interruption_check(self.hooks, actions, progress, self.timer)
-        self.evaluator = Evaluator(learner, config.dataflow, check)
-        self.monitors = Monitors(stats, learner.metric_names)
-        self.hyperparams = Hyperparams(learner, actions)
-        self.checkpoints = Checkpoints(self.saving, actions, stats)
+
+class Beginning:
+    """How a run's next launch begins. This one goes on from the state in memory.
+
+    Attributes:
+        saved: What the checkpoint that the run resumes from holds.
+        has_weights: False if the weights are as they were initialised.
+        needs_checkpoint: True if the launch must save before its first step.
+    """
+
+    saved: SavedRun | None = None
+    has_weights, needs_checkpoint = True, False
+
+    def load_callbacks(self, run: "Run") -> None:
+        """Gives the callbacks their saved states, once they have their trainer."""
+
+    def arrange_folder(self, run: "Run") -> None:
+        """Makes the locked folder agree with the run, before anything is written there."""
+
+    def begin(self, run: "Run") -> None:
+        """Tells the callbacks where the launch begins."""
+        callbacks = run.hooks.states.reset_by_before_train()
+        states = {key: copy.deepcopy(one.state_dict()) for key, one in callbacks.items()}
+        run.hooks.fire("before_train")
+        for key, state in states.items():
+            callbacks[key].load_state_dict(state)
+
+
+@dataclass(eq=False)
+class Run:
+    """One experiment in one folder.
+
+    Attributes:
+        config: A copy of the config, as it was when the run was opened.
+        origin: What checkpoints record of where the run came from.
+    """
+
+    config: Any
+    folder: RunFolder
+    stores: RunCheckpoints
+    actions: Actions
+    progress: Progress
+    timer: Timer
+    hooks: Hooks
+    reader: Reader
+    learner: Learner
+    origin: format5.Origin
+    beginning: Beginning = field(default_factory=Beginning)
+    stage: Stage = Stage.OPENED
+
+    def __post_init__(self) -> None:
+        learner, progress, actions = self.learner, self.progress, self.actions
+        self.settings = describe_experiment(self.config, learner, self.reader)
+        self.freezing = Freezing(learner)
+        self.stats = Stats(learner, progress, self.timer, self.hooks)
+        self.saving = Saving(self.stores, learner, progress, self.stats)
+        self.control = Control(self.folder, progress, actions, self.stats, self.timer)
+        self.monitors = Monitors(self.stats, learner.metric_names)
+        self.hyperparams = Hyperparams(learner.live, actions)
+        self.checkpoints = Checkpoints(self.saving, actions, self.stats)
 
     @cached_property
     def experiment(self) -> Experiment:
-        """The settings that this launch began with, for a resume to compare."""
-        return {**self._settings, "data": describe_data(self._dataflow, self.reader, self.learner)}
+        """The `settings` with the data's fingerprint, for a resume to compare."""
+        data = describe_data(self.config.dataflow, self.reader, self.learner)
+        return {**self.settings, "data": data}
+
+    def describe(self) -> SavedRun:
+        """All that a checkpoint holds besides the state. The stats must have been flushed."""
+        callbacks, arrays = self.hooks.states.encode()
+        return SavedRun(
+            experiment=self.experiment,
+            origin={**self.origin, "has_saver": self.saving.retention is not None},
+            progress=self.progress.save(self.reader.savable(self.progress.position)),
+            unfreezing=self.freezing.save(),
+            journal=self.progress.journal,
+            stats=self.stats.save(),
+            callbacks=callbacks,
+            arrays=arrays,
+        )
 
     def emit(self, event: Event) -> None:
         self.hooks.fire("on_event", event)
 
-    def run_evaluators(self, chosen: Callable[[Callback], bool]) -> dict[str, float]:
+    def report_divergence(self, step: int, problem: str) -> None:
+        if not self.actions.waiting(RollBack):
+            self.emit(Event("divergence", step, problem))
+        if not self.actions.waiting(RollBack):
+            raise FloatingPointError(
+                f"{problem} Try a lower learning rate or gradient clipping, or a DivergenceGuard "
+                f"to roll back. To find the cause, run: {explain_command(self.folder.path, step)}"
+            )
+
+    def trigger_validation(self, chosen: Callable[[Callback], bool]) -> dict[str, float]:
         """Triggers some of the validation callbacks. Returns their stats without logging them."""
-        evaluators = [
+        keys = [
             key
             for key, callback in self.hooks.callbacks.items()
             if callback.phase == "evaluate" and not callback.wrapped_callback and chosen(callback)
         ]
-        if not evaluators:
+        if not keys:
             raise ValueError("There is nothing to evaluate: add an InferenceRunner to callbacks.")
         with self.stats.capturing() as captured:
-            for key in evaluators:
+            for key in keys:
                 self.hooks.trigger_aside(key)
         return captured
-
-
-def _interruption_check(
-    hooks: Hooks, actions: Actions, progress: Progress, timer: Timer
-) -> Callable[[int], None]:
-    def between_batches(number: int) -> None:
-        timer.heartbeats += 1
-        may_repeat = hooks.current is not None and hooks.current.phase == "evaluate"
-        exchange = number % _BATCHES_BETWEEN_EXCHANGES == 0
-        if may_repeat and actions.must_interrupt(progress.step, exchange):
-            raise Interrupted
-
-    return between_batches

@@ -1,26 +1,27 @@
 """Checkpoints: requested by callbacks, and taken once all hooks of the step have run."""
 
 import uuid
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from .._util.checks import whole_number
 from .._util.trees import named, with_named
-from ..checkpoint import format5, replicas
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.frozen import FrozenFiles
-from ..checkpoint.spare import Spare
-from ..checkpoint.staging import Staging, staging_limit
+from ..checkpoint.constant_files import ConstantFiles
+from ..checkpoint.formats import format5
+from ..checkpoint.staging import Spare, Staging, staging_limit
 from ..checkpoint.store import RunCheckpoints, Store
-from ..checkpoint.writer import Save, Writer, explaining_failure
+from ..checkpoint.writer import PendingSave, Writer, explaining_failure
+from ..learner.learner import Learner
 from ..model.state import TrainState
 from ..parallel import processes
-from ..parallel.learner import Learner
-from .actions import Actions
+from .actions import Actions, SaveBest
 from .progress import Progress
-from .stats import Stats
+from .stats.stats import Stats
+
+Retention = tuple[int | None, float | None]
+_Encoded = tuple[dict[str, Any], dict[str, Any]]  # checkpoint.json, and the arrays by their names
 
 
 class Saving:
@@ -30,25 +31,23 @@ class Saving:
         retention: How many regular checkpoints to keep, and one for every how many hours.
         enabled: True once a callback has shown that it wants checkpoints. The run is then also
             saved on a signal, at a pause and at its end.
-        classes: The custom classes in the callbacks' initial states, which a resume can rebuild.
     """
 
     def __init__(
         self, stores: RunCheckpoints, learner: Learner, progress: Progress, stats: Stats
     ) -> None:
         self.stores, self._learner, self._progress, self._stats = stores, learner, progress, stats
-        self.retention: tuple[int | None, float | None] | None = None
+        self.retention: Retention | None = None
         self.enabled = False
         self.writer = Writer()
-        self.classes: dict[str, Any] | None = None
         self._spare: Spare | None = None
-        self._frozen_files = FrozenFiles()
+        self._constant_files = ConstantFiles()
         self._regular = False
-        self._best: dict[tuple[str, bool], tuple[format5.Best, bool]] = {}
+        self._best: dict[tuple[str, bool], SaveBest] = {}
         self.mark_saved()
 
     def _revision(self) -> tuple[int, ...]:
-        return self._learner.revision, self._progress.epoch, len(self._progress.pending_hooks)
+        return self._learner.live.revision, self._progress.epoch, len(self._progress.pending_hooks)
 
     def mark_saved(self) -> None:
         self._saved_revision = self._revision()
@@ -63,16 +62,18 @@ class Saving:
         return self._regular or bool(self._best)
 
     def reserve_memory(self) -> None:
-        """Allocates the `Spare`, and again if the state's arrays change, as by unfreezing."""
-        state = self._learner.donated
+        """Allocates the `Spare`, and again if the state's arrays change."""
+        state = self._learner.live.donated
         if self._spare is None or not self._spare.suits(state):
             self._spare = None  # or there would be two for a moment
             self._spare = Spare(state)
 
-    def reuse_frozen(self, checkpoint: Checkpoint) -> None:
-        """Notes that the frozen weights have just been loaded from a checkpoint of this run."""
-        self._frozen_files.remember(self._learner.constants(), checkpoint.specs("params"))
-        self._frozen_files.found_in(checkpoint.path, checkpoint.files)
+    def reuse_constants(self, checkpoint: Checkpoint) -> None:
+        """Notes that the constants have just been loaded from a checkpoint of this run."""
+        self._constant_files.remember(
+            named(self._learner.live.constants), checkpoint.specs("params")
+        )
+        self._constant_files.found_in(checkpoint.path, checkpoint.files)
 
     def request(self) -> None:
         self._regular = self.enabled = True
@@ -80,65 +81,78 @@ class Saving:
     def request_if_unsaved(self) -> None:
         self._regular |= self.enabled and not self.is_current
 
-    def request_best(
-        self, stat: str, value: float, maximize: bool, averaged: bool, weights_only: bool
-    ) -> None:
-        best = format5.Best(stat=stat, value=value, averaged=averaged)
-        self._best[stat, maximize] = best, weights_only
+    def request_best(self, request: SaveBest) -> None:
+        self._best[request.stat, request.maximize] = request
 
     def cancel_requests(self) -> None:
         self._regular, self._best = False, {}
 
-    def start(self, take: Callable[[], format5.SavedRun]) -> None:
-        """Begins every requested checkpoint. Only the copy off the devices holds training up."""
+    def prepare(self) -> None:
+        """Waits for the last save and archives the stats. Call it before the run is described."""
         self.writer.wait()
         folder = self.stores.folder
         if processes.is_chief():
             with explaining_failure(self._progress.step, folder.path, folder.lock):
                 folder.lock.check()
                 self._stats.history.archive(folder)
-        run = take()
-        live, origins = self._learner.state, self._stats.origins
+
+    def start(self, run: format5.SavedRun) -> None:
+        """Begins every requested checkpoint. Only the copy off the devices holds training up."""
+        live, origins, files = self._learner.live, self._stats.origins, self._constant_files
         self.reserve_memory()
-        copies = self._spare.copies(self._learner.donated) if self._spare else {}
-        frozen, files = self._learner.constants(), self._frozen_files
+        copies = self._spare.copies(live.donated) if self._spare else {}
         mine = uuid.uuid4().hex, list(origins), files.are_untouched(), staging_limit()
-        tags, put, untouched, limits = zip(*processes.gather(mine), strict=True)
+        tags, measured, untouched, limits = zip(*processes.gather(mine), strict=True)
         if not untouched[0]:
             files.remember({}, {})
         staging = Staging(min(limits))  # all processes must group the arrays alike
-        saves: list[Save] = []
+        folder, constants = self.stores.folder, named(live.constants)
+        saves: list[PendingSave] = []
 
-        def add(store: Store, origin: TrainState, retention: Any, **parts: Any) -> None:
-            state = _typed_like(live._replace(), origin._replace(opt_state=live.opt_state))
-            evaluation = self._learner.evaluation_params(state)
-            evaluation = with_named(evaluation, self._learner.equal_constants(named(evaluation)))
-            if parts["run"] is None:
-                state = state._replace(opt_state=None, loss_scale=None)
-            contents, arrays = format5.encode(self._progress.step, state, evaluation, **parts)
-            if parts["run"] is not None:
-                arrays |= replicas.arrays(self._learner, origin)
+        def add(store: Store, encoded: _Encoded, retention: Retention) -> None:
+            contents, arrays = encoded
             arrays = {name: copies.get(id(array), array) for name, array in arrays.items()}
             tag = f"{tags[0]}-{len(saves)}"
             saves.append(
-                Save(store, folder, tag, contents, arrays, frozen, files, staging, *retention)
+                PendingSave(
+                    store, folder, tag, contents, arrays, constants, files, staging, *retention
+                )
             )
 
         # Best ones go first: a regular checkpoint must not get ahead of them.
-        for (stat, maximize), (best, weights_only) in self._best.items():
+        for stat, value, maximize, averaged, weights_only in self._best.values():
             # A callback may have changed the weights since the stat was measured.
-            measured = origins[stat] if all(stat in names for names in put) else live
-            store = self.stores.best(stat, maximize)
-            add(store, measured, (1, None), run=None if weights_only else run, best=best)
+            state = origins[stat] if all(stat in names for names in measured) else live.state
+            best = format5.Best(stat=stat, value=value, averaged=averaged)
+            encoded = self._encode(state, None if weights_only else run, best)
+            add(self.stores.best(stat, maximize), encoded, (1, None))
         if self._regular:
-            add(self.stores.regular, live, self.retention or (None, None), run=run, best=None)
+            add(
+                self.stores.regular,
+                self._encode(live.state, run, None),
+                self.retention or (None, None),
+            )
             self.mark_saved()
         self.cancel_requests()
         self.writer.finish(saves)
 
+    def _encode(
+        self, weights_of: TrainState, run: format5.SavedRun | None, best: format5.Best | None
+    ) -> _Encoded:
+        """The optimizer's state is the present one. With no `run`, it is left out."""
+        live, trainable = self._learner.live, self._learner.trainable
+        now = live.state
+        state = _typed_like(now._replace(), weights_of._replace(opt_state=now.opt_state))
+        evaluation = trainable.evaluation_params(state)
+        evaluation = with_named(evaluation, live.equal_constants(named(evaluation)))
+        if run is None:
+            state = state._replace(opt_state=None, loss_scale=None)
+        contents, arrays = format5.encode(self._progress.step, state, evaluation, run, best)
+        return contents, arrays if run is None else arrays | live.hidden_arrays(weights_of)
+
 
 def _typed_like(state: TrainState, earlier: TrainState) -> TrainState:
-    """Casts `earlier` to the dtypes of `state`: unfreezing may have widened a parameter."""
+    """Casts `earlier` to the dtypes of `state`: a parameter may have been widened since."""
     typed: TrainState = jax.tree.map(
         lambda now, then: then if then.dtype == now.dtype else then.astype(now.dtype),
         state,
@@ -198,14 +212,8 @@ class Checkpoints:
             maximize: Uses `max-<stat>` instead.
             weights_only: Leaves out all but the model, so that it suits `ParamRestore` alone.
         """
-        self._actions.put(
-            "save_best",
-            stat=stat,
-            value=float(value),
-            maximize=maximize,
-            averaged=stat not in self._stats.stats_without_ema,
-            weights_only=weights_only,
-        )
+        averaged = stat not in self._stats.stats_without_ema
+        self._actions.put(SaveBest(stat, float(value), maximize, averaged, weights_only))
 
     def best_value(self, stat: str, *, maximize: bool = False) -> float | None:
         """Reads the value of the best checkpoint on the disk. Call it in the chief only.

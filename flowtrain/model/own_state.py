@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from .._util.trees import describe, named
+from .._util.trees import diff, named, same_type
 from .state import Params, TrainState, Tree
 
 Arrays = dict[str, Any]
@@ -93,12 +93,11 @@ class Form:
                     "kept on a device. Start it as an array."
                 )
         new = {name: jnp.asarray(x) for name, x in leaves.items()}
-        for name, was in old.items():
-            if (new[name].shape, new[name].dtype) != (was.shape, was.dtype):
-                raise ValueError(
-                    f"The state's {name!r} starts as {describe(was)}, but train_step makes it "
-                    f"{describe(new[name])}. Start it with the shape and type that it will have."
-                )
+        for name, was, now in diff(old, new, same_type):
+            raise ValueError(
+                f"The state's {name!r} starts as {was}, but train_step makes it {now}. Start it "
+                "with the shape and type that it will have."
+            )
         return new
 
     def changing_numbers(self, returned: Tree) -> Arrays:

@@ -43,6 +43,20 @@ class TrainState(NamedTuple):
     scratch: Any = None  # not public: what a step's context must carry through a user's `scan`
 
 
+class Treatment(NamedTuple):
+    """The paths of the arrays that a step treats apart from the others.
+
+    Attributes:
+        untrained: The parameters that no optimizer updates.
+        constant: Those of them that the step only reads: all, unless a `train_step` writes to some.
+        per_example: The arrays of the extra state that have a row for each example of a batch.
+    """
+
+    untrained: frozenset[str] = frozenset()
+    constant: frozenset[str] = frozenset()
+    per_example: frozenset[str] = frozenset()
+
+
 class PerExample:
     """Marks extra state that has one row for each example of the batch, such as an RNN's carry.
 
@@ -91,3 +105,17 @@ def split_rows(state: TrainState, per_example: Collection[str]) -> tuple[TrainSt
 def merge_rows(state: TrainState, rows: Tree) -> TrainState:
     """Undoes `split_rows`."""
     return state._replace(extra=combine(state.extra, rows))
+
+
+def split_constants(state: TrainState, names: Collection[str]) -> tuple[TrainState, Params]:
+    """Returns the state with None in place of the named parameters, and those parameters."""
+    params, constants = partition(state.params, names)
+    return state._replace(params=params, average=partition(state.average, names)[0]), constants
+
+
+def merge_constants(state: TrainState, constants: Params) -> TrainState:
+    """Undoes `split_constants`. A constant parameter is its own moving average."""
+    if constants is None:
+        return state
+    average = None if state.average is None else combine(state.average, constants)
+    return state._replace(params=combine(state.params, constants), average=average)

@@ -5,10 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from .._util.trees import named, typed_like
-from ..model.state import Params, Tree
-from .layout import Layout
+from ..model.state import Tree
+from . import processes
 
 Trees = tuple[Tree, ...]
 
@@ -48,8 +50,8 @@ class Creation:
     the initialisers on another thread while Python traces.
     """
 
-    def __init__(self, layout: Layout, is_dry: bool = False) -> None:
-        self._layout, self._is_dry = layout, is_dry
+    def __init__(self, is_dry: bool = False) -> None:
+        self._is_dry = is_dry
         self._planned: list[tuple[Trees, Any, Callable[[Any], Trees]]] = []
         self._compiler: ThreadPoolExecutor | None = ThreadPoolExecutor(1, "flowtrain-compile")
 
@@ -92,7 +94,7 @@ class Creation:
             rest = [key for key in wanted if key not in made]
             for key in sorted(rest, key=lambda key: turns.get(key[1], -1)):
                 value = given[key[1]] if key[1] in given else plan.existing[key]
-                made[key] = self._layout.place(value, places[key], wanted[key].dtype)
+                made[key] = place(value, places[key], wanted[key].dtype)
                 del value
                 made[key].block_until_ready()  # or the host would hold many values on their way
             return tuple(structure.unflatten([made[key] for key in wanted]))
@@ -107,10 +109,6 @@ class Creation:
         """Adds the one tree `fn(arg)`. `shardings` gets its shapes."""
         plan = Plan(lambda arg: (fn(arg),), arg)
         return self.add(plan, (shardings(plan.shapes[0]),))[0]
-
-    def like_params(self, fn: Callable[[Params], Tree], params: Params) -> Tree:
-        """Adds `fn(params)`, split as the parameters are."""
-        return self.of(fn, params, lambda tree: self._layout.shard_like_params(tree, params))
 
     def allocate(self, tree: Tree) -> Tree:
         """Creates all that was added, and returns `tree` with arrays for its placeholders."""
@@ -141,3 +139,28 @@ def abstract(array: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
 def placeholders(tree: Tree) -> Tree:
     """The shapes, dtypes and shardings of a tree, which outlive its arrays."""
     return jax.tree.map(lambda x: abstract(x, x.sharding), tree)
+
+
+def place(value: Any, sharding: Any, dtype: Any = None) -> jax.Array:
+    """A copy of `value` that shares no memory with it, and so can be donated.
+
+    Of a NumPy view, such as one of a mapped file, only this process's shards are read.
+    """
+    # A weak type would make the step compile twice, so it goes through NumPy.
+    if isinstance(value, jax.Array) and not jax.typeof(value).weak_type:
+        is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+        if processes.is_alone() or is_key or not value.is_fully_addressable:
+            copy = value.copy() if dtype is None or is_key else jnp.array(value, dtype)
+            placed: jax.Array = jax.device_put(copy, sharding)
+            return placed
+    array = np.asarray(value)
+    is_strided = not array.flags.c_contiguous and array.dtype == dtype
+
+    def shard(index: Any) -> Any:
+        """XLA has to copy a strided view, and transposes several times quicker than NumPy."""
+        view = array[index]
+        needs_no_copy = is_strided and not view.flags.c_contiguous
+        return view if needs_no_copy else np.array(view, dtype, order="C")
+
+    placed = jax.make_array_from_callback(array.shape, sharding, shard)
+    return placed.block_until_ready() if is_strided else placed

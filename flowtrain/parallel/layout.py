@@ -3,25 +3,30 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from .._util import checks
 from ..dataflow.core import batches
 from ..dataflow.core.datapoints import Share
 from ..model.axis import AXIS, as_one_device
-from ..model.state import Batch, Params, TrainState, Tree
+from ..model.state import Batch, Params, TrainState, Treatment, Tree
 from ..step.parts import PerDevice, Spread
 from ..step.train_step import TrainStep, Updater
-from . import drift, processes, topology
+from . import drift, processes
+from .creation import Creation
+from .live_state import LiveState
 from .transposes import FoldTransposes
 
 Devices = int | Sequence[Any] | None
+StepFunction = Callable[[TrainState, Params, Batch], Any]
+"""A function of a state, its constant parameters and a batch."""
 
 
 def choose_devices(devices: Devices) -> list[Any]:
@@ -61,11 +66,13 @@ class Layout:
         shows_slices: Whether each device runs the training step on its slice. If not, the step is
             traced as for one device, and the compiler splits it.
         per_device: The same for validation and prediction.
-        replica_axes: Under local steps, the axes across which the states differ.
+        replica_axes: The axes, if any, across which the devices' states differ.
+        state_count: How many different states the devices hold.
     """
 
     shows_slices = per_device = False
     replica_axes: tuple[str, ...] = ()
+    state_count = 1
 
     def __init__(
         self, devices: Devices, axes: Mapping[str, int], batch_axes: Sequence[str]
@@ -75,12 +82,11 @@ class Layout:
         if isinstance(devices, Sequence) or len(self.devices) < jax.device_count():
             grid = np.array(self.devices).reshape(shape)
         else:
-            grid = topology.by_interconnect(self.devices, shape, self.slices)
+            grid = _by_interconnect(self.devices, shape, self.slices)
         self.mesh = Mesh(grid, tuple(axes))
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.split = NamedSharding(self.mesh, PartitionSpec(tuple(batch_axes)))
         self.split_stack = NamedSharding(self.mesh, PartitionSpec(None, tuple(batch_axes)))
-        self._alone = processes.is_alone()
         self.share = self._share()
 
     def __str__(self) -> str:
@@ -105,8 +111,16 @@ class Layout:
         """How to have each device sum its own micro-batches, within what `spread` runs."""
         return None
 
+    def hold(self, planned: TrainState, treatment: Treatment, creation: Creation) -> LiveState:
+        """The holder of a state that `creation` has planned."""
+        return LiveState(planned, treatment, creation)
+
     def train_step(self, updater: Updater) -> TrainStep:
         return TrainStep(updater, self.spread)
+
+    def in_each_replica(self, fn: StepFunction, per_example: Collection[str]) -> StepFunction:
+        """Makes a function of one state a function of what `LiveState.donated` holds."""
+        return fn
 
     def check_replicas(self, state: TrainState) -> None:
         """Raises if devices that should hold the same arrays do not."""
@@ -132,30 +146,6 @@ class Layout:
     def shard_like_params(self, tree: Tree, params: Params) -> Tree:
         """A sharding for each array of state that goes with `params`, as the optimizer's does."""
         return jax.tree.map(lambda _: self.replicated, tree)
-
-    def place(self, value: Any, sharding: Any, dtype: Any = None) -> jax.Array:
-        """A copy of `value` that shares no memory with it, and so can be donated.
-
-        Of a NumPy view, such as one of a mapped file, only this process's shards are read.
-        """
-        # A weak type would make the step compile twice, so it goes through NumPy.
-        if isinstance(value, jax.Array) and not jax.typeof(value).weak_type:
-            is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-            if self._alone or is_key or not value.is_fully_addressable:
-                copy = value.copy() if dtype is None or is_key else jnp.array(value, dtype)
-                placed: jax.Array = jax.device_put(copy, sharding)
-                return placed
-        array = np.asarray(value)
-        is_strided = not array.flags.c_contiguous and array.dtype == dtype
-
-        def shard(index: Any) -> Any:
-            """XLA has to copy a strided view, and transposes several times quicker than NumPy."""
-            view = array[index]
-            needs_no_copy = is_strided and not view.flags.c_contiguous
-            return view if needs_no_copy else np.array(view, dtype, order="C")
-
-        placed = jax.make_array_from_callback(array.shape, sharding, shard)
-        return placed.block_until_ready() if is_strided else placed
 
     def check_batch(self, batch: Batch, accumulate: int) -> None:
         """Refuses a training batch that cannot be cut into the parts that were asked for."""
@@ -206,3 +196,32 @@ class Replicas(Layout):
     def check_replicas(self, state: TrainState) -> None:
         if self.per_device and self.slices > 1:
             drift.check_replicas(state, self.mesh)
+
+
+def _by_interconnect(devices: Sequence[Any], shape: Sequence[int], batch_parts: int) -> np.ndarray:
+    """All of a job's devices, in an array whose last axis has the fastest links.
+
+    Its leading axes split the batch into `batch_parts` parts. Those of one process are adjacent,
+    since a process can load only a contiguous share of a batch.
+    """
+    rows = _device_mesh(devices, shape).reshape(batch_parts, -1)
+    by_owners: dict[frozenset[int], list[np.ndarray]] = {}
+    for row in rows:
+        by_owners.setdefault(frozenset(device.process_index for device in row), []).append(row)
+    return np.concatenate(list(by_owners.values())).reshape(shape)
+
+
+def _device_mesh(devices: Sequence[Any], shape: Sequence[int]) -> np.ndarray:
+    """Puts the slower network, between TPU slices or GPU nodes, on the first axes."""
+    slices = Counter(getattr(device, "slice_index", 0) for device in devices)
+    if len(slices) == 1:
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    if len(set(slices.values())) > 1:  # mesh_utils needs slices of one size
+        return np.array(devices).reshape(shape)
+    between: list[int] = []
+    for size in shape:
+        between.append(math.gcd(size, len(slices) // math.prod(between)))
+    within = [size // parts for size, parts in zip(shape, between, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(
+        within, between, devices, allow_split_physical_axes=True
+    )

@@ -1,67 +1,118 @@
 """The training state on the devices: reading it and assigning to it."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+import math
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from .._util.log import logger
-from .._util.trees import describe, named, typed_like
-from ..model.state import Params, TrainState, Tree
-from ..step import hyperparams
-from ..step.frozen import merge_frozen, split_frozen
-from .finite import is_finite
-from .live_model import LiveModel
+from .._util.trees import diff, named, with_named
+from ..model.state import Params, TrainState, Treatment, Tree, merge_constants, split_constants
+from ..step.optimizers import hyperparams
+from ..step.train_step import StepResults
+from .creation import Creation, place
 from .processes import to_host
 
+_ARRAYS_IN_FLIGHT = 16  # with 64, JAX 0.10 deadlocks in CPU collectives
 
-class LiveState(LiveModel):
-    """A model with the rest of a training state, of which the constant parameters are kept apart.
+
+class SavedArrays(Protocol):
+    """What a `LiveState` needs of a checkpoint."""
+
+    def shapes(self, part: str) -> Mapping[str, Any]: ...
+
+    def load_into(
+        self, tree: Tree, part: str, sources: Mapping[str, str] | None = None, cast: bool = True
+    ) -> tuple[Tree, list[str]]: ...
+
+
+class LiveState:
+    """Holds the state, with the constant parameters apart. It has placeholders until `allocate`.
 
     Attributes:
+        donated: What a step takes and returns. Each step reuses its memory.
+        constants: The parameters that a step only reads, or None.
         revision: Grows whenever the state changes.
-        donated: The state without the constant parameters. Each step reuses its memory.
+        readable_step: The last step whose metrics this process can read without the others.
     """
 
-    revision = 0
-    _merged: TrainState | None = None
-    _borrowed: TrainState | None = None
-    saved_evaluation_params: Params | None = None  # those of a checkpoint that is being scored
+    def __init__(self, planned: TrainState, treatment: Treatment, creation: Creation) -> None:
+        self.revision, self.readable_step = 0, math.inf
+        self._creation = creation
+        self._whole: TrainState | None = None
+        self.replace(planned, treatment)
 
-    @property
-    def frozen(self) -> frozenset[str]:
-        return self.trainable.frozen
+    def allocate(self) -> None:
+        self.state = self._creation.allocate(self.state)
+
+    def replace(self, state: TrainState, treatment: Treatment) -> None:
+        """Takes a state of another form, for another step."""
+        self.treatment = treatment
+        self.state = state
 
     @property
     def state(self) -> TrainState:
-        if self._merged is None:
-            self._merged = merge_frozen(self.donated, self._constants)
-        return self._merged
+        if self._whole is None:
+            self._whole = merge_constants(self.donated, self.constants)
+        return self._whole
 
     @state.setter
     def state(self, state: TrainState) -> None:
-        self.donated, self._constants = split_frozen(state, self.trainable.constant)
-        self._merged = None
+        self.donated, self.constants = split_constants(state, self.treatment.constant)
+        self._changed()
+
+    def _changed(self) -> None:
+        self._whole = None
         self.revision += 1
+
+    def stepped(self, new: TrainState, results: StepResults, rows: slice, step: int) -> StepResults:
+        """Takes what a call after `step` has returned, of whose results it filled `rows`."""
+        self.donated = new
+        self._changed()
+        return results
+
+    def share_metrics(self) -> None:
+        """Brings `readable_step` up to date. All processes must call it."""
 
     def without_constants(self, part: str) -> Tree:
         """One field of the state, with None for each constant parameter."""
         return getattr(self.donated, part)
 
     def stored(self, part: str) -> Tree:
-        """One field of the state, as it is loaded. A frozen parameter has no average of its own."""
+        """One field of the state, as it is loaded. A constant has no average of its own."""
         return self.without_constants(part) if part == "average" else getattr(self.state, part)
 
-    @property
-    def local_opt_state(self) -> Tree:
-        """The optimizer's state, for its hyperparameters. One process may read it alone."""
-        return self.state.opt_state
+    def assign(self, part: str, values: Mapping[str, Any]) -> None:
+        """Copies `values` into the arrays of those names, in one field of the state."""
+        self.state = self.state._replace(**{part: with_values(getattr(self.state, part), values)})
 
-    def constants(self) -> dict[str, Any]:
-        """The parameters that no step changes, by name."""
-        return named(self._constants)
+    def load(
+        self,
+        saved: SavedArrays,
+        part: str,
+        sources: Mapping[str, str] | None = None,
+        cast: bool = True,
+    ) -> list[str]:
+        """Loads one field of the state, as `Checkpoint.load_into` does. Returns the names."""
+        tree, names = saved.load_into(self.stored(part), part, sources, cast)
+        if names:
+            self.state = self.state._replace(**{part: tree})
+        return names
+
+    def assign_params(self, params: Params) -> None:
+        new = named(params)
+        for name, wanted, found in diff(named(self.state.params), new):
+            raise ValueError(
+                f"The parameter {name!r} is {wanted}, but in the assigned params it is {found}. "
+                "Change trainer.params, keep its shapes, and assign all of it."
+            )
+        same = self.equal_constants(new)
+        self._set_params({name: value for name, value in new.items() if name not in same})
+
+    def _set_params(self, values: Mapping[str, Any]) -> None:
+        self.assign("params", values)
 
     def equal_constants(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """The constant parameters that have the same values as the `arrays` of their names.
@@ -70,57 +121,60 @@ class LiveState(LiveModel):
         """
         return {
             name: own
-            for name, own in self.constants().items()
+            for name, own in named(self.constants).items()
             if own is arrays[name] or np.array_equal(to_host(own), to_host(arrays[name]))
         }
 
-    def is_finite(self) -> bool:
-        """True if the state is fit to be saved."""
-        return is_finite(self.donated)
-
-    def evaluation_params(self, state: TrainState) -> Params:
-        if self.saved_evaluation_params is not None:
-            return self.saved_evaluation_params
-        return self.trainable.evaluation_params(state)
-
-    def inference_state(self, averaged: bool) -> TrainState:
-        """What inference needs of the state. With `averaged`, it has the evaluation weights."""
-        if self._borrowed is not None:
-            return self._borrowed
-        state = self.state
-        params = self.evaluation_params(state) if averaged else state.params
-        return self.trainable.for_evaluation(state, jax.tree.map(typed_like, state.params, params))
-
-    @contextlib.contextmanager
-    def evaluating(self, weights: Mapping[str, Any], extra: Mapping[str, Any]) -> Iterator[None]:
-        """In this context, inference uses these arrays in place of the live ones."""
-        state = self.with_values(self.inference_state(False), weights, "params", "model_state")
-        if missing := sorted(named(state.extra).keys() - extra.keys()):
-            logger.warning("The weights lack the extra state %s, so the live one is used.", missing)
-        outer, self._borrowed = self._borrowed, self.with_values(state, extra, "extra")
-        try:
-            yield
-        finally:
-            self._borrowed = outer
-
-    def assign_params(self, params: Params) -> None:
-        old, new = named(self.state.params), named(params)
-        if old.keys() != new.keys():
-            raise ValueError(
-                f"The assigned params lack {sorted(old.keys() - new.keys())} and add "
-                f"{sorted(new.keys() - old.keys())}. Change trainer.params and assign all of it."
-            )
-        for name, value in new.items():
-            if np.shape(value) != old[name].shape:
-                raise ValueError(
-                    f"The parameter {name!r} is {describe(old[name])}, but the assigned value "
-                    f"has shape {list(np.shape(value))}."
-                )
-        same = self.equal_constants(new)
-        self._set_params({name: value for name, value in new.items() if name not in same})
-
-    def _set_params(self, values: Mapping[str, Any]) -> None:
-        self.load(values, "params")
+    @property
+    def local_opt_state(self) -> Tree:
+        """The optimizer's state, for its hyperparameters. One process may read it alone."""
+        return self.state.opt_state
 
     def set_hyperparam(self, name: str, value: float) -> None:
-        self.load({hyperparams.settable(self.state.opt_state, name).path: value}, "opt_state")
+        self.assign("opt_state", {hyperparams.settable(self.local_opt_state, name).path: value})
+
+    def hidden_arrays(self, state: TrainState) -> dict[str, Any]:
+        """What a resume needs that `state`, which was read at this step, does not show."""
+        return {}
+
+    def resume_hidden(self, saved: SavedArrays) -> None:
+        """Loads the `hidden_arrays`. The state itself must have been loaded."""
+
+    def inherit_hidden(self, saved: SavedArrays) -> None:
+        """Loads those of another run's `hidden_arrays` that a new run can use."""
+
+    def beside_the_step(self) -> dict[str, Tree]:
+        """The arrays that training needs and that the step does not take, by what they are."""
+        return {}
+
+
+def with_values(tree: Tree, values: Mapping[str, Any]) -> Tree:
+    """`tree` with copies of `values` in the arrays of those names. Dtypes and shardings stay."""
+    like = named(tree)
+    names = [name for name in values if name in like]
+    return with_named(tree, {n: place(values[n], like[n].sharding, like[n].dtype) for n in names})
+
+
+def is_finite(state: TrainState) -> bool:
+    """True if no array has NaN, and no parameter infinity.
+
+    Outside the parameters, infinity may be meant: the best loss so far starts as that.
+
+    A model has few distinct shapes, so a call for each array compiles far less than one for all.
+    """
+    others = state.model_state, state.opt_state, state.extra
+    # Times zero, infinity is NaN, and no finite weight can overflow the sum.
+    scaled = [(x, 0.0) for x in jax.tree.leaves(state.params)]
+    scaled += [(x, 1.0) for x in jax.tree.leaves(others)]
+    floats = [(x, scale) for x, scale in scaled if jnp.issubdtype(x.dtype, jnp.inexact)]
+    for start in range(0, len(floats), _ARRAYS_IN_FLIGHT):
+        totals = [_total(*pair) for pair in floats[start : start + _ARRAYS_IN_FLIGHT]]
+        if np.isnan(jax.device_get(totals)).any():
+            return False
+    return True
+
+
+@jax.jit
+def _total(array: jax.Array, scale: float) -> jax.Array:
+    """A sum carries NaN, and is several times quicker than testing each entry."""
+    return jnp.abs(array * scale).sum(dtype=jnp.float32)

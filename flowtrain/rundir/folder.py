@@ -1,11 +1,20 @@
-"""A run's folder: its marks of being finished or rolled back, and moving files aside."""
+"""A run's folder: its lock, its log, its mark of being finished, and moving files aside."""
 
 import json
 import time
 from collections.abc import Sequence
-from typing import Any
 
-from .._util.filenames import ABANDONED_STATS, EVAL, EVENTS, HISTORY, PREDICTIONS, SCORED, STATS
+from .._util.filenames import (
+    ABANDONED_STATS,
+    EVAL,
+    EVENTS,
+    HISTORY,
+    PREDICTIONS,
+    ROLLBACK,
+    SCORED,
+    STATS,
+)
+from .._util.log import FileLog
 from . import files, run_file
 from .locations import Location, spelling
 from .lock import Lock
@@ -14,7 +23,7 @@ from .mirror import Mirror
 from .status import STATUS
 
 LOG = "log.log"
-_FINISHED, _ROLLBACK, _PREVIOUS = "finished.json", "rollback.json", "previous"
+_FINISHED, _PREVIOUS = "finished.json", "previous"
 
 
 def unused(path: Location) -> Location:
@@ -31,7 +40,7 @@ class RunFolder:
 
     def __init__(self, path: Location) -> None:
         self.path, self.lock = path, Lock(path)
-        self.mirror = Mirror(path, self.lock)
+        self.mirror, self.log = Mirror(path, self.lock), FileLog()
 
     def prepare_commit(self) -> None:
         """Call it before a change on which a resume relies: the logs must not lag behind that."""
@@ -40,7 +49,7 @@ class RunFolder:
 
     def own_files(self, with_commands: bool) -> list[Location]:
         """The files that flowtrain may have written here, as opposed to the user's."""
-        names = _FINISHED, _ROLLBACK, HISTORY, LOG, STATS, ABANDONED_STATS, STATUS
+        names = _FINISHED, ROLLBACK, HISTORY, LOG, STATS, ABANDONED_STATS, STATUS
         named = [self.path / name for name in names] + run_file.own_files(self.path)
         patterns = [EVENTS.format("*"), f"{PREDICTIONS}/*-step-*.npz", f"{CONTROL}/*.answer"]
         if (self.path / EVAL / SCORED).exists():
@@ -76,15 +85,3 @@ class RunFolder:
 
     def is_marked_finished(self) -> bool:
         return (self.path / _FINISHED).exists()
-
-    def record_rollback(self, rollback: Any) -> None:
-        self.prepare_commit()
-        files.write(self.path / _ROLLBACK, json.dumps(rollback).encode())
-
-    def last_rollback(self) -> Any:
-        """What `record_rollback` was last given, or None."""
-        path = self.path / _ROLLBACK
-        return json.loads(path.read_bytes()) if path.exists() else None
-
-    def forget_rollback(self) -> None:
-        (self.path / _ROLLBACK).unlink(missing_ok=True)

@@ -1,22 +1,21 @@
-"""How this process was launched, how a run was, and replays of a run's script."""
+"""How this process was launched, and how a run was."""
 
 import contextlib
 import functools
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._util.checks import Refusal
 from . import provenance, run_file
 from .arguments import flags
 from .locations import Location
-from .secrets import WITHHELD as WITHHELD
 
-EVAL_VARIABLE, CHECK_VARIABLE = "FLOWTRAIN_EVAL", "FLOWTRAIN_CHECK"
-# Both eval and explain rebuild an existing run, so one test in a script serves for both.
-REPLAYS = {"eval": EVAL_VARIABLE, "explain": EVAL_VARIABLE, "check": CHECK_VARIABLE}
+# Set while `flowtrain check`, or `eval` and `explain`, use a script in a single process.
+CHECK_VARIABLE, EVAL_VARIABLE = "FLOWTRAIN_CHECK", "FLOWTRAIN_EVAL"
 
 
 class Launch(NamedTuple):
@@ -25,12 +24,10 @@ class Launch(NamedTuple):
     Attributes:
         command: It begins with "python" or "flowtrain run". It is empty for a notebook.
         cwd: The working directory.
-        is_first: False if the script had trained in another folder before.
     """
 
     command: list[str]
     cwd: str
-    is_first: bool
 
 
 def _working_directory() -> str:
@@ -78,14 +75,11 @@ class _Process:
     declared: Started | None = None
     settings: Mapping[str, Any] = {}
     scripts: dict[Path, Script] = {}  # noqa: RUF012
-    first_folder: Location | None = None
     cwd = _working_directory()  # at import, since the script may change it before it trains
-    is_aside = False
-    replaying_pid: int | None = None
-    instead_of_train: Callable[[Any], None] | None = None
+    is_importing = False
 
 
-def note_script(path: Path) -> None:
+def _note_script(path: Path) -> None:
     """Call it as a script is loaded."""
     with contextlib.suppress(OSError):
         _Process.scripts[path] = Script(path)
@@ -93,11 +87,30 @@ def note_script(path: Path) -> None:
 
 def _script(path: Path) -> Script | None:
     if path not in _Process.scripts:
-        note_script(path)
+        _note_script(path)
     return _Process.scripts.get(path)
 
 
-note_script(Path(_Process.cwd, _main_file()))
+_note_script(Path(_Process.cwd, _main_file()))
+
+
+@contextlib.contextmanager
+def importing(script: Path) -> Iterator[None]:
+    """For a command that imports a script to call its `get_config`."""
+    _note_script(script)
+    _Process.is_importing = True
+    try:
+        yield
+    finally:
+        _Process.is_importing = False
+
+
+def check_may_train() -> None:
+    if _Process.is_importing:
+        raise Refusal(
+            "The script trains as soon as it is imported. Put its call of train() under "
+            '`if __name__ == "__main__":`.'
+        )
 
 
 def note_settings(settings: Mapping[str, Any]) -> None:
@@ -117,63 +130,10 @@ def declared(
     """For `flowtrain run`, which knows that `texts` are strings even if they look like numbers."""
     program, loaded = ["flowtrain", "run", str(script)], _script(Path(cwd, script))
     _Process.declared = Started(program, arguments, cwd, loaded, _Process.settings, texts)
-    _Process.first_folder = None
     try:
         yield
     finally:
         _Process.declared = None
-
-
-@contextlib.contextmanager
-def replaying(verb: str, value: str, instead_of_train: Callable[[Any], None]) -> Iterator[None]:
-    """For `flowtrain eval` and `check`: the first `train` calls this function with its trainer."""
-    _Process.replaying_pid, _Process.instead_of_train = os.getpid(), instead_of_train
-    os.environ[REPLAYS[verb]] = value
-    try:
-        yield
-    finally:
-        _Process.replaying_pid = _Process.instead_of_train = None
-        os.environ.pop(REPLAYS[verb], None)
-
-
-@contextlib.contextmanager
-def aside() -> Iterator[None]:
-    """A `train` in here is not the script's run: a replay lets it be, and it has no record."""
-    before, _Process.is_aside = _Process.is_aside, True
-    try:
-        yield
-    finally:
-        _Process.is_aside = before
-
-
-def is_aside() -> bool:
-    return _Process.is_aside
-
-
-def divert_if_replaying(trainer: Any) -> None:
-    """Call it first in `train`. In a replay, the script's call does not return."""
-    if _Process.is_aside:
-        return
-    for variable in REPLAYS.values():
-        if variable in os.environ and _Process.replaying_pid != os.getpid():
-            verbs = " or ".join(verb for verb in REPLAYS if REPLAYS[verb] == variable)
-            raise RuntimeError(
-                f"Under flowtrain {verbs}, a process that the script has started must not train. "
-                f"When {variable} is in os.environ, call train() in the script's own process."
-            )
-    instead, _Process.instead_of_train = _Process.instead_of_train, None
-    if instead is not None:
-        instead(trainer)
-
-
-def note_folder(folder: Location) -> None:
-    """Call it at each `train`, even of a run that is finished."""
-    if not _Process.is_aside:
-        _Process.first_folder = _Process.first_folder or folder
-
-
-def is_first(folder: Location) -> bool:
-    return _Process.first_folder == folder
 
 
 def of_this_process() -> Started:
@@ -197,7 +157,7 @@ def read(folder: Location) -> Launch | None:
     last = run_file.last_launch(folder)
     if last is None or not last["command"]:
         return None
-    return Launch(last["command"], last["cwd"], last["is_first"])
+    return Launch(last["command"], last["cwd"])
 
 
 def settings(folder: Location) -> dict[str, Any]:

@@ -52,7 +52,6 @@ def write(
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": [*started.program, *shown],
         "cwd": cwd,
-        "is_first": launch.is_first(folder),
         "settings": {
             redactor.text(name): arguments.kept(name, value, redactor, cwd)
             for name, value in settings.items()

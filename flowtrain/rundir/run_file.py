@@ -16,7 +16,6 @@ _ANY_DIGEST = "[0-9a-f]" * _DIGITS
 _FIELDS: dict[str, Any] = {
     "command": list,
     "cwd": str,
-    "is_first": bool,
     "script": dict | None,
     "git": dict | None,
     "settings": dict,

@@ -1,6 +1,7 @@
 """Running the model on a batch in evaluation mode."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,10 +13,9 @@ from .._util.trees import named, partition, with_named
 from ..model import losses
 from ..model.axis import AXIS
 from ..model.context import Forward
-from ..model.networks import Network
+from ..model.networks.network import Network
 from ..model.state import Batch, TrainState, Tree, unwrap_extra
-from .finished import FinishedStep
-from .keys import EVALUATION, key_for
+from .train_step import EVALUATION, FinishedStep, key_for
 from .update import checked_extra
 
 
@@ -70,7 +70,8 @@ class ModelEvaluation:
         ctx = self.network.context(state, evaluation_key(self.seed, index), False, extra)
         outputs, after = self.network.apply(forward, state.model_state, batch, ctx)
         _warn_of_training_mode(state.model_state, after)
-        values = losses.checked(model.loss(outputs, batch, ctx) if job.with_loss else {}, None)
+        with _noting_why_loss_runs():
+            values = losses.checked(model.loss(outputs, batch, ctx) if job.with_loss else {}, None)
         if job.carry:
             carried = self._next_rows(state, extra(), batch, outputs, values)
         return Evaluated(outputs if job.keep_outputs else None, values, carried)
@@ -84,6 +85,18 @@ class ModelEvaluation:
         step = FinishedStep(state.step, batch, params, values, params, no_grads, outputs)
         new = checked_extra(extra, model.update_extra(extra, step))
         return named(partition(new, unwrap_extra(model.init_extra(params, batch))[1])[1])
+
+
+@contextlib.contextmanager
+def _noting_why_loss_runs() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(
+            "loss() runs in validation for the inferencers that read its values. Where one of "
+            "yours reads none, set reads_values = False in its class."
+        )
+        raise
 
 
 def _continued(extra: Tree, carried: dict[str, Any]) -> Tree:

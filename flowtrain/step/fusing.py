@@ -50,7 +50,7 @@ def fuse(step: Any, every: Mapping[str, int]) -> Callable[..., tuple[TrainState,
     cut into calls. A `scan` would do neither.
 
     Args:
-        step: A jitted `step(state, frozen, batch, periodic)`. With `periodic`, it also runs the
+        step: A jitted `step(state, constants, batch, periodic)`. With `periodic`, it also runs the
             observers that skip steps. The other steps use a program without them, and so pay
             nothing for the arrays that they read.
         every: Each observer's period. Its result for batch `i` goes to row `i // every`.
@@ -58,14 +58,14 @@ def fuse(step: Any, every: Mapping[str, int]) -> Callable[..., tuple[TrainState,
     periods = set(every.values()) - {1}
 
     def train_steps(
-        state: TrainState, frozen: Params, batches: Batch, span: jax.Array
+        state: TrainState, constants: Params, batches: Batch, span: jax.Array
     ) -> tuple[TrainState, StepResults]:
         def batch_at(index: Any) -> Batch:
             return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, 0, False), batches)
 
         def run(start: Any, stop: Any, carry: Any, periodic: bool) -> Any:
             def one(index: Any, carry: Any) -> tuple[TrainState, StepResults]:
-                state, results = step(carry[0], frozen, batch_at(index), periodic)
+                state, results = step(carry[0], constants, batch_at(index), periodic)
                 return state, _stored(carry[1], results, index, state.step, every)
 
             return jax.lax.fori_loop(start, stop, one, carry)
@@ -77,7 +77,7 @@ def fuse(step: Any, every: Mapping[str, int]) -> Callable[..., tuple[TrainState,
             stop = jnp.minimum(due + 1, span[1])
             return stop, run(due, stop, run(index, due, carry, False), True)
 
-        one_row = step.eval_shape(state, frozen, batch_at(0), bool(periods))[1]
+        one_row = step.eval_shape(state, constants, batch_at(0), bool(periods))[1]
         carry = state, _empty(one_row, len(jax.tree.leaves(batches)[0]), every)
         if periods:
             _, carry = jax.lax.while_loop(

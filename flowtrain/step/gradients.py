@@ -13,7 +13,7 @@ from .._util.trees import check_fits, combine, partition
 from ..dataflow.core.batches import size_of
 from ..model import losses
 from ..model.axis import AXIS, as_one_device
-from ..model.networks import Network
+from ..model.networks.network import Network
 from ..model.state import Batch, Params, TrainState, Tree, split_rows
 from . import parts
 from .jaxprs import has_convolution, results_that_use_arguments
@@ -61,6 +61,7 @@ class Gradients:
     """Differentiates the model's loss. It runs with the axis "batch" bound.
 
     Attributes:
+        constant: The paths of the parameters that get no gradient.
         per_example: The paths of the `PerExample` arrays in the extra state.
         replica_axes: Under local steps, the mesh's axes across replicas.
         slices: Into how many slices the layout splits the batch that this is given.
@@ -72,7 +73,7 @@ class Gradients:
     accumulate: int
     remat: Any
     on_cpu: bool
-    frozen: Collection[str]
+    constant: Collection[str]
     per_example: Collection[str]
     replica_axes: tuple[str, ...]
     slices: int
@@ -216,12 +217,12 @@ class Gradients:
 
     def _of_slice(self, request: _Request, state: TrainState, part: Slice) -> Gradient:
         """One slice's contribution to the means, and to the gradient of the trained parameters."""
-        trained, frozen = partition(state.params, self.frozen)
+        trained, constants = partition(state.params, self.constant)
         scale = None if state.loss_scale is None else state.loss_scale["scale"]
         of, totals, size = request.of, request.totals, size_of(part.batch)
 
         def objective(trained: Params) -> tuple[Any, Any]:
-            now = state._replace(params=combine(trained, frozen))
+            now = state._replace(params=combine(trained, constants))
             outputs, values, after = self.run_model(now, part, of)
             if self.replica_axes and totals is None and not request.per_example:
                 self._check_per_example(state, part, of, values)
@@ -249,7 +250,7 @@ class Gradients:
 
     def _with_zeros(self, grads: Params, params: Params) -> Params:
         """Gives optimizers the whole tree. The compiler drops the zeros, which nothing uses."""
-        return combine(grads, jax.tree.map(jnp.zeros_like, partition(params, self.frozen)[1]))
+        return combine(grads, jax.tree.map(jnp.zeros_like, partition(params, self.constant)[1]))
 
     def _by_example(self, request: _Request, state: TrainState, part: Slice) -> Gradient:
         """Runs each example as a batch of its own, which no collective can join to another."""

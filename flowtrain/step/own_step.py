@@ -12,10 +12,9 @@ from ..model.own_state import Roles
 from ..model.state import Batch, TrainState, Tree
 from ..model.step_model import StepModel
 from ..model.unusable import Unusable
-from . import hyperparams
 from .evaluation import Evaluated, Job, evaluation_key
-from .keys import TRAINING, key_for
-from .train_step import Seen, Update, Updater
+from .optimizers import hyperparams
+from .train_step import TRAINING, Seen, Update, Updater, key_for
 
 _NO_GRADS = Unusable(
     "A StepModel keeps its gradients inside train_step, so there is no step.grads. Leave out what "

@@ -96,3 +96,8 @@ def joining(spread: Spread, fn: PerDevice) -> PerDevice:
         return same, combine(scalars, arrays)
 
     return on_all
+
+
+def cut_evenly(tree: Tree, count: int) -> Tree:
+    """Gives each array a new first axis, for `count` parts of consecutive examples."""
+    return jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), tree)

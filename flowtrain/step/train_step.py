@@ -9,10 +9,54 @@ import jax.numpy as jnp
 
 from .._util.trees import combine
 from ..model.context import Step
-from ..model.state import Batch, Params, TrainState, Tree, merge_rows, split_rows
-from .finished import FinishedStep
-from .frozen import merge_frozen
+from ..model.state import Batch, Params, TrainState, Tree, merge_constants, merge_rows, split_rows
+from ..model.unusable import Unusable
 from .parts import Spread, joining, only_arrays
+
+
+@dataclass(frozen=True, eq=False)
+class FinishedStep:
+    """Implements `Step`. What the step has not shown is an `Unusable`, and is refused if read."""
+
+    global_step: jax.Array
+    batch: Batch
+    params: Params
+    values: Mapping[str, Any]
+    _old_params: Params
+    _grads: Params
+    _outputs: Tree
+
+    @property
+    def has_grads(self) -> bool:
+        return not isinstance(self._grads, Unusable)
+
+    @property
+    def grads(self) -> Params:
+        return _usable(self._grads)
+
+    @property
+    def outputs(self) -> Tree:
+        return _usable(self._outputs)
+
+    @property
+    def updates(self) -> Params:
+        return jax.tree.map(jnp.subtract, self.params, self._old_params)
+
+
+def _usable(tree: Tree) -> Tree:
+    if isinstance(tree, Unusable):
+        tree.refuse()
+    return tree
+
+
+INIT, TRAINING, EVALUATION = range(3)
+
+
+def key_for(seed: int, use: int, *counters: Any) -> jax.Array:
+    key = jax.random.key(seed)
+    for counter in (use, *counters):
+        key = jax.random.fold_in(key, counter)
+    return key
 
 
 class Observer(NamedTuple):
@@ -81,16 +125,16 @@ class TrainStep:
     spread: Spread
 
     def __call__(
-        self, state: TrainState, frozen: Params, batch: Batch, observers: Mapping[str, Observer]
+        self, state: TrainState, constants: Params, batch: Batch, observers: Mapping[str, Observer]
     ) -> tuple[TrainState, StepResults]:
-        update, observed = self.run(state, frozen, batch, observers)
+        update, observed = self.run(state, constants, batch, observers)
         return update.state, step_results(update, observed)
 
     def run(
-        self, state: TrainState, frozen: Params, batch: Batch, observers: Mapping[str, Observer]
+        self, state: TrainState, constants: Params, batch: Batch, observers: Mapping[str, Observer]
     ) -> tuple[Update, dict[str, Tree]]:
         """Returns the step's update, and what each observer has made of it."""
-        updater, old = self.updater, merge_frozen(state, frozen)
+        updater, old = self.updater, merge_constants(state, constants)
         observed = bool(observers) or updater.reads_step
 
         def on_device(shared: TrainState, sliced: tuple[Batch, Tree]) -> tuple[Update, Tree]:
@@ -104,17 +148,17 @@ class TrainStep:
         update = update._replace(state=merge_rows(update.state, rows))
         if not observed:
             return update, {}
-        step = finished(update, seen, old.params, frozen, batch)
+        step = finished(update, seen, old.params, constants, batch)
         return update._replace(state=updater.finish(update, step)), observe(step, observers)
 
 
 def finished(
-    update: Update, seen: Seen, old_params: Params, frozen: Params, batch: Batch
+    update: Update, seen: Seen, old_params: Params, constants: Params, batch: Batch
 ) -> FinishedStep:
     return FinishedStep(
         global_step=update.state.step,
         batch=batch,
-        params=combine(update.state.params, frozen),
+        params=combine(update.state.params, constants),
         values={**update.means, **seen.values},
         _old_params=old_params,
         _grads=update.grads,

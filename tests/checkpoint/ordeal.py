@@ -15,7 +15,7 @@ import optax
 
 from flowtrain import PerExample, init_distributed
 from flowtrain.callbacks import Callback, DivergenceGuard, Unfreeze
-from flowtrain.loop import history
+from flowtrain.loop.stats import history
 from tests.checkpoint import experiment
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import python, write_script
+from tests.helpers import python, trainer, write_script
 
 
 def check(*words, **env):
@@ -18,9 +18,12 @@ def test_a_model_far_larger_than_the_machine_is_described_and_nothing_is_written
     script = write_script("""
         from flowtrain import ShardedTrainer
         from flowtrain.callbacks import ModelSaver
-        settings = config(ModelSaver(), model=Enormous(), freeze="layers/2")
-        ShardedTrainer(settings, fsdp=2).train()
-        Path("after").touch()
+
+        def get_config():
+            return ShardedTrainer(config(ModelSaver(), model=Enormous(), freeze="layers/2"), fsdp=2)
+
+        if __name__ == "__main__":
+            Path("ran").touch()
     """)
     done = check("--device-memory", "80GB", script)
     assert done.returncode == 1, done.stderr
@@ -59,41 +62,32 @@ def test_a_script_with_get_config_takes_its_settings(settings, count):
     assert int(examples.replace(",", "")) == pytest.approx(16 * float(batches), abs=2)
 
 
-@pytest.mark.slow
-def test_a_script_that_clears_its_folder_does_not_cost_the_run():
-    script = write_script("""
-        import shutil
-        from flowtrain.callbacks import ModelSaver
-        if "FLOWTRAIN_CHECK" not in os.environ or sys.argv[1:]:
-            shutil.rmtree("logs", ignore_errors=True)
-        trained(ModelSaver(), log_dir="logs/a", resume=False)
-    """)
-    python(script)
-    before = files()
-    refused, careful = check(script, "--clear"), check("--", "python", script)
-    assert refused.returncode == 1
-    assert "about to delete" in refused.stderr
-    assert "FLOWTRAIN_CHECK" in refused.stderr
-    assert careful.returncode == 0, careful.stderr
-    assert files() == before
+def test_a_trainer_checks_itself(capsys):
+    assert trainer().check()
+    assert "15 parameters, 15 of them trained." in capsys.readouterr().out
+    assert not trainer().check(device_memory=1e-7)
+    assert "It does not fit." in capsys.readouterr().out
+    assert not files()
 
 
 @pytest.mark.parametrize(
     ("words", "text", "message"),
     [
         ((), "", "Name the script"),
-        (("absent.py",), "", "There is no script absent.py"),
+        (("absent.py",), "", "There is no Python script absent.py"),
         (("--device-memory", "lots", "script.py"), "", "such as 80"),
-        (("script.py",), "x = 1", "neither called train() nor defined get_config()"),
-        (
-            ("script.py",),
-            "trained(dataflow=flow(batch=3), devices=2, per_device=True)",
-            "does not divide",
-        ),
+        (("--", "python", "-m", "absent"), "", "There is no module absent"),
+        (("script.py",), "get_config = 1", "does not define get_config"),
     ],
 )
-def test_mistakes_are_named(words, text, message):
-    Path("script.py").write_text(text and f"from tests.helpers import *\n{text}")
-    done = check(*words)
-    assert done.returncode
-    assert message in done.stderr
+def test_mistakes_are_named(words, text, message, cli):
+    write_script(text)
+    status, out = cli("check", *words)
+    assert status
+    assert message in out
+
+
+def test_a_mistake_in_the_config_keeps_its_traceback(cli):
+    write_script("def get_config(): return trainer(dataflow=flow(batch=3), devices=2, per_device=True)")
+    with pytest.raises(ValueError, match="does not divide"):
+        cli("check", "script.py")

@@ -23,7 +23,7 @@ from flowtrain.callbacks import (
     ScheduledHyperParamSetter,
 )
 from flowtrain.cli.main import main
-from flowtrain.loop import steering
+from flowtrain.loop import control
 from tests.helpers import (
     Crash,
     assert_close,
@@ -48,7 +48,7 @@ from tests.helpers import (
 
 @pytest.fixture(autouse=True)
 def _quick_polls(monkeypatch):
-    monkeypatch.setattr(steering, "_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(control, "_POLL_SECONDS", 0.01)
 
 
 def cli(*arguments):

@@ -125,9 +125,8 @@ def test_checkpoints_that_vanish_or_are_damaged_are_skipped(cli, monkeypatch):
 
 
 @pytest.mark.slow
-def test_watching_a_plain_script_follows_it_and_runs_nothing_after_train():
+def test_watching_follows_a_run_that_python_started():
     script = write_script("""
-        import atexit
         from flowtrain.callbacks import ModelSaver
 
         def wait(self):
@@ -135,37 +134,29 @@ def test_watching_a_plain_script_follows_it_and_runs_nothing_after_train():
                 wait_until(Path("run/eval/stats.jsonl").exists)
                 wait_until(lambda: len(stats_rows("run/eval")) == done)
 
-        def log_a_weight(self):
-            self.trainer.monitors.put_scalar("raw_loss", run.params["w"][0, 0])
+        def get_config(count: int):
+            def log_a_weight(self):
+                self.trainer.monitors.put_scalar("raw_loss", run.params["w"][0, 0])
 
-        def note():
-            print(os.getpid(), file=open("after", "a"), flush=True)
+            weight = hooks("evaluate", trigger=log_a_weight, answers_eval=True)
+            callbacks = ModelSaver(1), validation(count), hooks(before_epoch=wait), weight
+            run = trainer(*callbacks, max_epoch=3)
+            return run
 
         if __name__ == "__main__":
-            atexit.register(note)
-            os.chdir("work")
-            count, weight = int(sys.argv.pop()), hooks("evaluate", trigger=log_a_weight)
-            weight.answers_eval = True
-            callbacks = ModelSaver(1), validation(count), hooks(before_epoch=wait), weight
-            try:
-                (run := trainer(*callbacks, max_epoch=3)).train()
-            except BaseException:
-                note()
-            finally:
-                note()
+            print(os.getpid(), file=open("main", "a"), flush=True)
+            get_config(int(sys.argv.pop())).train()
     """)
-    os.mkdir("work")
     command = [sys.executable, "-u", script, "--count", "5"]
     with subprocess.Popen(command, env=environment()) as process:
         try:
-            os.chdir("work")
             python("-m", "flowtrain", "eval", "run", "--watch")
             assert process.wait(60) == 0
         finally:
             process.kill()
     assert scores("run/eval") == scores("run")
     assert len(scores("run")) == 3
-    assert set(Path("after").read_text().split()) == {str(process.pid)}
+    assert Path("main").read_text().split() == [str(process.pid)]
 
 
 def test_a_plain_scripts_record_keeps_its_settings_and_no_secret(monkeypatch):
@@ -187,35 +178,19 @@ def test_what_cannot_be_scored_says_why(cli):
     record = Path("run/run.json")
     (launch,) = json.loads(record.read_text())["flowtrain_launches"]
     record.unlink()
-    assert "run -- python train.py" in cli("eval", "run")[1]
+    assert "run -- flowtrain run train.py" in cli("eval", "run")[1]
     assert "folder of its own" in cli("eval", "run", "-o", "run")[1]
-    assert "There is no script" in cli("eval", "run", "--", "python", "gone.py")[1]
+    assert "There is no Python script" in cli("eval", "run", "--", "python", "gone.py")[1]
     assert "python -m MODULE" in cli("eval", "run", "--", "bash", "job.sh")[1]
-    for text, message in [
-        ("pass", "without calling train()"),
-        ("os.symlink('run', 'latest'); os.remove('latest')", "without calling train()"),
-        ("trained()", "Add an InferenceRunner"),
-        ("import shutil; shutil.rmtree('run', ignore_errors=True)", "was about to delete"),
-        ("open('run/log.log', 'w')", "delete or overwrite"),
-        ("Path('run/stats.jsonl').unlink()", "delete or overwrite"),
-        ("os.rename('run', 'old')", "delete or overwrite"),
-        ("trained(validation(), model=Mlp())", "the model has changed"),
-    ]:
-        status, out = cli("eval", "run", "--", "python3", write_script(text))
-        assert (status, message in out) == (1, True), out
-    write_script("trained(validation(), log_dir='fold-1'); trained(validation())", "folds.py")
+    write_script("def get_config(): return trainer()")
+    assert "Add an InferenceRunner" in cli("eval", "run", "--", "python3", "script.py")[1]
+    write_script("def get_config(): return trainer(validation(), model=Mlp())")
+    with pytest.raises(ValueError, match="the model has changed"):
+        cli("eval", "run", "--", "python3", "script.py")
+    write_script("def get_config(): return trainer(validation(), log_dir='fold-1')", "folds.py")
     command = ["python", "-m", "folds"]
-    launch |= {"command": command, "cwd": os.getcwd(), "is_first": False}
-    record.write_text(json.dumps({"flowtrain_launches": [launch]}))
-    assert "fold-1 first" in cli("eval", "run")[1]
-    assert "fold-1 first" in cli("eval", "run", "--", *command)[1]
-    record.unlink()
+    record.write_text(json.dumps({"flowtrain_launches": [launch | {"command": command}]}))
+    assert "get_config gives the run in" in cli("eval", "run")[1]
     shutil.copytree("run", "fold-1")
-    assert "another run's settings" in cli("eval", "run", "--", *command)[1]
-
-
-def test_a_process_that_the_replayed_script_starts_does_not_train(monkeypatch):
-    monkeypatch.setenv("FLOWTRAIN_EVAL", "run")  # as it inherits
-    with pytest.raises(RuntimeError, match="must not train"):
-        trained()
-    assert not Path("run").exists()
+    status, out = cli("eval", "run", "--", *command)
+    assert (status, "another run's settings" in out) == (0, True)

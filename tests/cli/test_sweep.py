@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from flowtrain.cli.sweep import probe, processes, search, space
-from flowtrain.cli.sweep.worker import Worker
 from flowtrain.rundir.trials import Outcome, Plan, write_outcome
+from flowtrain.sweep import inspect_script, processes, search, space
+from flowtrain.sweep.worker import Worker
 from tests.cli.sweeps import score, start, steps_taken, sweep, table, words
 from tests.helpers import ROOT, environment, is_alive, python, wait_until, write_script
 from tests.test_docs import blocks
@@ -70,7 +70,7 @@ def planned(cli, monkeypatch):
 
     def run_probe(command, input, env):
         monkeypatch.setattr(sys, "stdin", io.StringIO(input.decode()))
-        probe._main()
+        inspect_script._main()
 
     def train(self, script, slots):
         while claimed := self._claim_next():

@@ -48,7 +48,7 @@ def explained(cli, *flags):
     print(out)
     assert (program, status) == ("flowtrain", 0)
     assert {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()} == files
-    assert f"Running the script again, as far as its train(): flowtrain run {SCRIPT}" in out
+    assert f"Calling the get_config of: flowtrain run {SCRIPT}" in out
     assert "The losses are the logged ones, bit for bit." in out
     return out
 

@@ -199,7 +199,7 @@ def test_an_edited_script_is_reported_and_mistakes_are_refused(explained, cli):
         status, out = cli("explain", *arguments)
         assert (status, message in out, "Traceback" in out) == (1, True, False)
     Path("script.py").rename("moved.py")
-    assert "There is no script" in cli("explain", "run")[1]
+    assert "There is no Python script" in cli("explain", "run")[1]
     assert cli("explain", "run", "--", "flowtrain", "run", "moved.py")[0] == 0
 
 

@@ -217,15 +217,12 @@ def test_a_nan_is_rolled_back():
     assert_close(numbers(run.state), numbers(by_hand([*BATCHES[:2], BATCHES[3]])[0]))
 
 
-def test_a_nan_is_explained(cli):
-    script = write_script("""
-        from tests.model.test_step_model import model, spoilt
-        trained(model=model(), dataflow=spoilt())
-    """)
-    python(script, check=False)
-    status, output = cli("explain", "run")
-    assert status == 0, output
-    assert "It arose in the data: the batch's field 'x'" in output
+def test_a_nan_is_explained(capsys):
+    run = trainer(model=model(), dataflow=spoilt())
+    with pytest.raises(FloatingPointError, match=r"trainer\.explain\(3\)"):
+        run.train()
+    run.explain()
+    assert "It arose in the data: the batch's field 'x'" in capsys.readouterr().out
 
 
 class Watch(StepCallback):

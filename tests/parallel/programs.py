@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 
+from flowtrain.evaluation.inference import Programs
 from flowtrain.parallel import transfer
 from flowtrain.step.evaluation import Job
 
@@ -16,9 +17,9 @@ def training_step(trainer):
 
 
 def inference(live, batch, with_loss=False, keep_outputs=True):
-    program = live.inference(Job(None, with_loss, keep_outputs)).program
+    program = Programs(live.trainable)[Job(None, with_loss, keep_outputs)].program
     return program.lower(
-        (live.state, np.int32(0), None), transfer.send(live.layout, batch)
+        (live.state, np.int32(0), None), transfer.send(live.trainable.layout, batch)
     ).compile()
 
 

@@ -41,7 +41,7 @@ TRAINERS = {
 )
 def test_the_step_lowers_for_accelerators_with_all_state_donated(kind, options):
     learner = TRAINERS[kind](config(model=Mlp(), **options))._run.learner
-    count = len(jax.tree.leaves(learner.donated))
+    count = len(jax.tree.leaves(learner.live.donated))
     for platform in ("cuda", "tpu"):
         text = learner.compiled.traced.lower(lowering_platforms=(platform,)).as_text()
         arguments = re.search(r"@main\((.*?)\) ->", text)[1].split("%arg")[1:]
@@ -49,7 +49,7 @@ def test_the_step_lowers_for_accelerators_with_all_state_donated(kind, options):
         assert donated == [True] * count + [False] * (len(arguments) - count)
         assert "callback" not in text
     used = learner.compiled.traced.lower().compile().memory_analysis()
-    shards = [x.addressable_shards[0].data for x in jax.tree.leaves(learner.donated)]
+    shards = [x.addressable_shards[0].data for x in jax.tree.leaves(learner.live.donated)]
     assert used.alias_size_in_bytes == sum(shard.nbytes for shard in shards)
 
 

@@ -124,7 +124,7 @@ def test_only_the_exchange_holds_a_collective_and_it_sends_the_weights_once(step
     if steps_per_call == 1:
         assert programs.traffic(step._one_step.lower(*arguments, True).compile()) > 0
         assert programs.traffic(step._one_step.lower(*arguments, False).compile()) == 0
-        exchange = learner.exchange.lower(*learner._exchange_arguments()).compile()
+        exchange = learner.live.end_round.lower(*learner.live.round_arguments()).compile()
         assert programs.traffic(exchange) == 4 * 15
     else:
         learner = local(model=Mlp(), steps_per_call=4, log_dir="other")._run.learner

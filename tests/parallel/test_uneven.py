@@ -148,7 +148,7 @@ def test_each_device_holds_only_its_share(kind, keep_outputs, forward, limit):
     params, even, odd = weights(1024), examples(64, 32), examples(63, 32)
     if kind == "predictor":
         model = FunctionalModel(params, forward, summed, None)
-        live = Predictor(model, ParamRestore(params))._live(even)
+        live = Predictor(model, ParamRestore(params))._loaded_for(even)
     else:
         live = trainer_of(kind, forward, summed, params, even)._run.learner
     programs = [inference(live, batch, not keep_outputs, keep_outputs) for batch in (even, odd)]

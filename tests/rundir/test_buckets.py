@@ -21,7 +21,8 @@ from flowtrain.callbacks import (
     ModelSaver,
     SavePredictions,
 )
-from flowtrain.loop import history, steering
+from flowtrain.loop import control
+from flowtrain.loop.stats import history
 from flowtrain.rundir import lock, mirror, outage
 from flowtrain.rundir.locations import locate
 from tests.checkpoint import experiment, test_flax_files
@@ -54,7 +55,7 @@ only_s3 = pytest.mark.parametrize("storage", ["s3"], indirect=True)
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr(steering, "_POLL_SECONDS", 0.02)
+    monkeypatch.setattr(control, "_POLL_SECONDS", 0.02)
     monkeypatch.setattr(lock, "_LEASE_SECONDS", 3.0)
 
 

@@ -69,7 +69,7 @@ def test_a_plain_scripts_launches_are_all_kept_and_a_change_is_reported():
     words = ["--epochs", "1", "--optimizer", "adam", "--lr=0.3", "--sizes", "8", "4", "--fast"]
     words += ["--note", "naïve run, 2nd try", "--id", "007"]
     python(script, *words, SLURM_JOB_ID="41", PATH=os.path.dirname(shutil.which("git")), X="mine")
-    assert launch.read(RUN) == (["python", os.path.abspath(script), *words], os.getcwd(), True)
+    assert launch.read(RUN) == (["python", os.path.abspath(script), *words], os.getcwd())
     assert launch.settings(RUN) == {
         "epochs": 1,
         "optimizer": "adam",

@@ -186,7 +186,7 @@ def test_the_step_compiles_once_and_donates_its_state(kind, caplog):
 
 def test_with_default_callbacks_the_loop_never_waits_for_the_newest_step(monkeypatch):
     """Every way to wait for or read an array is watched, and each read is matched to its step."""
-    from flowtrain.loop import stats
+    from flowtrain.loop.stats import stats
     from flowtrain.loop.timer import Timer
 
     monkeypatch.setattr(stats, "_SECONDS", 0)  # deliver as eagerly as possible

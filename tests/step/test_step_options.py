@@ -137,9 +137,9 @@ def test_every_flax_layer_with_a_dtype_gets_16_bits_or_is_left_out_on_purpose(li
 
 
 def test_fp16_skips_an_overflow_saves_small_gradients_and_resumes_its_scale(train, monkeypatch):
-    from flowtrain.step import loss_scale
+    from flowtrain.step import update
 
-    monkeypatch.setattr(loss_scale, "_STEPS_BEFORE_GROWTH", 3)
+    monkeypatch.setattr(update, "_STEPS_BEFORE_GROWTH", 3)
 
     def loss(total, batch, ctx):
         return {"loss": total * jnp.where(ctx.step == 1, 1e3, 2.0**-30)}  # fp16 ends at 2**-24

@@ -1,0 +1,1 @@
+"""Validation: the runner, and the inferencers that turn a pass into stats."""

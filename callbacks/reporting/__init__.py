@@ -1,0 +1,1 @@
+"""Callbacks that show a run: on the console, in files and in trackers."""

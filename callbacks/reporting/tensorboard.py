@@ -1,0 +1,123 @@
+"""TensorBoard's event files."""
+
+import html
+import struct
+import time
+import zlib
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import google_crc32c
+
+from flowtrain._util.filenames import EVENTS
+
+from ..base import Event, Monitor, Record
+
+
+class TFEventWriter(Monitor):
+    """Writes scalars, images, histograms and texts for TensorBoard, in a file for each launch."""
+
+    def __init__(self) -> None:
+        self._file: Any = None
+
+    def before_train(self) -> None:
+        self._open()
+
+    def _open(self) -> None:
+        if self._file is None and self.trainer.is_chief:
+            # TensorBoard reads files in the order of their names.
+            self._file = self.trainer.local_path(EVENTS.format(f"{time.time():.6f}")).open("wb")
+            # The second has TensorBoard forget the steps that are about to be done again.
+            self._write(
+                [
+                    _event(0, file_version="brain.Event:2"),
+                    _event(self.global_step + 1, session_log={"status": "START"}),
+                ]
+            )
+
+    def _write(self, events: Sequence[bytes]) -> None:
+        self._open()  # another callback may have logged before our before_train
+        self._file.write(b"".join([_header(len(e)) + e + _checksum(e) for e in events]))
+        self._file.flush()
+
+    def process_scalars(self, records: Sequence[Record]) -> None:
+        now, events, names = time.time(), [], None
+        for step, _, scalars in records:
+            if scalars.keys() != names:  # one message is filled again and again, which is quickest
+                names, event = scalars.keys(), _event_class()(wall_time=now)
+                slots = [(name, event.summary.value.add(tag=name)) for name in scalars]
+            event.step = step
+            for name, slot in slots:
+                slot.simple_value = scalars[name]
+            events.append(event.SerializeToString())
+        self._write(events)
+
+    def process_image(self, name: str, step: int, image: Any) -> None:
+        height, width, channels = image.shape
+        picture = {"height": height, "width": width, "colorspace": channels}
+        self._write_value(name, step, image={**picture, "encoded_image_string": _png(image)})
+
+    def process_histogram(self, name: str, step: int, counts: Any, edges: Any) -> None:
+        centres = (edges[:-1] + edges[1:]) / 2
+        sums = {"num": counts.sum(), "sum": counts @ centres, "sum_squares": counts @ centres**2}
+        bins = {"min": edges[0], "max": edges[-1], "bucket_limit": edges[1:], "bucket": counts}
+        self._write_value(name, step, histo={**sums, **bins})
+
+    def process_text(self, name: str, step: int, text: str) -> None:
+        # TensorBoard reads Markdown, in which nothing inside a <pre> block has a meaning.
+        page = f"<pre>{html.escape(text)}</pre>".encode()
+        tensor = {
+            "dtype": "DT_STRING",
+            "string_val": [page],
+            "tensor_shape": {"dim": [{"size": 1}]},
+        }
+        metadata = {"plugin_data": {"plugin_name": "text"}}
+        self._write_value(name, step, tensor=tensor, metadata=metadata)
+
+    def _write_value(self, name: str, step: int, **content: Any) -> None:
+        self._write([_event(step, summary={"value": [{"tag": name, **content}]})])
+
+    def on_event(self, event: Event) -> None:
+        if event.kind == "rollback":
+            self._close()
+            self._open()
+
+    def on_close(self) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+
+def _event_class() -> Any:
+    from tensorboardX.proto import event_pb2
+
+    return event_pb2.Event
+
+
+def _event(step: int, **content: Any) -> bytes:
+    return bytes(_event_class()(wall_time=time.time(), step=step, **content).SerializeToString())
+
+
+@lru_cache(maxsize=64)
+def _header(length: int) -> bytes:
+    return (size := struct.pack("<Q", length)) + _checksum(size)
+
+
+def _checksum(data: bytes) -> bytes:
+    """A record's masked CRC. tensorboardX's writer is 3 times slower, or 15 without `crc32c`."""
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _png(image: Any) -> bytes:
+    """A plain PNG, since tensorboardX's encoder would make Pillow a requirement."""
+    height, width, channels = image.shape
+    header = struct.pack(">IIBBBBB", width, height, 8, {1: 0, 3: 2, 4: 6}[channels], 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in image))
+    chunks = [b"IHDR" + header, b"IDAT" + rows, b"IEND"]
+    framed = [struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)

@@ -1,0 +1,203 @@
+"""What all trainers share: opening the run of a config, and training or evaluating it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+from ._util import log
+from .cluster.failures import failing_together
+from .cluster.signals import Signals
+from .cluster.unjoined import refusing_unjoined
+from .config import TrainConfig, check_config
+from .evaluation.evaluator import Evaluator, PassOptions
+from .learner.compiled import CACHE_FOLDER, cache_kept_in
+from .loop import lifecycle
+from .loop.actions import Actions, Signal
+from .loop.hooks.callback_api import TrainerHandle
+from .loop.hooks.events import Event
+from .loop.hooks.hooks import with_wrapped
+from .loop.hooks.states import CallbackStates, is_taken
+from .loop.run import Run, Stage
+from .loop.start.open_run import open_run
+from .model.context import Forward
+from .model.state import Batch
+from .parallel import processes
+from .parallel.layout import Layout
+from .rundir import launch
+from .rundir.folder import RunFolder
+from .rundir.locations import Location, locate
+
+_MAY_CHANGE = ("max_epoch", "max_steps")
+
+
+class BaseTrainer(TrainerHandle):
+    """Runs a config on a layout of devices. The config is read when the trainer is first used."""
+
+    config: TrainConfig
+
+    def __init__(self, config: TrainConfig, layout: Layout) -> None:
+        if not isinstance(config, TrainConfig):
+            raise TypeError(f"A trainer takes a TrainConfig, but got {config!r:.80}.")
+        self._layout = layout
+        self._switch_to(config)
+        log.to_console(processes.is_chief())
+
+    def _switch_to(self, config: TrainConfig) -> None:
+        """Forgets the run, if one was opened."""
+        self.config, self._actions = config, Actions()
+        self._last_folder: RunFolder | None = None
+        self._opened: _Opened | None = None
+
+    def train(self) -> None:
+        """Starts or resumes the run in `log_dir`.
+
+        To go on after it has returned, raise the config's `max_epoch` or `max_steps` and call it
+        again.
+        """
+        launch.check_may_train()
+        if self._opened and self._run.stage in (Stage.TRAINING, Stage.FAILED):
+            raise RuntimeError(
+                "This trainer is training, or failed or was aborted while it did. Make a new "
+                "one, which resumes from the last checkpoint if there is one."
+            )
+        self._check_config()
+        folder, signals = self._folder, Signals(lambda number: self._actions.put(Signal(number)))
+        with (
+            refusing_unjoined(self.log_dir),  # before the lock: a first exchange will not wait long
+            signals.caught(),
+            folder.lock.held() if self.is_chief else contextlib.nullcontext(),
+            folder.mirror.running(),
+            folder.log.collecting(),
+            failing_together(folder.path),
+            cache_kept_in(folder.mirror.local_path(CACHE_FOLDER)),
+        ):
+            try:
+                self._launch()
+                lifecycle.exit_on_late_signal(self._run)
+            finally:
+                self._actions.end_launch()
+                if signals.aborted and self._opened:
+                    self._run.stage = Stage.FAILED
+
+    def _launch(self) -> None:
+        with contextlib.ExitStack() as ending:
+            try:
+                run = self._open(to_train=True).run
+                ending.enter_context(self._callbacks_set_up())
+                run.learner.observe(run.hooks.observers())
+                lifecycle.claim_folder(run)
+            except Exception as error:
+                self._report_failed_start(error)
+                raise
+            try:
+                lifecycle.launch(run, self.config.max_epoch, self.config.max_steps)
+            finally:
+                if run.stage is not Stage.FAILED:  # its storage may be what failed
+                    run.stores.note_newest()
+
+    def _report_failed_start(self, error: Exception) -> None:
+        """A job that waited for days in a queue must not fail unheard."""
+        free = [one for one in with_wrapped(self.config.callbacks) if not is_taken(one, self)]
+        CallbackStates({str(number): one for number, one in enumerate(free)}).attach(self)
+        for callback in free:
+            callback.on_event(Event("failed_start", 0, str(error), error))
+
+    @contextlib.contextmanager
+    def _callbacks_set_up(self) -> Iterator[None]:
+        run, evaluator = self._open()
+        with (
+            contextlib.closing(run.reader),
+            contextlib.closing(evaluator),
+            contextlib.ExitStack() as ending,
+        ):
+            with run.learner.explaining_out_of_memory():
+                ending.enter_context(run.hooks.set_up(self))
+            lifecycle.check_stat_names(run)
+            yield
+
+    def _evaluate(self, ds: Any, inferencers: Any, weights: Any, **given: Any) -> dict[str, float]:
+        options = PassOptions(**given)
+        if ds is None and (
+            inferencers is not None or options._replace(trial=False) != PassOptions()
+        ):
+            raise TypeError("Give evaluate a dataflow too: evaluate(ds, inferencers, ...).")
+        (run, evaluator), name = self._open(), options.prefix
+        with contextlib.ExitStack() as ending:
+            if not run.hooks.are_set_up:  # the script calls it, and not a callback
+                self._check_config()
+                ending.enter_context(run.folder.mirror.running())
+                ending.enter_context(self._callbacks_set_up())
+                name = "validation-other" if name == "validation" else name
+                if weights is None and not run.beginning.has_weights:
+                    log.logger.warning(
+                        "These weights were neither trained nor restored from %s.", self.log_dir
+                    )
+            if weights is not None:
+                ending.enter_context(evaluator.using(weights))
+            if ds is None:
+                return run.trigger_validation(lambda callback: True)
+            return evaluator.evaluate(self, ds, inferencers, options, name)
+
+    def _predict(self, batch: Batch, fn: Forward | None, averaged: bool) -> Any:
+        return self._open().evaluator.predict(batch, fn, averaged)
+
+    @property
+    def log_dir(self) -> Path:
+        """The run's folder, as an absolute path."""
+        return cast(Path, self._run.folder.path if self._opened else locate(self.config.log_dir))
+
+    def local_path(self, name: str) -> Path:
+        """A path on the local disk for a file or folder of the run, even of one in a bucket."""
+        return self._folder.mirror.local_path(name)
+
+    @property
+    def _folder(self) -> RunFolder:
+        """It is needed before the run is opened, while the config's `log_dir` may still change."""
+        if self._last_folder is None or self._last_folder.path != self.log_dir:
+            self._last_folder = RunFolder(self.log_dir)
+        return self._last_folder
+
+    @property
+    def _run(self) -> Run:
+        return (self._opened or self._open()).run
+
+    def _open(self, to_train: bool = False) -> "_Opened":
+        if self._opened is not None:
+            return self._opened
+        self._check_config()
+        with self._folder.log.collecting():
+            run = open_run(self.config, self._layout, self._folder, self._actions, to_train)
+            # Before the callbacks' states are loaded, since they may ask their trainer about it.
+            self._opened = opened = _Opened(run, Evaluator(run))
+            try:
+                run.hooks.states.attach(self)
+                run.beginning.load_callbacks(run)
+                run.hooks.states.keep()
+            except BaseException:
+                self._opened = None
+                raise
+        return opened
+
+    def _check_config(self) -> None:
+        check_config(self.config)
+        for field in dataclasses.fields(self.config) if self._opened else ():
+            read, now = (getattr(config, field.name) for config in (self._run.config, self.config))
+            if field.name not in _MAY_CHANGE and _identity(now) != _identity(read):
+                raise RuntimeError(
+                    f"config.{field.name} has changed since this trainer was first used, and only "
+                    "max_epoch and max_steps may. Make a new trainer from the config."
+                )
+
+
+class _Opened(NamedTuple):
+    run: Run
+    evaluator: Evaluator
+
+
+def _identity(setting: Any) -> Any:
+    """What tells one value of a config's field from another."""
+    if isinstance(setting, list | tuple):
+        return [_identity(item) for item in setting]
+    return setting if isinstance(setting, str | int | float | Location) else id(setting)

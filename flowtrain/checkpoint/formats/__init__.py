@@ -1,0 +1,1 @@
+"""What checkpoint.json holds, in each format that has been released."""

@@ -1,0 +1,171 @@
+"""Format 5, the one that is written: every name in checkpoint.json.
+
+Changing a name here needs a new format. Beside the `STATE_PARTS`, a checkpoint has whatever arrays
+the run's `LiveState.hidden_arrays` names.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypedDict
+
+from ..._util.trees import named
+from ...learner.freezing import Unfreezing
+from ...model.state import Params, TrainState
+from . import values
+
+VERSION = 5
+RUN, BEST, EVALUATION, FILES = "run", "best", "evaluation", "files"
+FROZEN = "frozen"  # the folder, within a checkpoint, of the arrays that a run writes once
+STATE_PARTS = ("params", "model_state", "opt_state", "average", "loss_scale", "extra")
+BLOCK_BYTES = 1 << 25
+
+
+class FileSums(TypedDict):
+    size: int
+    crc32c: list[str]  # of each `BLOCK_BYTES` of the file, in hexadecimal
+
+
+Files = dict[str, FileSums]
+"""The files that hold arrays, by their paths in the checkpoint."""
+
+
+class Experiment(TypedDict):
+    """The settings, as they were at the start of a launch, that a resume compares."""
+
+    seed: int
+    batch_size: int
+    frozen: list[str]
+    freeze_batch_norm: bool | list[str]
+    devices: str
+    per_device: bool  # a checkpoint may lack it: read it with `was_per_device`
+    precision: str
+    accumulate: int
+    ema_decay: float | None
+    dense: bool
+    hyperparams: dict[str, float]
+    data: dict[str, Any] | None  # the training data's fingerprint
+    callbacks: dict[str, str]  # empty, and not read
+
+
+def was_per_device(experiment: Mapping[str, Any]) -> bool:
+    """Where it is not recorded, `SyncMultiDeviceTrainer` ran several devices in no other way."""
+    is_sync_on_several = re.fullmatch(r".* devices( in \d+ processes)?", experiment["devices"])
+    return bool(experiment.get("per_device", is_sync_on_several))
+
+
+class Parent(TypedDict):
+    """The checkpoint that a `Branch` began from."""
+
+    path: str
+    step: int
+
+
+class Origin(TypedDict):
+    parent: Parent | None
+    session_inits: list[str]
+    slurm_job: str | None
+    has_saver: bool  # False if no callback had said how many checkpoints to keep
+
+
+class SavedProgress(TypedDict):
+    step: int
+    epoch: int
+    epoch_end: int
+    steps_per_epoch: int
+    epoch_is_a_pass: bool
+    max_epoch: int | None
+    max_steps: int | None
+    position: list[Any]
+    pending_hooks: list[tuple[str, str]]
+    stop_reason: str | None
+
+
+class Journal(TypedDict):
+    """What a rollback must not undo."""
+
+    skips: list[list[int]]  # a step, and how many batches are left out after it
+    commands: dict[str, dict[str, float]]  # by its name, each obeyed command and what it set
+    held: dict[str, list[Any]]  # for a hyperparameter that a command set: that step, and its value
+
+
+Series = dict[str, list[Any]]
+"""By its name, each stat's array of steps and array of values."""
+
+
+class Block(TypedDict):
+    """Where in history.bin some points are."""
+
+    offset: int
+    size: int
+    sha256: str
+
+
+class Rollback(TypedDict):
+    """rollback.json: the latest rollback, written before it moves any checkpoint aside."""
+
+    step: int  # that it goes back to
+    text: str
+    journal: Journal
+
+
+class SavedStats(TypedDict):
+    series: Series  # all points, or only the last if there is an archive
+    archive: Block | None
+    extremes: dict[str, list[float]]
+    put_at: dict[str, int]
+    quiet: list[str]
+
+
+class Best(TypedDict):
+    stat: str
+    value: float
+    averaged: bool
+
+
+class SavedRun(NamedTuple):
+    """What a checkpoint holds of the host's side of a run.
+
+    `callbacks` has each one's state, still encoded: a custom pytree can only be decoded with the
+    callback's help. The arrays of those states are in `arrays`.
+    """
+
+    experiment: Experiment
+    origin: Origin
+    progress: SavedProgress
+    unfreezing: Unfreezing
+    journal: Journal
+    stats: SavedStats
+    callbacks: dict[str, Any]
+    arrays: dict[str, Any]
+
+
+_RUN_PARTS = ("experiment", "origin", "progress", "unfreezing", "journal", "stats")
+
+
+def encode_callbacks(
+    states: Mapping[str, Any], classes: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the `callbacks` and `arrays` of a `SavedRun`, and fills `classes`."""
+    arrays: dict[str, Any] = {}
+    places = {key: f"{RUN}/callbacks/{key}" for key in states}
+    return {k: values.encode(x, arrays, places[k], classes) for k, x in states.items()}, arrays
+
+
+def encode(
+    step: int, state: TrainState, evaluation: Params, run: SavedRun | None, best: Best | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the contents of checkpoint.json, and the arrays by their names."""
+    arrays = named({**{part: getattr(state, part) for part in STATE_PARTS}, EVALUATION: evaluation})
+    contents: dict[str, Any] = {"step": step, **({BEST: best} if best else {})}
+    if run is not None:
+        arrays |= run.arrays
+        parts = {
+            key: values.encode(getattr(run, key), arrays, f"{RUN}/{key}") for key in _RUN_PARTS
+        }
+        contents[RUN] = {**parts, "callbacks": run.callbacks}
+    return contents, arrays
+
+
+def decode(run: Mapping[str, Any], arrays: dict[str, Any]) -> SavedRun:
+    parts = {key: values.decode(run[key], arrays) for key in _RUN_PARTS}
+    return SavedRun(**parts, callbacks=run["callbacks"], arrays=arrays)

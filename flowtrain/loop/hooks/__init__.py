@@ -1,0 +1,1 @@
+"""The callback protocol, and calling the callbacks."""

@@ -1,0 +1,174 @@
+"""The one way to open a run, whether to train, evaluate, score or replay it."""
+
+import contextlib
+import copy
+import dataclasses
+from typing import Any
+
+from ..._util.checks import whole_number
+from ..._util.log import logger
+from ...checkpoint.checkpoint import Checkpoint
+from ...checkpoint.formats.format5 import SavedRun
+from ...checkpoint.store import RunCheckpoints
+from ...dataflow.iterables import reader_for
+from ...learner.learner import create_learner
+from ...parallel.layout import Layout
+from ...rundir.folder import RunFolder
+from ..actions import Actions
+from ..feed import check_same_batches
+from ..hooks.hooks import Hooks
+from ..progress import Progress
+from ..run import Beginning, Run, RunSettings
+from ..timer import Timer
+from . import rollback
+from .branch import Branching
+from .origin import Origin
+from .resume import Restored
+
+
+def open_run(
+    config: RunSettings, layout: Layout, folder: RunFolder, actions: Actions, to_train: bool
+) -> Run:
+    """Builds and checks every part, and loads the state. It writes nothing and runs no hook."""
+    progress, timer = Progress(config.max_epoch, config.max_steps), Timer()
+    hooks = Hooks([*config.callbacks, *config.default_callbacks], progress, actions, timer)
+    reader = reader_for(config.dataflow, int(config.seed), layout.share)
+    if reader.is_live and (config.steps_per_call or 1) > 1:
+        raise ValueError(
+            "LiveData makes each batch after the step before it, so steps cannot be fused. "
+            "Leave steps_per_call out."
+        )
+    stores = RunCheckpoints(folder)
+    origin = Origin(stores, config.session_init, config.resume)
+    batch = reader.first_batch(training=True)
+    check_same_batches(reader, training=True)
+    # A checkpoint or a StepCallback may yet change the step, which would waste the compiling.
+    is_final = not (origin.checkpoint or origin.parent or hooks.observers())
+    learner = create_learner(config, layout, batch, origin.pretrained, to_train and is_final)
+    if reader.is_live:
+        learner.steps_per_call = 1
+    actions.round_end = layout.round_end
+    run = Run(
+        _copied(config),
+        folder,
+        stores,
+        actions,
+        progress,
+        timer,
+        hooks,
+        reader,
+        learner,
+        origin.record,
+    )
+    run.beginning = _Resume(run, origin, origin.checkpoint) if origin.checkpoint else _Fresh(origin)
+    _set_epoch_length(run)
+    if origin.parent is not None:
+        run.beginning = _Branch(origin, Branching(run, origin.parent))
+    return run
+
+
+def _copied(config: Any) -> Any:
+    copied = copy.copy(config)
+    for field in dataclasses.fields(config):
+        if isinstance(value := getattr(config, field.name), list):
+            setattr(copied, field.name, [*value])
+    return copied
+
+
+class _Fresh(Beginning):
+    """A new run, with initial or pretrained weights."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin, self.has_weights = origin, origin.uses_init
+
+    def arrange_folder(self, run: Run) -> None:
+        self._origin.arrange_folder()
+
+    def begin(self, run: Run) -> None:
+        self._tell_callbacks(run)
+        self._origin.release()
+
+    def _tell_callbacks(self, run: Run) -> None:
+        run.hooks.fire("before_train")
+
+
+class _Branch(_Fresh):
+    """A new run, which takes what fits of another's checkpoint."""
+
+    needs_checkpoint = True  # which records that the branch was made, so that no restart repeats it
+
+    def __init__(self, origin: Origin, branching: Branching) -> None:
+        super().__init__(origin)
+        self._branching = branching
+
+    def _tell_callbacks(self, run: Run) -> None:
+        """They are new, so they have no state to keep and have not seen the epoch begin."""
+        self._branching.announce(run)
+        run.hooks.fire("before_train")
+        if not run.progress.epoch_over:
+            run.hooks.fire("before_epoch")
+
+
+class _Resume(_Fresh):
+    """A whole run from a checkpoint: its own newest, or the one that `SaverRestore` names."""
+
+    saved: SavedRun
+
+    def __init__(self, run: Run, origin: Origin, checkpoint: Checkpoint) -> None:
+        super().__init__(origin)
+        self._restored = Restored(run, checkpoint)
+        self.saved = saved = self._restored.saved
+        self.has_weights, self.needs_checkpoint = True, origin.uses_init
+        if origin.continues_own_run:
+            run.saving.reuse_constants(checkpoint)
+        run.progress.journal = origin.rollback["journal"] if origin.rollback else saved.journal
+        run.progress.load_limits(saved.progress)
+        # A run that only a pause or a request has saved must go on being saved, or it would repeat.
+        run.saving.enabled = not saved.origin["has_saver"]
+        run.saving.mark_saved()
+        logger.info("Restored step %d from %s.", run.progress.step, checkpoint.path)
+
+    def load_callbacks(self, run: Run) -> None:
+        run.hooks.states.load(self.saved, run.hooks.callbacks, is_last_chance=False)
+
+    def arrange_folder(self, run: Run) -> None:
+        super().arrange_folder(run)
+        present, saved = run.hooks.callbacks.keys(), self.saved.callbacks.keys()
+        if added := sorted(present - saved):
+            logger.warning("New callbacks, which start afresh: %s.", ", ".join(added))
+        if gone := sorted(saved - present):
+            logger.warning("Callbacks that are gone, with their state: %s.", ", ".join(gone))
+
+    def _tell_callbacks(self, run: Run) -> None:
+        origin, states = self._origin, run.hooks.states
+        self._restored.announce(run, "resume" if origin.continues_own_run else "branch")
+        run.hooks.fire("before_train")
+        states.load(self.saved, states.reset_by_before_train(), is_last_chance=True)
+        if origin.rollback is not None:
+            rollback.complete(run, self._restored, origin.rollback["text"])
+
+
+def _set_epoch_length(run: Run) -> None:
+    given = run.config.steps_per_epoch
+    progress, before = run.progress, run.progress.steps_per_epoch
+    if given is None and progress.epoch_is_a_pass and run.reader.must_count:
+        return  # it was counted when the run began
+    with contextlib.closing(run.reader):
+        steps = given or run.reader.steps_per_pass()
+    if steps is None and run.config.max_steps is not None:
+        progress.epoch_lasts_to_limit = True
+        return
+    if steps is None:
+        raise ValueError(
+            "The dataflow has no length, so an epoch has none. Set steps_per_epoch in the "
+            "TrainConfig, or declare the length: DataFromGenerator(fn, size=n), or __len__."
+        )
+    progress.steps_per_epoch = whole_number("The dataflow's number of full batches", steps)
+    progress.epoch_is_a_pass = given is None
+    if run.beginning.saved is not None and steps != before:
+        logger.warning(
+            "An epoch had %d steps, and from the next one on has %d. If the data has changed, so "
+            "has its order.",
+            before,
+            steps,
+        )

@@ -1,0 +1,1 @@
+"""Logged values, on their way from the devices to the callbacks."""

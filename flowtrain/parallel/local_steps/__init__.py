@@ -1,0 +1,1 @@
+"""Local steps: replicas that train apart, and meet at the end of each round."""

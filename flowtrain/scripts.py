@@ -1,0 +1,127 @@
+"""Getting a trainer from a user's script. It is imported, and never run as `__main__`."""
+
+import argparse
+import importlib.util
+import os
+import symtable
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import jsonargparse
+import yaml
+
+from ._util.checks import Refusal
+from ._util.text import read_text
+from .rundir import launch
+from .trainers import SyncMultiDeviceTrainer, Trainer
+
+_MODULE_NAME = "__flowtrain_script__"
+_HOW_TO_ADD = """Move what builds the config into a function, and train only when the script is run:
+
+    def get_config():
+        return TrainConfig(...)  # or a trainer
+
+    if __name__ == "__main__":
+        SyncMultiDeviceTrainer(get_config()).train()
+
+Or call trainer.check(), trainer.explain() or trainer.evaluate() in the script itself."""
+
+
+def trainer_of(
+    script: Path | str, arguments: Sequence[str], yaml_texts: dict[str, str] | None = None
+) -> tuple[Trainer, dict[str, Any]]:
+    """The trainer of a file, or of a module by its name, and the settings that it was made with."""
+    get_config = import_get_config(script)
+    settings = parse_settings(get_config, script, arguments, yaml_texts or {})
+    made = get_config(**settings)
+    return made if isinstance(made, Trainer) else SyncMultiDeviceTrainer(made), settings
+
+
+def import_get_config(script: Path | str) -> Callable[..., Any]:
+    """Runs nothing of a script whose text has no `get_config`."""
+    spec = _spec_of_file(script) if isinstance(script, Path) else _spec_of_module(script)
+    path, missing = Path(str(spec.origin)), f"{script} does not define get_config. {_HOW_TO_ADD}"
+    source = importlib.util.decode_source(path.read_bytes())
+    names = symtable.symtable(source, str(path), "exec").get_symbols()
+    if not any(
+        x.get_name() == "get_config" and (x.is_assigned() or x.is_imported()) for x in names
+    ):
+        raise Refusal(missing)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.argv[:] = [str(script if isinstance(script, Path) else path)]
+    cloudpickle.register_pickle_by_value(module)  # data workers cannot import it
+    assert spec.loader is not None
+    with launch.importing(path):
+        spec.loader.exec_module(module)
+    if not callable(getattr(module, "get_config", None)):
+        raise Refusal(missing)
+    get_config: Callable[..., Any] = module.get_config
+    return get_config
+
+
+def _spec_of_file(script: Path) -> ModuleSpec:
+    spec = importlib.util.spec_from_file_location(_MODULE_NAME, script.absolute())
+    if spec is None or not script.is_file():
+        raise Refusal(f"There is no Python script {script}.")
+    sys.path.insert(0, str(script.resolve().parent))
+    return spec
+
+
+def _spec_of_module(name: str) -> ModuleSpec:
+    """Finds what `python -m` would run."""
+    sys.path.insert(0, os.getcwd())
+    if (spec := importlib.util.find_spec(name)) is None:
+        raise Refusal(f"There is no module {name}.")
+    return _spec_of_module(f"{name}.__main__") if spec.submodule_search_locations else spec
+
+
+def parse_settings(
+    get_config: Any, script: Path | str, arguments: Sequence[str], yaml_texts: dict[str, str]
+) -> dict[str, Any]:
+    """The function's defaults, then each file in turn, then the flags.
+
+    A file is read only if `yaml_texts` lacks it, and is then added there.
+    """
+    files = argparse.ArgumentParser("flowtrain run", add_help=False, allow_abbrev=False)
+    files.add_argument("--config", action="append", type=Path, default=[])
+    given, flags = files.parse_known_args(arguments)
+    parser = jsonargparse.ArgumentParser(
+        prog=f"flowtrain run {script}",
+        epilog="--config FILE.yaml gives settings; flags win over it.",
+    )
+    parser.add_function_arguments(get_config, fail_untyped=False)
+    from_files = jsonargparse.Namespace()
+    for path in given.config:
+        for name, value in _read_yaml(path, yaml_texts).items():
+            from_files[name] = value
+    parsed = parser.parse_args(flags, namespace=from_files)
+    launch.note_settings(parsed.clone().as_dict())
+    return dict(vars(parser.instantiate(parsed)))
+
+
+def _read_yaml(path: Path, texts: dict[str, str]) -> dict[str, Any]:
+    try:
+        if str(path) not in texts:
+            texts[str(path)] = read_text(path)
+        text = texts[str(path)].replace("\N{NO-BREAK SPACE}", " ")
+        root, settings = yaml.compose(text, yaml.SafeLoader), jsonargparse.get_loader("yaml")(text)
+    except (OSError, yaml.YAMLError) as error:
+        raise Refusal(f"Cannot read {path}: {error}") from None
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise Refusal(
+            f"{path} must hold lines of the form 'name: value', with a space after the colon."
+        )
+    names = [key.value for key, _ in root.value]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise Refusal(f"{path} sets {repeated[0]!r} twice. Remove one of the lines.")
+    if empty := [key.value for key, value in root.value if value.value == "" and not value.style]:
+        raise Refusal(
+            f"{path} gives {empty[0]!r} no value. Give it one, write null, or remove the line."
+        )
+    return {str(name): value for name, value in settings.items()}

@@ -1,0 +1,1 @@
+"""Ranking and plotting several runs."""

@@ -1,0 +1,106 @@
+"""What a run did, as its folder tells it: all that a replay needs besides the script."""
+
+import contextlib
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+from .._util.checks import Refusal, whole_number
+from .._util.filenames import ABANDONED_STATS, STATS
+from ..checkpoint.checkpoint import Checkpoint, DamagedCheckpoint
+from ..checkpoint.store import CHECKPOINTS, Store
+from ..loop.start.rollback import last_rollback
+from ..rundir.locations import Location
+
+Series = dict[int, float]
+"""A stat's values by step."""
+
+_Row = tuple[int, dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """One sequence of steps. A rollback abandons the end of one, and begins another.
+
+    Attributes:
+        folder: The run's.
+        logged: Each stat, as far as the run has logged it.
+        skips: Pairs of a step and the number of batches that were left out after it.
+        commands: For each hyperparameter, the step and the value of the last `ctl set`.
+        last_step: The last that the run is known to have taken.
+        last_checkpoint: The last step of which the folder's checkpoint belongs to this timeline.
+    """
+
+    folder: Location
+    logged: dict[str, Series]
+    skips: list[list[int]]
+    commands: dict[str, list[float]]
+    last_step: int
+    last_checkpoint: int
+
+    @classmethod
+    def of(cls, folder: Location) -> Self:
+        """The timeline that the run kept."""
+        logged = _by_stat(_rows(folder / STATS))
+        newest = _newest(folder, float("inf"))
+        journals = [newest.saved_run().journal] if newest else []
+        # It is ahead of the checkpoints if a kill came right after a rollback.
+        journals += [last["journal"]] if (last := last_rollback(folder)) else []
+        journal = max(journals, key=lambda one: len(one["skips"]), default=None)
+        skips, commands = (journal["skips"], journal["held"]) if journal else ([], {})
+        saved = newest.order[0] if newest else 0
+        return cls(folder, logged, skips, commands, max([saved, *logged["loss"]]), saved)
+
+    def before_rollback(self) -> Self | None:
+        """The timeline that the last rollback abandoned, up to its bad step."""
+        if (rollback := last_rollback(self.folder)) is None:
+            return None
+        *skips, (start, count) = rollback["journal"]["skips"]
+        bad_step, target = start + max(count, 1), rollback["step"]
+        # Each rollback and each resume has appended one stretch of rising steps.
+        stretches: list[list[_Row]] = []
+        for row in _rows(self.folder / ABANDONED_STATS):
+            if not stretches or row[0] <= stretches[-1][-1][0]:
+                stretches.append([])
+            stretches[-1].append(row)
+        found = [s for s in stretches if s[0][0] <= target + 1 and s[-1][0] >= bad_step]
+        logged = _by_stat(row for rows in found[-1:] for row in rows if row[0] <= bad_step)
+        for name, series in self.logged.items():
+            logged[name] = {s: x for s, x in series.items() if s <= target} | logged[name]
+        return replace(self, logged=logged, skips=skips, last_step=bad_step, last_checkpoint=target)
+
+    def check_has(self, step: int) -> None:
+        if whole_number("step", step) > self.last_step:
+            raise Refusal(
+                f"The run in {self.folder} has taken {self.last_step} steps, so it has no step "
+                f"{step} to replay."
+            )
+
+    def checkpoint_before(self, step: int) -> Checkpoint | None:
+        return _newest(self.folder, min(step - 1, self.last_checkpoint))
+
+
+def _newest(folder: Location, up_to: float) -> Checkpoint | None:
+    with contextlib.suppress(DamagedCheckpoint):  # a replay can do without
+        return Store(folder / CHECKPOINTS).newest_good(up_to)
+    return None
+
+
+def _rows(path: Location) -> Iterator[_Row]:
+    """It leaves out a line that is damaged, or that a live run is still writing."""
+    if path.exists():
+        with path.open("rb") as file:
+            for line in file:
+                with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
+                    row = {name: float(value) for name, value in json.loads(line).items()}
+                    yield int(row.pop("global_step")), row
+
+
+def _by_stat(rows: Iterable[_Row]) -> dict[str, Series]:
+    found: dict[str, Series] = defaultdict(dict)
+    for step, row in rows:
+        for name, value in row.items():
+            found[name][step] = value
+    return found

@@ -1,0 +1,220 @@
+"""What `session_init` may be: where a run's state or a model's weights come from."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from .._util.log import logger
+from .._util.text import some
+from .._util.trees import compile_patterns
+from ..model.networks.network import Wanted
+from ..rundir.locations import AnyPath, Location, locate, spelling
+from .conversion import Conversion, Transforms
+from .lazy import LazyDict
+from .matching import Match, Matcher, layout_hint
+from .sources import Source
+
+
+class _FromCheckpoint:
+    _kind: str  # not the class's own name, since checkpoints record the repr of a subclass too
+
+    def __init__(self, path: AnyPath) -> None:
+        self.path = locate(path, "Pass a run's folder, or use ParamRestore for weights alone.")
+
+    def __repr__(self) -> str:
+        return f"{self._kind}({spelling(self.path)!r})"
+
+
+class SaverRestore(_FromCheckpoint):
+    """Continues a whole run: weights, optimizer, step, data position and callbacks.
+
+    A run resumes from its own `log_dir` without this. Pass it as `session_init` to go on from
+    another folder, or to go back to an earlier checkpoint.
+
+    Args:
+        path: A run's folder, for its newest checkpoint; one checkpoint; or `<run>/min-<stat>`.
+    """
+
+    _kind = "SaverRestore"
+
+
+class Branch(_FromCheckpoint):
+    """Starts a new run from a checkpoint's weights, optimizer state and step.
+
+    Unlike `SaverRestore`, it accepts another batch size, seed, dataflow or optimizer, and carries
+    over the state that still fits. `report` then has the lists `kept` and `afresh`.
+
+    Args:
+        path: A run's folder, for its newest checkpoint, or one checkpoint.
+
+    Examples:
+        >>> Branch("/runs/main/checkpoints/step-9000")
+        Branch('/runs/main/checkpoints/step-9000')
+    """
+
+    _kind = "Branch"
+    report: Any = None
+
+
+class LoadReport(NamedTuple):
+    """The model's weights that were `loaded`, `missing` or `ignored`, and the source's `unused`."""
+
+    loaded: list[str]
+    missing: list[str]
+    ignored: list[str]
+    unused: list[str]
+
+
+class ParamRestore:
+    """Takes the weights and BatchNorm statistics alone; `report` then says which.
+
+    A `StepModel` also takes the rest of its state, such as Adam's moments, from a source that has
+    that under the same paths.
+
+    Args:
+        source: A path as for `SaverRestore`; a .safetensors or .npz file; a folder of shards, or
+            their index; `hf://owner/model`; a plain Orbax checkpoint, or a `CheckpointManager`'s
+            folder for its newest finished step; a .msgpack or `checkpoint_<step>` file of Flax's,
+            or a folder of the latter; a list of such, for their average; or a dict.
+        rename: Maps regular expressions to replacements, applied in turn to the source's names.
+        ignore: Regular expressions. A name in which one is found, after renaming, is left out.
+        averaged: From a checkpoint, take the evaluation weights: the moving average if the run
+            kept one, or what the model's `evaluation_params` chose. If False, the trained ones.
+        layout: "torch" for weights from PyTorch. Kernels get Flax's order of axes, and `weight`,
+            `running_mean` and the like get Flax's names.
+        transform: Maps regular expressions to functions, applied in turn, after `rename` and before
+            `layout`. Each array in whose name a pattern is found is replaced by the function of
+            it. To split an array, return a dict, whose keys replace what the pattern found.
+        strict: Whether to refuse a source that lacks any weight that is not ignored.
+        base: Another `ParamRestore`, for the weights that this source lacks, as an adapter does.
+
+    Examples:
+        >>> ParamRestore("hf://timm/resnet18.a1_in1k", layout="torch", ignore="^fc/")
+        ParamRestore('hf://timm/resnet18.a1_in1k')
+        >>> ParamRestore({"bert.pooler.bias": 0.0}, rename={"^bert": "encoder"})
+        ParamRestore(<arrays>)
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        rename: Mapping[str, str] | None = None,
+        ignore: str | Iterable[str] = (),
+        averaged: bool = True,
+        layout: Literal["torch"] | None = None,
+        transform: Transforms | None = None,
+        strict: bool = False,
+        base: "ParamRestore | None" = None,
+    ) -> None:
+        if layout not in ("torch", None):
+            raise ValueError(f'layout must be "torch" or None, but it is {layout!r}.')
+        if not isinstance(base, ParamRestore | None):
+            raise TypeError(f"base must be a ParamRestore(source), but it is {base!r:.80}.")
+        self._source, self._conversion = Source(source), Conversion(rename, transform)
+        self._ignore = [pattern.pattern for pattern in compile_patterns("ignore", ignore)]
+        self._averaged, self._strict, self._base = averaged, strict, base
+        self._from_torch = layout == "torch"
+        self.report: LoadReport | None = None
+
+    def __repr__(self) -> str:
+        return f"ParamRestore({self._source.spelling()})"
+
+    def _extra(self) -> dict[str, Any]:
+        """The model's extra state, which only a checkpoint has. Select the weights first."""
+        return dict(LazyDict(self._source.extra())) or (self._base._extra() if self._base else {})
+
+    def _release(self) -> None:
+        self._source.release()
+        if self._base is not None:
+            self._base._release()
+
+    def _select_all(self, model: Wanted) -> Mapping[str, Any]:
+        """The arrays for inference, where a missing weight is an error."""
+        return self._chosen(model, "so predictions would come from other or random weights")[0]
+
+    def _select(self, model: Wanted) -> tuple[Mapping[str, Any], LoadReport]:
+        """The arrays to start training from. Each is read when it is looked up."""
+        arrays, report = self._chosen(model, "which strict=True refuses" if self._strict else None)
+        if frozen := [name for name in report.missing + report.ignored if name in model.frozen]:
+            logger.warning(
+                "Frozen but not loaded, so they keep their initial, perhaps random, values for as "
+                "long as they are frozen: %s. Load them, or leave them out of freeze.",
+                some(frozen),
+            )
+        return arrays, report
+
+    def _chosen(self, model: Wanted, refusal: str | None) -> tuple[LazyDict, LoadReport]:
+        """With a `refusal`, which says why, a missing weight is an error."""
+        arrays, ignored, unused = self._match(model)
+        left = [name for name in model.arrays if name not in arrays]
+        self.report = report = LoadReport(
+            loaded=list(arrays),
+            missing=[name for name in left if name not in ignored and name not in model.optional],
+            ignored=[name for name in left if name in ignored],
+            unused=unused,
+        )
+        hint = layout_hint(unused, self._from_torch)
+        if refusal and report.missing:
+            others = f" Its unused arrays are {some(unused)}.{hint}" if unused else ""
+            raise ValueError(
+                f"{self} lacks {some(report.missing)}, {refusal}. Map names with rename=, or "
+                f"accept that with ignore=.{others}"
+            )
+        count = len(arrays) + len(report.missing) + len(report.ignored)
+        logger.info("Loaded %d of the model's %d arrays from %s.", len(arrays), count, self)
+        if report.ignored:
+            logger.info("Ignored, so left as initialised: %s.", some(report.ignored))
+        if report.missing:
+            logger.warning("Not in the source, so left as initialised: %s.", some(report.missing))
+        if unused:
+            logger.warning("In the source but not in the model: %s.%s", some(unused), hint)
+        return LazyDict(arrays), report
+
+    def _match(self, model: Wanted) -> Match:
+        entries = self._conversion.apply(self._source.weights(self._averaged, together=True), self)
+        own = Matcher(self, model, self._from_torch).match(entries, self._ignore)
+        if self._base is None:
+            return own
+        base = self._base._match(model)
+        arrays = base.arrays | own.arrays
+        in_order = {name: arrays[name] for name in model.arrays if name in arrays}
+        return Match(in_order, own.ignored | base.ignored, own.unused + base.unused)
+
+
+def SmartInit(source: Any, **options: Any) -> SaverRestore | ParamRestore | None:
+    """The restorer that suits `source`, such as the value of a `--load` flag.
+
+    Args:
+        source: None or "" gives None, and a whole checkpoint gives a `SaverRestore`. Anything
+            else gives a `ParamRestore`.
+        **options: Those of `ParamRestore`. With any of them, the result is a `ParamRestore`.
+
+    Examples:
+        >>> SmartInit(None) is None
+        True
+        >>> type(SmartInit("weights.safetensors")).__name__
+        'ParamRestore'
+    """
+    if source is None or (isinstance(source, str) and not source):
+        return None
+    if isinstance(source, str | os.PathLike) and not options and Source(source).is_whole_run():
+        return SaverRestore(source)
+    return ParamRestore(source, **options)
+
+
+def path_aliases(init: SaverRestore | Branch | ParamRestore, folder: Location) -> list[str]:
+    """Two names for `init`: by its absolute path, and by its path relative to a run's `folder`."""
+    if isinstance(init, ParamRestore):
+        relative = init._source.spelling(folder)
+    else:
+        relative = repr(spelling(init.path, folder))
+    return [repr(init), f"{type(init).__name__}({relative})"]
+
+
+def check_session_init(value: Any) -> None:
+    if not isinstance(value, SaverRestore | Branch | ParamRestore | None):
+        raise TypeError(
+            "session_init must be a SaverRestore, a ParamRestore or a Branch, but it is "
+            f"{value!r:.80}. Wrap it: SmartInit(source)."
+        )

@@ -1,0 +1,114 @@
+"""Where weights come from: arrays, files, the hub, a checkpoint, or the average of several."""
+
+import os
+from typing import Any, TypeGuard
+
+from .._util.trees import named
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.formats.format5 import BEST, EVALUATION
+from ..checkpoint.store import CHECKPOINTS, Store, holds_whole_run, open_checkpoint
+from ..rundir.locations import AnyPath, Location, as_url, locate, spelling
+from .conversion import average
+from .flax_files import holds_saves, is_one_save, open_saved
+from .hub import HubAddress
+from .lazy import Lazy, lazy_arrays
+from .weight_files import INDEX, MODEL, holds_weights, is_weights_name, open_weights
+
+
+def _is_from_flax(path: Location) -> bool:
+    """True if Orbax or Flax wrote it. A folder's own checkpoints and safetensors come first."""
+    if not path.is_dir():
+        return is_one_save(path)
+    steps = Store(path / CHECKPOINTS).checkpoints() + Store(path).checkpoints()
+    if not all(is_one_save(step.path) for step in steps) or any(path.glob("*.safetensors")):
+        return False
+    return is_one_save(path) or holds_saves(path)
+
+
+def is_checkpoint_path(path: Location) -> bool:
+    """True if it is meant as a run or a checkpoint of flowtrain's, whether or not it is there."""
+    if _is_from_flax(path):
+        return False
+    if not path.is_dir():
+        return not path.is_file() and not is_weights_name(path.name)
+    if Store(path / CHECKPOINTS).checkpoints() or Store(path).checkpoints():
+        return True
+    if Checkpoint.is_at(path):  # which goes by the name, and other tools write step-<number> too
+        return (path / "arrays").is_dir() or not any((path / n).exists() for n in (MODEL, INDEX))
+    return not holds_weights(path)
+
+
+class Source:
+    """What a user passed for weights. Nothing is read, or downloaded, until it is asked for."""
+
+    def __init__(self, source: Any) -> None:
+        listed = source if isinstance(source, list | tuple) else [source]
+        are_paths = all(isinstance(path, str | os.PathLike) for path in listed)
+        if not listed:
+            raise ValueError("The list of weights is empty. Did a glob find nothing?")
+        self._places = [_place(path) for path in listed] if are_paths else []
+        self._tree = None if are_paths else source
+        self._opened: list[Checkpoint | None] = []
+
+    def spelling(self, folder: Location | None = None) -> str:
+        """For messages and checkpoints: with absolute paths, or with paths relative to `folder`."""
+        names = [_spelling(place, folder) for place in self._places]
+        if not names:
+            return repr("<arrays>") if folder else "<arrays>"
+        return repr(names if len(names) > 1 else names[0])
+
+    def is_whole_run(self) -> bool:
+        """True if it is one checkpoint, from which a run can go on."""
+        place, *others = self._places
+        return not others and _is_checkpoint(place) and holds_whole_run(place)
+
+    def weights(self, averaged: bool, together: bool) -> dict[str, Lazy]:
+        """The parameters and the model's state. With `together`, all processes must call it."""
+        if not self._places:
+            return {name: Lazy.of(array) for name, array in named(self._tree).items()}
+        self._opened = [
+            open_checkpoint(place, together) if _is_checkpoint(place) else None
+            for place in self._places
+        ]
+        pairs = zip(self._places, self._opened, strict=True)
+        return self._averaged([_weights(place, opened, averaged) for place, opened in pairs])
+
+    def extra(self) -> dict[str, Lazy]:
+        """The model's extra state, from the very checkpoints that `weights` last opened."""
+        found = [checkpoint for checkpoint in self._opened if checkpoint is not None]
+        if not found or len(found) < len(self._places):
+            return {}
+        return self._averaged([lazy_arrays(checkpoint, "extra") for checkpoint in found])
+
+    def release(self) -> None:
+        for checkpoint in filter(None, self._opened):
+            checkpoint.copy.release()
+
+    def _averaged(self, found: list[dict[str, Lazy]]) -> dict[str, Lazy]:
+        names = map(_spelling, self._places)
+        return average(list(zip(names, found, strict=True))) if len(found) > 1 else found[0]
+
+
+def _place(path: AnyPath) -> Location | HubAddress:
+    if (url := as_url(path)) and url.startswith("hf://"):
+        return HubAddress.parse(url)
+    return locate(path, "Download the weights and pass their path, or use hf://owner/model.")
+
+
+def _spelling(place: Location | HubAddress, folder: Location | None = None) -> str:
+    return place.url if isinstance(place, HubAddress) else spelling(place, folder)
+
+
+def _is_checkpoint(place: Location | HubAddress) -> TypeGuard[Location]:
+    return not isinstance(place, HubAddress) and is_checkpoint_path(place)
+
+
+def _weights(
+    place: Location | HubAddress, checkpoint: Checkpoint | None, averaged: bool
+) -> dict[str, Lazy]:
+    if checkpoint is None:
+        path = place.download() if isinstance(place, HubAddress) else place
+        return open_saved(path) if _is_from_flax(path) else open_weights(path)
+    averaged &= checkpoint.contents.get(BEST, {}).get("averaged", True)
+    params = lazy_arrays(checkpoint, EVALUATION if averaged else "params")
+    return params | lazy_arrays(checkpoint, "model_state")
