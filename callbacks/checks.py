@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from flowtrain._util.checks import whole_number
-from flowtrain._util.text import explain_command
+from flowtrain._util.text import how_to_explain
 
 from .base import Event, Monitor, Record
 
@@ -80,8 +80,8 @@ class DivergenceGuard(Monitor):
         if (tries := self.trainer.progress.rollbacks) >= self._max_tries:
             raise FloatingPointError(
                 f"{event.text} Giving up after {tries} rollback(s). Try a lower learning rate or "
-                "gradient clipping, then run the same command to resume. To find the cause, run: "
-                + explain_command(self.trainer.log_dir, event.step)
+                "gradient clipping, then run the same command to resume. "
+                + how_to_explain(self.trainer.log_dir, event.step)
             )
         self.trainer.request_rollback(event.step, self._skip, event.text)
 

@@ -25,9 +25,9 @@ from .model.context import Forward
 from .model.state import Batch
 from .parallel import processes
 from .parallel.layout import Layout
-from .rundir import launch
 from .rundir.folder import RunFolder
-from .rundir.locations import Location, locate
+from .rundir.record import launch
+from .rundir.storage.locations import Location, locate
 
 _MAY_CHANGE = ("max_epoch", "max_steps")
 

@@ -20,7 +20,7 @@ from .callbacks import (
 )
 from .model.precision import PRECISIONS
 from .model.step_model import Model, StepModel, check_model
-from .rundir.locations import AnyPath, locate
+from .rundir.storage.locations import AnyPath, locate
 from .weights.restore import Branch, ParamRestore, SaverRestore, check_session_init
 
 # The fields that change a step from the inside, each with its default and with what to do instead.

@@ -16,7 +16,7 @@ import yaml
 
 from ._util.checks import Refusal
 from ._util.text import read_text
-from .rundir import launch
+from .rundir.record import launch
 from .trainers import SyncMultiDeviceTrainer, Trainer
 
 _MODULE_NAME = "__flowtrain_script__"

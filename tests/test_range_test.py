@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +22,6 @@ from flowtrain import (
     find_learning_rate,
 )
 from flowtrain.callbacks import ModelSaver, SendStat
-from flowtrain.rundir import launch
 from tests.helpers import (
     ROOT,
     Mlp,
@@ -40,7 +38,6 @@ from tests.helpers import (
     linear,
     linear_forward,
     numpy_loss,
-    python,
     trained,
     write_script,
 )

@@ -16,7 +16,7 @@ from flowtrain.callbacks import InferenceRunner, ScalarStats, Step
 from flowtrain.cli.main import _parser
 from flowtrain.model.context import StepContext
 from flowtrain.model.state import TrainState
-from flowtrain.step.update import TrainStepContext
+from flowtrain.step.context import TrainStepContext
 from tests.helpers import config, flow, hooks, linear, linear_forward, trained
 
 LIST = Path(__file__).with_name("released_api.txt")

@@ -70,9 +70,8 @@ class Verdict(Callback):
     """
 
     phase, provides = "report", ()
-    _min_seconds = 10.0  # also for a subclass whose __init__ does not call this one
 
-    def __init__(self, *, min_seconds: float = _min_seconds) -> None:
+    def __init__(self, *, min_seconds: float = 10.0) -> None:
         if not min_seconds >= 0:
             raise ValueError(f"min_seconds must be at least 0, but it is {min_seconds}.")
         self._min_seconds = min_seconds

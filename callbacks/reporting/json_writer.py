@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 
 from flowtrain._util import durable
 from flowtrain._util.filenames import ABANDONED_STATS, STATS
+from flowtrain._util.stats_file import parse_row
 from flowtrain._util.text import json_safe, read_text
 
 from ..base import Monitor, Record
@@ -123,7 +124,4 @@ class JSONWriter(Monitor):
 
 def _step_of(line: bytes) -> float:
     """The step of a line, or infinity if it has none."""
-    try:
-        return float(json.loads(line)["global_step"])
-    except (ValueError, TypeError, KeyError):
-        return math.inf
+    return row.step if (row := parse_row(line)) else math.inf

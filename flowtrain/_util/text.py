@@ -62,8 +62,9 @@ def json_safe(values: Mapping[str, float]) -> dict[str, float | str]:
     return {name: x if math.isfinite(x) else json.dumps(x) for name, x in values.items()}
 
 
-def explain_command(run: object, step: int) -> str:
-    return f"flowtrain explain {shlex.quote(str(run))} --step {step}"
+def how_to_explain(run: object, step: int) -> str:
+    command = f"flowtrain explain {shlex.quote(str(run))} --step {step}"
+    return f"To find the cause, call trainer.explain({step}) or run: {command}"
 
 
 def printable(text: str) -> str:

@@ -15,8 +15,8 @@ import msgpack
 import numpy as np
 
 from .._util.filenames import HISTORY
-from ..rundir.locations import Location
-from ..rundir.working_copy import WorkingCopy
+from ..rundir.storage.locations import Location
+from ..rundir.storage.working_copy import WorkingCopy
 from .formats.format5 import Block, Series
 
 _DTYPES = "<i8", "<f8"  # of the steps and of the values

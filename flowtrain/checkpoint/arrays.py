@@ -27,7 +27,7 @@ from .._util.log import root_logger_kept
 from .._util.paths import plain_path
 from .._util.trees import named, with_named
 from ..parallel import processes
-from ..rundir.working_copy import WorkingCopy
+from ..rundir.storage.working_copy import WorkingCopy
 from . import chunks
 from .staging import Staging
 
@@ -68,7 +68,7 @@ def start_writing(
     `under` names a folder for the arrays in the checkpoint.
     """
     folder, tag = checkpoint.path / under, checkpoint.place.name + under
-    own_folders = checkpoint.in_bucket and not processes.is_alone()
+    own_folders = checkpoint.is_temporary and not processes.is_alone()
     folder.mkdir(parents=True, exist_ok=True)
     index: Index = {}
     trees: dict[str, dict[str, Any]] = {_ORBAX: {}, _HOST: {}}

@@ -16,10 +16,10 @@ from .._util import durable
 from .._util.trees import fitting, named, same_but_for_precision, typed_like, with_named
 from ..model.state import Tree
 from ..parallel import processes
-from ..rundir import files as run_files
-from ..rundir import outage
-from ..rundir.locations import Location
-from ..rundir.working_copy import WorkingCopy
+from ..rundir.storage import files as run_files
+from ..rundir.storage import outage
+from ..rundir.storage.locations import Location, storage_of
+from ..rundir.storage.working_copy import WorkingCopy
 from . import arrays, checksums
 from .constant_files import ConstantFiles
 from .formats import format5
@@ -113,7 +113,7 @@ class Checkpoint:
         contents = checksums.sha256_blocks(self.copy, {CONTENTS: self._digests[CONTENTS]})
         if damage := checksums.first_damage(self.copy, [*contents]):
             return " ".join(damage), None
-        return None, run_files.identity(sums)
+        return None, storage_of(sums).identity(sums)
 
     def _damage(self, scope: Scope, number: int, count: int) -> str | None:
         """What is wrong in one of `count` shares of the files."""
@@ -233,7 +233,7 @@ def start_writing(
     index, wait = arrays.start_writing(partial, own, staging)
     index = {name: shared.get(name) or index[name] for name in named_arrays}
     whole = {"format": format5.VERSION, "time": time.time(), **contents, "arrays": index}
-    seconds = arrays.timeout(named_arrays.values()) + outage.PATIENCE_SECONDS * partial.in_bucket
+    seconds = arrays.timeout(named_arrays.values()) + outage.PATIENCE_SECONDS * partial.is_temporary
 
     def finish() -> format5.Files:
         try:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import google_crc32c
 
 from .._util import durable
-from ..rundir.working_copy import WorkingCopy
+from ..rundir.storage.working_copy import WorkingCopy
 from .formats.format5 import BLOCK_BYTES, Files, FileSums
 
 _READ_BYTES = 1 << 20  # the least for which google_crc32c releases the GIL

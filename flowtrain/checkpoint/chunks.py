@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..rundir.working_copy import WorkingCopy
+from ..rundir.storage.working_copy import WorkingCopy
 
 ZARR = ".zarray"
 

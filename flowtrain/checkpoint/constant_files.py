@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 from ..dataflow.core.warn import warn_once
 from ..parallel import processes
-from ..rundir import outage
-from ..rundir.files import Stamp, link, stamps
-from ..rundir.locations import Location
-from ..rundir.working_copy import WorkingCopy
+from ..rundir.storage import outage
+from ..rundir.storage.files import stamps
+from ..rundir.storage.locations import Location, storage_of
+from ..rundir.storage.storage import Stamp
+from ..rundir.storage.working_copy import WorkingCopy
 from . import arrays
 from .formats.format5 import FROZEN, Files, FileSums
 from .staging import Staging
@@ -80,7 +81,14 @@ class ConstantFiles:
 
     def _link(self, partial: Location) -> Files:
         names = self._files if processes.is_chief() else {}
-        if not all(outage.each(lambda name: link(self._home / name, partial / name), names)):
+        storage = storage_of(partial)
+
+        def share(name: str) -> bool:
+            if not (is_linked := storage.link(self._home / name, partial / name)):
+                storage.copy(self._home / name, partial / name)
+            return is_linked
+
+        if not all(outage.each(share, names)):
             warn_once(
                 "The file system of log_dir refuses hard links, so each checkpoint has its own "
                 "copy of the frozen weights."

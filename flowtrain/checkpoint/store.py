@@ -6,9 +6,9 @@ import math
 from .._util.filenames import file_name
 from .._util.log import logger
 from ..parallel import processes
-from ..rundir import files
 from ..rundir.folder import RunFolder, unused
-from ..rundir.locations import Location
+from ..rundir.storage import files
+from ..rundir.storage.locations import Location
 from .checkpoint import CONTENTS, NAME, Checkpoint, DamagedCheckpoint, Scope
 from .formats.format5 import BEST, RUN
 

@@ -11,12 +11,12 @@ from .._util import durable
 from .._util.filenames import HISTORY
 from .._util.log import logger
 from ..parallel import processes
-from ..rundir import files as run_files
-from ..rundir import outage
 from ..rundir.folder import RunFolder
-from ..rundir.locations import Location
 from ..rundir.lock import Lock
-from ..rundir.working_copy import WorkingCopy
+from ..rundir.storage import files as run_files
+from ..rundir.storage import outage
+from ..rundir.storage.locations import Location, storage_of
+from ..rundir.storage.working_copy import WorkingCopy
 from . import checkpoint
 from .constant_files import ConstantFiles
 from .staging import Staging
@@ -78,7 +78,7 @@ class PendingSave:
             )
 
     def finish(self) -> None:
-        store = self._store
+        store, storage = self._store, storage_of(self._store.path)
         with self._guarded():
             sums = self._finish()
             self._partial.release()
@@ -86,10 +86,10 @@ class PendingSave:
                 return
             self._folder.prepare_commit()
             if (history := store.path.parent / HISTORY).exists():
-                run_files.sync(history)
+                storage.sync(history)
             run_files.move(self._partial.place, target := store.name_for(self._step))
-            run_files.sync(store.path)
-            run_files.sync(store.path.parent)
+            storage.sync(store.path)
+            storage.sync(store.path.parent)
         self._files.found_in(target, sums)
         logger.info("Saved %s/%s.", store.path.name, target.name)
         store.retain(target, *self._retention)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from .._util.checks import Refusal
 from .._util.text import printable
-from ..rundir.locations import Location, as_url, locate
 from ..rundir.mailbox import VERBS
+from ..rundir.storage.locations import Location, as_url, locate
 from ..tools import watch
 
 _SWEEP = "train a script with each combination of some settings, and find the best"

@@ -15,9 +15,10 @@ from .._util.log import logger
 from .._util.text import printable
 from ..cluster import gpus
 from ..cluster.distributed import init_distributed
-from ..rundir import launch, status, trials
-from ..rundir.locations import Location
-from ..rundir.secrets import WITHHELD
+from ..rundir import status, trials
+from ..rundir.record import launch
+from ..rundir.record.secrets import WITHHELD
+from ..rundir.storage.locations import Location
 from ..scripts import trainer_of
 from ..tools import score
 from ..tools.explain import report

@@ -7,7 +7,7 @@ import jax
 
 from .._util.checks import whole_number
 from .._util.log import logger
-from ..rundir.launch import CHECK_VARIABLE, EVAL_VARIABLE
+from ..rundir.record.launch import CHECK_VARIABLE, EVAL_VARIABLE
 from . import kubernetes, launchers
 from .failures import exit_at_once_on_error
 from .job import Job

@@ -12,9 +12,9 @@ import jax
 
 from .._util.log import logger
 from ..parallel import processes
-from ..rundir import files, outage
-from ..rundir.locations import Location
 from ..rundir.lock import FolderLost
+from ..rundir.storage import files, outage
+from ..rundir.storage.locations import Location
 
 _FAILURE = ".failure"
 _GRACE_SECONDS = 15.0  # for on_error hooks and their messages, before a stuck process is ended

@@ -9,7 +9,7 @@ import jax
 
 from .._util.log import logger
 from ..parallel import processes
-from ..rundir.locations import Location
+from ..rundir.storage.locations import Location
 from . import launchers
 from .job import Job
 

@@ -21,8 +21,8 @@ from ..parallel import processes
 from ..parallel.creation import Creation, place
 from ..parallel.layout import Devices
 from ..parallel.sharding import Unsplit
-from ..rundir import files
-from ..rundir.locations import AnyPath, locate
+from ..rundir.storage import files
+from ..rundir.storage.locations import AnyPath, locate
 from ..step.evaluation import Job
 from ..weights.restore import Branch, ParamRestore, SaverRestore, check_session_init
 from . import serving

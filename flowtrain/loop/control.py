@@ -4,13 +4,13 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
 
-from .._util.text import json_safe
 from ..parallel import processes
-from ..rundir import files, outage, status
+from ..rundir import status
 from ..rundir.folder import RunFolder
 from ..rundir.mailbox import Mailbox
+from ..rundir.storage import outage
+from ..rundir.storage.locations import storage_of
 from .actions import Actions, Command, FolderGone
 from .progress import Progress
 from .stats.stats import Stats
@@ -24,12 +24,14 @@ class Control:
 
     Attributes:
         note: A line for the status, which any callback may set.
+        diverged_step: The step of a divergence that no rollback has answered.
     """
 
     def __init__(
         self, folder: RunFolder, progress: Progress, actions: Actions, stats: Stats, timer: Timer
     ) -> None:
         self._folder, self.mailbox, self.note = folder, Mailbox(folder.path), ""
+        self.diverged_step: int | None = None
         self._progress, self._actions, self._stats, self._timer = progress, actions, stats, timer
 
     @contextlib.contextmanager
@@ -44,7 +46,7 @@ class Control:
             target=self._serve, args=(seen, over), name="flowtrain-status", daemon=True
         )
         thread.start()
-        state, detail = "failed", ""
+        state, detail, diverged = "failed", "", False
         try:
             yield
             state = "finished" if self._progress.finish_reason else "stopped"
@@ -52,11 +54,12 @@ class Control:
         except BaseException as error:
             state = "failed" if isinstance(error, Exception) else "stopped"
             detail = f"{type(error).__name__}: {error}"[:500]
+            diverged = isinstance(error, FloatingPointError)
             raise
         finally:
             over.set()
             thread.join()
-            self._publish(state, detail)
+            self._publish(state, detail, diverged)
 
     def _handle_old_commands(self) -> set[str]:
         """Of the commands left from an earlier launch, only an unsaved `set` is still obeyed."""
@@ -72,7 +75,7 @@ class Control:
 
     @outage.impatient()
     def _serve(self, seen: set[str], over: threading.Event) -> None:
-        pace = files.pace(self._folder.path)
+        pace = storage_of(self._folder.path).pace
         due = time.monotonic() + pace * _STATUS_SECONDS
         while not over.wait(pace * _POLL_SECONDS):
             if self._folder.lock.is_lost():  # the commands there are for another run
@@ -87,21 +90,23 @@ class Control:
                 due = time.monotonic() + pace * _STATUS_SECONDS
                 self._publish("alive")
 
-    def _publish(self, state: str, detail: str = "") -> None:
+    def _publish(self, state: str, detail: str = "", diverged: bool = False) -> None:
         progress, history = self._progress, self._stats.history
         latest = {n: value for n, value in history.newest().items() if n not in self._stats.quiet}
         seconds_left = progress.seconds_left(self._timer.steps_per_second())
-        report: dict[str, Any] = {
-            "state": state,
-            "detail": detail or self.note,
-            "global_step": progress.step,
-            "last_step": progress.last_step,
-            "epoch_num": progress.epoch,
-            "max_epoch": progress.max_epoch,
-            "seconds_left": seconds_left if state == "alive" else None,
-            "latest": json_safe(latest),
-            "best": {name: best for name in latest if (best := history.best(name)) is not None},
-        }
+        report = status.Status(
+            state=state,
+            detail=detail or self.note,
+            diverged=diverged,
+            diverged_step=self.diverged_step if diverged else None,
+            global_step=progress.step,
+            last_step=progress.last_step,
+            epoch_num=progress.epoch,
+            max_epoch=progress.max_epoch,
+            seconds_left=seconds_left if state == "alive" else None,
+            latest=latest,
+            best={name: best for name in latest if (best := history.best(name)) is not None},
+        )
         if not self._folder.lock.is_lost():
             with contextlib.suppress(OSError):
                 status.write(self._folder.path, report)

@@ -7,8 +7,8 @@ import jax
 
 from .._util.log import logger
 from ..cluster import slurm
-from ..rundir import record, run_file
-from ..rundir.locations import Location
+from ..rundir.record import record, run_file
+from ..rundir.storage.locations import Location
 from .run import Run
 
 _COMPARED = "seed", "max_epoch", "max_steps", "precision", "accumulate", "ema_decay"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
-from .._util.text import explain_command
+from .._util.text import how_to_explain
 from ..checkpoint.formats import format5
 from ..checkpoint.formats.format5 import Experiment, SavedRun
 from ..checkpoint.store import RunCheckpoints
@@ -138,13 +138,15 @@ class Run:
         self.hooks.fire("on_event", event)
 
     def report_divergence(self, step: int, problem: str) -> None:
+        self.control.diverged_step = step
         if not self.actions.waiting(RollBack):
             self.emit(Event("divergence", step, problem))
         if not self.actions.waiting(RollBack):
             raise FloatingPointError(
                 f"{problem} Try a lower learning rate or gradient clipping, or a DivergenceGuard "
-                f"to roll back. To find the cause, run: {explain_command(self.folder.path, step)}"
+                f"to roll back. {how_to_explain(self.folder.path, step)}"
             )
+        self.control.diverged_step = None
 
     def trigger_validation(self, chosen: Callable[[Callback], bool]) -> dict[str, float]:
         """Triggers some of the validation callbacks. Returns their stats without logging them."""

@@ -15,12 +15,13 @@ from .._util.filenames import (
     STATS,
 )
 from .._util.log import FileLog
-from . import files, run_file
-from .locations import Location, spelling
 from .lock import Lock
 from .mailbox import CONTROL
 from .mirror import Mirror
+from .record import run_file
 from .status import STATUS
+from .storage import files
+from .storage.locations import Location, path_text, storage_of
 
 LOG = "log.log"
 _FINISHED, _PREVIOUS = "finished.json", "previous"
@@ -29,7 +30,7 @@ _FINISHED, _PREVIOUS = "finished.json", "previous"
 def unused(path: Location) -> Location:
     """Returns `path` or, if that is taken, `path` with a number."""
     candidate, number = path, 1
-    while files.is_taken(candidate):
+    while storage_of(path).is_taken(candidate):
         number += 1
         candidate = path.with_name(f"{path.name}-{number}")
     return candidate
@@ -73,7 +74,7 @@ class RunFolder:
         for store in stores:
             files.move_entries(store, aside / store.name)
         for path in present:
-            files.move(path, aside / spelling(path, self.path))
+            files.move(path, aside / path_text(path, self.path))
         return aside
 
     def mark_finished(self, step: int, reason: str) -> None:

@@ -1,23 +1,31 @@
-"""One live process to a run's folder."""
+"""One live process to a run's folder.
+
+Where the storage has `flock`, that is the claim, and the system drops it when its process dies.
+Elsewhere it is a lease: a numbered file that its holder keeps rewriting. To take over, a process
+creates the next number, which only one can. A holder counts as dead once another has watched its
+file stand still, so no two clocks are compared.
+"""
 
 import contextlib
-import errno
 import os
 import socket
+import threading
 import uuid
-from collections.abc import Iterator
-from pathlib import Path
-
-import filelock
+from collections.abc import Callable, Iterator
 
 from .._util.log import logger
-from . import files, lease, status
-from .bucket import BucketPath
-from .locations import Location
+from . import status
+from .storage import files, outage
+from .storage.locations import Location, storage_of
 
-_LOCK, _LEASE, _OWNER = ".lock", ".lease", ".owner"
+_LOCK, _LEASE, _OWNER = ".lock", ".lease-", ".owner"
 _LEASE_SECONDS = 30.0
-_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_BEATS = 6  # in the time that the lease takes to run out
+_RELEASED = b"released"
+
+
+class _Taken(Exception):
+    """A live process has the folder."""
 
 
 class FolderLost(RuntimeError):
@@ -35,7 +43,7 @@ class Lock:
     """The claim on a run's folder. Only the chief holds it."""
 
     def __init__(self, folder: Location) -> None:
-        self._folder = folder
+        self._folder, self._storage = folder, storage_of(folder)
         self._token: bytes | None = None
         self._seen_lost = False
 
@@ -45,13 +53,10 @@ class Lock:
         with contextlib.ExitStack() as stack:
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(self._acquire())
-                # A mounted bucket grants a flock on each host by itself.
-                if isinstance(self._folder, Path) and status.is_alive_elsewhere(self._folder):
-                    raise lease.Taken
+                stack.enter_context(self._claim())
                 token = f"{os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}".encode()
                 files.write(self._folder / _OWNER, token)
-            except (filelock.Timeout, lease.Taken):
+            except (BlockingIOError, _Taken):
                 raise RuntimeError(
                     f"Another live process{self._owner()} is training in {self._folder}. Wait for "
                     "it or stop it, or choose another log_dir."
@@ -68,24 +73,17 @@ class Lock:
             finally:
                 self._token = None
 
-    def _acquire(self) -> contextlib.AbstractContextManager[object]:
-        """The system drops a `flock` when its process dies. A lease must be seen to run out."""
-        if isinstance(self._folder, BucketPath):
-            return lease.held(self._folder, _LEASE_SECONDS, self._look)
-        try:
-            return filelock.FileLock(self._folder / _LOCK, fallback_to_soft=False).acquire(0)
-        except OSError as error:
-            if error.errno not in _NO_FLOCK:
-                raise
-        soft = filelock.SoftFileLease(self._folder / _LEASE, lease_duration=_LEASE_SECONDS)
-        with contextlib.suppress(filelock.Timeout):
-            return soft.acquire(0)
-        logger.info(
-            "This file system has no flock. Waiting %.0f s to see if the last process%s is alive.",
-            _LEASE_SECONDS,
-            self._owner(),
-        )
-        return soft.acquire(1.2 * _LEASE_SECONDS)
+    @contextlib.contextmanager
+    def _claim(self) -> Iterator[None]:
+        if (flock := self._storage.flock(self._folder / _LOCK)) is None:
+            with _leased(self._folder, _LEASE_SECONDS, self._look):
+                yield
+            return
+        with flock:
+            # A mounted bucket grants a flock on each host by itself.
+            if status.is_alive_elsewhere(self._folder):
+                raise _Taken
+            yield
 
     def _owner(self) -> str:
         try:
@@ -106,7 +104,7 @@ class Lock:
 
         Of a bucket it tells what the lease last saw, so that it never waits.
         """
-        if isinstance(self._folder, BucketPath):
+        if not self._storage.is_local:
             return self._token is not None and self._seen_lost
         try:
             return self._look()
@@ -119,6 +117,58 @@ class Lock:
 
     def confirm(self) -> None:
         """Like `check`, but as of now, however long a bucket takes to answer."""
-        if isinstance(self._folder, BucketPath):
+        if not self._storage.is_local:
             self._look()
         self.check()
+
+
+def _lease_numbers(folder: Location) -> list[int]:
+    found = (path.name.removeprefix(_LEASE) for path in folder.glob(f"{_LEASE}*"))
+    return sorted(int(number) for number in found if number.isdecimal())
+
+
+def _take_lease(folder: Location, seconds: float) -> Location:
+    last = max(_lease_numbers(folder), default=0)
+    old, new = folder / f"{_LEASE}{last}", folder / f"{_LEASE}{last + 1}"
+    try:
+        if last and old.read_bytes() != _RELEASED:
+            logger.info("Waiting up to %.0f s to see if the last process is alive.", seconds)
+            if files.changes(old, seconds) and old.read_bytes() != _RELEASED:
+                raise _Taken
+    except FileNotFoundError:  # its successor has deleted it
+        raise _Taken from None
+    try:
+        storage_of(new).create(new, uuid.uuid4().hex.encode())
+    except FileExistsError:
+        raise _Taken from None
+    # A process that was held up may have created a number that others had passed and deleted.
+    *earlier, newest = _lease_numbers(folder)
+    if newest != last + 1:
+        raise _Taken
+    for number in earlier:
+        (folder / f"{_LEASE}{number}").unlink()
+    return new
+
+
+@contextlib.contextmanager
+def _leased(folder: Location, seconds: float, is_lost: Callable[[], bool]) -> Iterator[None]:
+    """Holds the lease, or raises `_Taken`. It is no longer renewed once `is_lost` says so."""
+    file, over = _take_lease(folder, seconds), threading.Event()
+
+    def renew(content: bytes) -> None:
+        with contextlib.suppress(OSError), outage.impatient():
+            if not is_lost():
+                files.write(file, content, sync=False)
+
+    def beat() -> None:
+        while not over.wait(seconds / _BEATS):
+            renew(uuid.uuid4().hex.encode())
+        renew(_RELEASED)
+
+    thread = threading.Thread(target=beat, name="flowtrain-lease", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join(seconds)

@@ -4,8 +4,8 @@ import json
 import time
 import uuid
 
-from . import files
-from .locations import Location
+from .storage import files
+from .storage.locations import Location
 
 CONTROL = "control"
 VERBS = ("stop", "save", "eval", "set")

@@ -8,10 +8,11 @@ from pathlib import Path, PurePosixPath
 
 from .._util import durable
 from .._util.log import logger
-from . import files, outage
-from .locations import Location
 from .lock import Lock
-from .working_copy import WorkingCopy
+from .storage import files, outage
+from .storage.locations import Location
+from .storage.storage import Stamp
+from .storage.working_copy import WorkingCopy
 
 _PAUSE_SECONDS = 10.0
 _BYTES_A_SECOND = 100_000  # an upload is of the whole file, so a large one is sent less often
@@ -24,7 +25,7 @@ class Mirror:
         self._copy, self._lock = WorkingCopy(folder), lock
         self._is_running = False
         self._asked: set[str] = set()
-        self._sent: dict[str, files.Stamp] = {}
+        self._sent: dict[str, Stamp] = {}
         self._sent_at: dict[str, float] = {}
         self._fetching, self._sending = threading.Lock(), threading.Lock()
 
@@ -35,7 +36,7 @@ class Mirror:
             raise ValueError(
                 f"Name a file or folder inside log_dir, such as 'a.csv', not {name!r}."
             )
-        if self._copy.in_bucket:
+        if self._copy.is_temporary:
             self._fetch(str(relative))
         path = self._copy.path / relative
         if len(relative.parts) > 1:
@@ -96,7 +97,7 @@ class Mirror:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """It may be nested. The outermost uploads what is left."""
-        if self._is_running or not self._copy.in_bucket:
+        if self._is_running or not self._copy.is_temporary:
             yield
             return
         self._is_running, over = True, threading.Event()

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from . import files
-from .locations import Location
+from .storage import files
+from .storage.locations import Location
 
 SWEEP, TRIAL = "sweep.json", "trial.json"
 Settings = dict[str, Any]
@@ -119,3 +119,12 @@ def write_outcome(folder: Location, outcome: Outcome) -> None:
     values = [x if math.isfinite(x) else json.dumps(x) for x in outcome.values]
     folder.mkdir(parents=True, exist_ok=True)
     files.write(folder / TRIAL, json.dumps({**asdict(outcome), "values": values}).encode())
+
+
+def as_text(value: Any) -> str:
+    """A value, as a flag or a folder's name has it."""
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def label(settings: Mapping[str, Any]) -> str:
+    return ",".join(f"{name}={as_text(value)}" for name, value in settings.items())

@@ -7,11 +7,11 @@ import signal
 import socket
 import uuid
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from .._util.filenames import file_name
 from ..cluster import slurm
+from ..rundir.storage.locations import storage_of
 from ..rundir.trials import Plan, Settings, without_repeats
 from ..tools.compare import ranking, tables
 from . import processes, search, space
@@ -21,7 +21,7 @@ from .worker import Worker, say
 
 def sweep(options: argparse.Namespace, words: list[str]) -> int:
     """Returns the exit status: 1 if a trial has failed or none has won."""
-    if not isinstance(options.dir, Path):
+    if not storage_of(options.dir).is_local:
         raise ValueError("--dir must be on a disk. Copy the folder to a bucket afterwards.")
     folder = SweepFolder(options.dir.expanduser().absolute())
     folder.check_usable()

@@ -152,9 +152,9 @@ def _changes(old: Plan, new: Plan) -> list[str]:
 
 def _described(plan: Plan, name: str) -> str:
     if isinstance(axis := plan.axes.get(name), list):
-        return ",".join(map(space.as_text, axis))
+        return ",".join(map(as_text, axis))
     if axis is not None:
         return f"{axis['low']}:{axis['high']}" + (":log" if axis["log"] else "")
     if name not in plan.fixed:
         return "not a setting"
-    return "different" if isinstance(value := plan.fixed[name], str) else space.as_text(value)
+    return "different" if isinstance(value := plan.fixed[name], str) else as_text(value)

@@ -19,7 +19,7 @@ import jax
 from .. import scripts
 from .._util.checks import Refusal, choices
 from .._util.text import printable
-from ..rundir.secrets import is_secret
+from ..rundir.record.secrets import is_secret
 from ..rundir.trials import Settings, is_repeat
 from . import space
 

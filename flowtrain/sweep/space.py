@@ -10,7 +10,7 @@ from typing import Any
 
 from .._util.checks import Refusal
 from .._util.filenames import file_name
-from ..rundir.trials import Settings
+from ..rundir.trials import Settings, label
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _RANGE = re.compile(rf"({_NUMBER}):({_NUMBER})(?::(\w+))?")
@@ -72,11 +72,6 @@ def split_range(text: str) -> tuple[str, str, str | None] | None:
     return (match[1], match[2], match[3]) if match else None
 
 
-def as_text(value: Any) -> str:
-    """A value, as a flag or a folder's name has it."""
-    return value if isinstance(value, str) else json.dumps(value)
-
-
 def as_flags(settings: Mapping[str, Any]) -> list[str]:
     return [f"--{name}={as_text(value)}" for name, value in settings.items()]
 
@@ -84,10 +79,6 @@ def as_flags(settings: Mapping[str, Any]) -> list[str]:
 def combinations(axes: Mapping[str, Sequence[Any]]) -> Iterator[Settings]:
     for values in itertools.product(*axes.values()):
         yield dict(zip(axes, values, strict=True))
-
-
-def label(settings: Mapping[str, Any]) -> str:
-    return ",".join(f"{name}={as_text(value)}" for name, value in settings.items())
 
 
 def folder_name(settings: Mapping[str, Any]) -> str:

@@ -13,8 +13,8 @@ from typing import Any
 
 from .. import scripts
 from ..callbacks import Callback, MinSaver, SendStat, StopTraining
-from ..rundir import launch as record
-from ..rundir import provenance, run_file
+from ..rundir.record import launch as record
+from ..rundir.record import provenance, run_file
 from ..rundir.trials import Outcome, best_of, read_outcome, write_outcome
 from ..trainers import Trainer
 from . import search

@@ -15,7 +15,7 @@ from ..loop.start.origin import Origin
 from ..parallel.creation import Creation
 from ..parallel.layout import Layout
 from ..rundir.folder import RunFolder
-from ..rundir.locations import locate
+from ..rundir.storage.locations import locate
 
 _LOADING_SECONDS, _MOST_BATCHES = 3.0, 2000
 

@@ -32,7 +32,7 @@ from ..loop.run import Run, Stage
 from ..model.state import Batch
 from ..parallel import processes
 from ..parallel.layout import Layout
-from ..rundir.locations import locate
+from ..rundir.storage.locations import locate
 from ..step.optimizers import hyperparams
 from ..weights.restore import SaverRestore
 from .timeline import Timeline

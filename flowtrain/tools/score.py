@@ -23,9 +23,10 @@ from ..loop.start.resume import Restored, load_state
 from ..model.state import Params
 from ..parallel import processes
 from ..parallel.live_state import with_values
-from ..rundir import files, status
-from ..rundir.locations import Location, spelling
+from ..rundir import status
 from ..rundir.lock import Lock
+from ..rundir.storage import files
+from ..rundir.storage.locations import Location, path_text
 from ..weights.restore import ParamRestore, SaverRestore
 
 _POLL_SECONDS = 1.0
@@ -37,7 +38,7 @@ def wait_for_checkpoints(run: Location, watch: bool) -> None:
     if watch and not _state(run):
         print(f"Waiting for a run to start in {run}.", flush=True)
         while not _state(run):
-            time.sleep(_POLL_SECONDS * files.pace(run))
+            time.sleep(files.poll_pause(run, _POLL_SECONDS))
     if not (_checkpoints(run) or (watch and _state(run) == "alive")):
         raise Refusal(
             f"{run} holds no checkpoint. Expected the folder of a run that has a ModelSaver."
@@ -69,7 +70,7 @@ def score_all(trainer: BaseTrainer, run: Location, folder: Location, watch: bool
                 checkpoint.copy.release()
             if is_last_round:
                 break
-            time.sleep(_POLL_SECONDS * files.pace(run))
+            time.sleep(files.poll_pause(run, _POLL_SECONDS))
     if results.rows():
         print(f"The scores are in {folder / STATS}.")
     return not skipped
@@ -129,7 +130,7 @@ def _load_weights(run: Run, checkpoint: Checkpoint) -> Params:
 
 def _state(run: Location) -> str | None:
     try:
-        return str(status.read(run)["state"])
+        return status.read(run).state
     except FileNotFoundError:
         return None
 
@@ -178,7 +179,7 @@ def _is_scored(name: str, checkpoint: Checkpoint, rows: list[dict[str, Any]]) ->
 
 def _score(checkpoint: Checkpoint, run: Location, scorer: _Scorer, results: _Results) -> None:
     """Retention may remove a checkpoint at any moment, and any read may then fail."""
-    name = spelling(checkpoint.path, run)
+    name = path_text(checkpoint.path, run)
     try:
         with contextlib.suppress(OSError, ValueError, KeyError):  # `verify` tells what is wrong
             if _is_scored(name, checkpoint, results.rows()):

@@ -1,23 +1,21 @@
 """What a run did, as its folder tells it: all that a replay needs besides the script."""
 
 import contextlib
-import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
 from .._util.checks import Refusal, whole_number
 from .._util.filenames import ABANDONED_STATS, STATS
+from .._util.stats_file import Row, read_rows
 from ..checkpoint.checkpoint import Checkpoint, DamagedCheckpoint
 from ..checkpoint.store import CHECKPOINTS, Store
 from ..loop.start.rollback import last_rollback
-from ..rundir.locations import Location
+from ..rundir.storage.locations import Location
 
 Series = dict[int, float]
 """A stat's values by step."""
-
-_Row = tuple[int, dict[str, float]]
 
 
 @dataclass(frozen=True)
@@ -60,13 +58,13 @@ class Timeline:
         *skips, (start, count) = rollback["journal"]["skips"]
         bad_step, target = start + max(count, 1), rollback["step"]
         # Each rollback and each resume has appended one stretch of rising steps.
-        stretches: list[list[_Row]] = []
+        stretches: list[list[Row]] = []
         for row in _rows(self.folder / ABANDONED_STATS):
-            if not stretches or row[0] <= stretches[-1][-1][0]:
+            if not stretches or row.step <= stretches[-1][-1].step:
                 stretches.append([])
             stretches[-1].append(row)
-        found = [s for s in stretches if s[0][0] <= target + 1 and s[-1][0] >= bad_step]
-        logged = _by_stat(row for rows in found[-1:] for row in rows if row[0] <= bad_step)
+        found = [s for s in stretches if s[0].step <= target + 1 and s[-1].step >= bad_step]
+        logged = _by_stat(row for rows in found[-1:] for row in rows if row.step <= bad_step)
         for name, series in self.logged.items():
             logged[name] = {s: x for s, x in series.items() if s <= target} | logged[name]
         return replace(self, logged=logged, skips=skips, last_step=bad_step, last_checkpoint=target)
@@ -88,17 +86,11 @@ def _newest(folder: Location, up_to: float) -> Checkpoint | None:
     return None
 
 
-def _rows(path: Location) -> Iterator[_Row]:
-    """It leaves out a line that is damaged, or that a live run is still writing."""
-    if path.exists():
-        with path.open("rb") as file:
-            for line in file:
-                with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
-                    row = {name: float(value) for name, value in json.loads(line).items()}
-                    yield int(row.pop("global_step")), row
+def _rows(path: Location) -> Iterable[Row]:
+    return read_rows(path, skip_damaged=True) if path.exists() else ()
 
 
-def _by_stat(rows: Iterable[_Row]) -> dict[str, Series]:
+def _by_stat(rows: Iterable[Row]) -> dict[str, Series]:
     found: dict[str, Series] = defaultdict(dict)
     for step, row in rows:
         for name, value in row.items():

@@ -3,28 +3,12 @@
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any
 
-from .._util.text import duration, parse_setting, printable
-from ..rundir import files, status
-from ..rundir.locations import Location
+from .._util.text import parse_setting, printable
+from ..rundir import status
 from ..rundir.mailbox import Mailbox
-
-
-def headline(report: dict[str, Any]) -> str:
-    def out_of(name: str, limit: str) -> str:
-        return f"{report[name]:,}" + (f"/{report[limit]:,}" if report[limit] else "")
-
-    parts = [
-        report["state"],
-        f"epoch {out_of('epoch_num', 'max_epoch')}",
-        f"step {out_of('global_step', 'last_step')}",
-    ]
-    if report["state"] != "alive":
-        parts.append(time.strftime("since %Y-%m-%d %H:%M", time.localtime(report["time"])))
-    elif report["seconds_left"]:
-        parts.append(f"ETA {duration(report['seconds_left'])}")
-    return ", ".join(parts)
+from ..rundir.storage import files
+from ..rundir.storage.locations import Location
 
 
 def show_status(
@@ -52,14 +36,14 @@ def show_status(
     return int(failed)
 
 
-def _described(folder: Location, report: dict[str, Any]) -> str:
-    lines = [f"{folder}: {headline(report)} (process {report['pid']} on {report['host']})"]
-    if report["detail"] and report["state"] != "dead":
-        lines.append(report["detail"])
-    width = max(map(len, report["latest"]), default=0)
-    for name, value in report["latest"].items():
-        best = f"best {report['best'][name]:.5g}" if name in report["best"] else ""
-        lines.append(f"{name:<{width}}  {float(value):<11.5g}{best}".rstrip())
+def _described(folder: Location, report: status.Status) -> str:
+    lines = [f"{folder}: {report.headline()} (process {report.pid} on {report.host})"]
+    if report.detail and report.state != "dead":
+        lines.append(report.detail)
+    width = max(map(len, report.latest), default=0)
+    for name, value in report.latest.items():
+        best = f"best {report.best[name]:.5g}" if name in report.best else ""
+        lines.append(f"{name:<{width}}  {value:<11.5g}{best}".rstrip())
     mailbox = Mailbox(folder)
     lines += [f"> {answer['command']}: {answer['answer']}" for answer in mailbox.last_answers(3)]
     lines += [f"> {command}: waiting" for command in mailbox.waiting().values()]
@@ -70,7 +54,7 @@ def control(folder: Location, verb: str, settings: Sequence[str], wait: bool) ->
     if bool(settings) != (verb == "set"):
         raise ValueError("Give settings with set, and only with it: set learning_rate=1e-4")
     words = [f"{name}={value!r}" for name, value in map(parse_setting, settings)]
-    state, mailbox = status.read(folder)["state"], Mailbox(folder)
+    state, mailbox = status.read(folder).state, Mailbox(folder)
     if state != "alive" and verb != "set":
         raise ValueError(f"The run in {folder} is {state}, so it cannot {verb}.")
     name = mailbox.post(" ".join([verb, *words]))
@@ -81,10 +65,10 @@ def control(folder: Location, verb: str, settings: Sequence[str], wait: bool) ->
         print("Sent. `flowtrain status` will show the answer; --wait waits for it.")
         return 0
     while True:
-        ended = status.read(folder)["state"] != "alive"
+        ended = status.read(folder).state != "alive"
         if (answer := mailbox.answer_to(name)) is not None:
             print(printable(answer["answer"]))
             return int(not answer["done"])
         if ended:
             raise ValueError("The run ended before it answered.")
-        time.sleep(0.1 * files.pace(folder))
+        time.sleep(files.poll_pause(folder, 0.1))

@@ -10,8 +10,8 @@ import safetensors.numpy
 
 from .._util.trees import matching
 from ..parallel import processes
-from ..rundir import files
-from ..rundir.locations import AnyPath, locate
+from ..rundir.storage import files
+from ..rundir.storage.locations import AnyPath, locate
 from .conversion import Conversion, Transforms, check_cast
 from .lazy import LazyDict
 from .sources import Source

@@ -16,9 +16,9 @@ from .._util.log import logger
 from .._util.text import some
 from .._util.trees import named
 from ..checkpoint import arrays
-from ..rundir import files
-from ..rundir.locations import Location
-from ..rundir.working_copy import WorkingCopy
+from ..rundir.storage import files
+from ..rundir.storage.locations import Location
+from ..rundir.storage.working_copy import WorkingCopy
 from .lazy import Lazy, read_in_groups
 from .weight_files import MSGPACK, fetched
 
@@ -120,7 +120,7 @@ def _open_tree(folder: Location) -> dict[str, Lazy]:
     if not (folder / _TREE).exists():
         raise ValueError(f"Cannot read {folder}: it is incomplete, with no {_TREE}. {_FIX}")
     copy = WorkingCopy(folder)
-    if copy.in_bucket:
+    if copy.is_temporary:
         copy.fetch(files.stamps(folder))
 
     def attempt(read: Any, *arguments: Any) -> Any:

@@ -8,7 +8,7 @@ from .._util.log import logger
 from .._util.text import some
 from .._util.trees import compile_patterns
 from ..model.networks.network import Wanted
-from ..rundir.locations import AnyPath, Location, locate, spelling
+from ..rundir.storage.locations import AnyPath, Location, locate, path_text
 from .conversion import Conversion, Transforms
 from .lazy import LazyDict
 from .matching import Match, Matcher, layout_hint
@@ -22,7 +22,7 @@ class _FromCheckpoint:
         self.path = locate(path, "Pass a run's folder, or use ParamRestore for weights alone.")
 
     def __repr__(self) -> str:
-        return f"{self._kind}({spelling(self.path)!r})"
+        return f"{self._kind}({path_text(self.path)!r})"
 
 
 class SaverRestore(_FromCheckpoint):
@@ -118,7 +118,7 @@ class ParamRestore:
         self.report: LoadReport | None = None
 
     def __repr__(self) -> str:
-        return f"ParamRestore({self._source.spelling()})"
+        return f"ParamRestore({self._source.as_text()})"
 
     def _extra(self) -> dict[str, Any]:
         """The model's extra state, which only a checkpoint has. Select the weights first."""
@@ -206,9 +206,9 @@ def SmartInit(source: Any, **options: Any) -> SaverRestore | ParamRestore | None
 def path_aliases(init: SaverRestore | Branch | ParamRestore, folder: Location) -> list[str]:
     """Two names for `init`: by its absolute path, and by its path relative to a run's `folder`."""
     if isinstance(init, ParamRestore):
-        relative = init._source.spelling(folder)
+        relative = init._source.as_text(folder)
     else:
-        relative = repr(spelling(init.path, folder))
+        relative = repr(path_text(init.path, folder))
     return [repr(init), f"{type(init).__name__}({relative})"]
 
 

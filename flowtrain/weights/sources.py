@@ -7,7 +7,7 @@ from .._util.trees import named
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.formats.format5 import BEST, EVALUATION
 from ..checkpoint.store import CHECKPOINTS, Store, holds_whole_run, open_checkpoint
-from ..rundir.locations import AnyPath, Location, as_url, locate, spelling
+from ..rundir.storage.locations import AnyPath, Location, as_url, locate, path_text
 from .conversion import average
 from .flax_files import holds_saves, is_one_save, open_saved
 from .hub import HubAddress
@@ -50,9 +50,9 @@ class Source:
         self._tree = None if are_paths else source
         self._opened: list[Checkpoint | None] = []
 
-    def spelling(self, folder: Location | None = None) -> str:
+    def as_text(self, folder: Location | None = None) -> str:
         """For messages and checkpoints: with absolute paths, or with paths relative to `folder`."""
-        names = [_spelling(place, folder) for place in self._places]
+        names = [_text_of(place, folder) for place in self._places]
         if not names:
             return repr("<arrays>") if folder else "<arrays>"
         return repr(names if len(names) > 1 else names[0])
@@ -85,7 +85,7 @@ class Source:
             checkpoint.copy.release()
 
     def _averaged(self, found: list[dict[str, Lazy]]) -> dict[str, Lazy]:
-        names = map(_spelling, self._places)
+        names = map(_text_of, self._places)
         return average(list(zip(names, found, strict=True))) if len(found) > 1 else found[0]
 
 
@@ -95,8 +95,8 @@ def _place(path: AnyPath) -> Location | HubAddress:
     return locate(path, "Download the weights and pass their path, or use hf://owner/model.")
 
 
-def _spelling(place: Location | HubAddress, folder: Location | None = None) -> str:
-    return place.url if isinstance(place, HubAddress) else spelling(place, folder)
+def _text_of(place: Location | HubAddress, folder: Location | None = None) -> str:
+    return place.url if isinstance(place, HubAddress) else path_text(place, folder)
 
 
 def _is_checkpoint(place: Location | HubAddress) -> TypeGuard[Location]:

@@ -15,8 +15,8 @@ import safetensors
 
 from .._util.filenames import HISTORY
 from .._util.text import some
-from ..rundir.locations import Location
-from ..rundir.working_copy import WorkingCopy
+from ..rundir.storage.locations import Location
+from ..rundir.storage.working_copy import WorkingCopy
 from .lazy import Lazy
 
 SUFFIXES, MSGPACK = (".safetensors", ".npz"), ".msgpack"

@@ -121,7 +121,7 @@ def test_without_flock_a_live_run_is_refused_and_a_dead_one_is_no_obstacle(monke
                 trained()
         finally:
             process.kill()
-    assert "another-node" in Path("run/.lease").read_text()
+    assert Path("run/.lease-1").read_text() != "released"
     assert trained().global_step == 8
 
 

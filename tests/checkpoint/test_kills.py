@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from flowtrain.cli.main import main
-from flowtrain.rundir.locations import locate
+from flowtrain.rundir.storage.locations import locate
 from tests.checkpoint import experiment, ordeal
 from tests.helpers import ROOT, free_ports, wait_until
 

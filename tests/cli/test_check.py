@@ -88,6 +88,8 @@ def test_mistakes_are_named(words, text, message, cli):
 
 
 def test_a_mistake_in_the_config_keeps_its_traceback(cli):
-    write_script("def get_config(): return trainer(dataflow=flow(batch=3), devices=2, per_device=True)")
+    write_script(
+        "def get_config(): return trainer(dataflow=flow(batch=3), devices=2, per_device=True)"
+    )
     with pytest.raises(ValueError, match="does not divide"):
         cli("check", "script.py")

@@ -48,10 +48,8 @@ from tests.helpers import (
     history,
     hooks,
     injected,
-    python,
     trained,
     trainer,
-    write_script,
 )
 
 BATCHES = [*flow()]

@@ -12,7 +12,7 @@ import optax
 
 from flowtrain import FunctionalModel, ShardedTrainer, init_distributed
 from flowtrain.callbacks import ModelSaver
-from flowtrain.rundir.bucket import BucketPath
+from flowtrain.rundir.storage.bucket import Bucket
 from tests.helpers import classify, config
 
 
@@ -33,13 +33,13 @@ def build(folder, epochs, fsdp):
 def main(rank, port, url, fsdp):
     init_distributed(f"127.0.0.1:{port}", 2, rank)
     build(url, 1, fsdp).train()
-    sizes, download = [], BucketPath._download
+    sizes, download = [], Bucket.download
 
-    def counted(self, target):
-        download(self, target)
+    def counted(self, source, target):
+        download(self, source, target)
         sizes.append(target.stat().st_size)
 
-    BucketPath._download = counted
+    Bucket.download = counted
     build(url, 2, fsdp).train()
     Path(f"rank-{rank}.json").write_text(json.dumps(sum(sizes)))
 

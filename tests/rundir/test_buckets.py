@@ -23,8 +23,9 @@ from flowtrain.callbacks import (
 )
 from flowtrain.loop import control
 from flowtrain.loop.stats import history
-from flowtrain.rundir import lock, mirror, outage
-from flowtrain.rundir.locations import locate
+from flowtrain.rundir import lock, mirror
+from flowtrain.rundir.storage import outage
+from flowtrain.rundir.storage.locations import locate
 from tests.checkpoint import experiment, test_flax_files
 from tests.helpers import (
     Crash,

@@ -13,7 +13,8 @@ import pytest
 
 from flowtrain import export_weights
 from flowtrain.callbacks import ModelSaver
-from flowtrain.rundir import outage, status
+from flowtrain.rundir import status
+from flowtrain.rundir.storage import outage
 from tests.checkpoint import experiment
 from tests.helpers import Crash, assert_identical, crash_at, trained, trainer
 

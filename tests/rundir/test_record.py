@@ -16,9 +16,9 @@ from pathlib import Path
 import pytest
 
 from flowtrain.callbacks import ModelSaver
-from flowtrain.rundir import launch
-from flowtrain.rundir.locations import locate
-from flowtrain.rundir.secrets import Redactor, named_in
+from flowtrain.rundir.record import launch
+from flowtrain.rundir.record.secrets import Redactor, named_in
+from flowtrain.rundir.storage.locations import locate
 from tests.helpers import ROOT, hooks, injected, linear, python, trained, write_script
 from tests.test_docs import blocks
 

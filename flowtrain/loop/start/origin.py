@@ -10,7 +10,7 @@ from ...checkpoint.store import CHECKPOINTS, RunCheckpoints, open_checkpoint
 from ...cluster import slurm
 from ...model.networks.network import Wanted
 from ...parallel import processes
-from ...rundir.locations import spelling
+from ...rundir.storage.locations import path_text
 from ...weights.restore import Branch, ParamRestore, SaverRestore, path_aliases
 from . import inherit, rollback
 
@@ -55,7 +55,7 @@ class Origin:
             self.checkpoint = open_checkpoint(init.path, together=True)
         self.parent = self._parent(init) if self.uses_init and isinstance(init, Branch) else None
         if self.parent is not None:
-            path, step = spelling(self.parent.path), self.parent.contents["step"]
+            path, step = path_text(self.parent.path), self.parent.contents["step"]
             self.record["parent"] = format5.Parent(path=path, step=step)
         if self.uses_init:
             self.rollback = None

@@ -13,8 +13,8 @@ from ...checkpoint.formats import format5
 from ...checkpoint.formats.format5 import SavedRun
 from ...checkpoint.store import RunCheckpoints
 from ...parallel import processes
-from ...rundir import files
-from ...rundir.locations import Location
+from ...rundir.storage import files
+from ...rundir.storage.locations import Location
 from ..actions import RollBack, SaveBest, SetHyperparam, Stop
 from ..run import Run
 from .resume import Restored

@@ -14,7 +14,7 @@ from ..._util.log import logger
 from ...checkpoint import archive
 from ...checkpoint.formats.format5 import Block, SavedStats, Series
 from ...rundir.folder import RunFolder
-from ...rundir.locations import Location
+from ...rundir.storage.locations import Location
 
 _LENGTH = 100_000
 _TAIL_POINTS, _SHORTEST_TAIL, _LONGEST_TAIL = 20_000, 10, 1_000

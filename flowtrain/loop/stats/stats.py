@@ -13,7 +13,7 @@ from ..._util.checks import choices
 from ...checkpoint.formats.format5 import SavedStats
 from ...learner.learner import IN_FLIGHT, Learner
 from ...model.state import TrainState
-from ...rundir.locations import Location
+from ...rundir.storage.locations import Location
 from ...step.train_step import StepResults
 from ..progress import Progress
 from ..timer import Timer

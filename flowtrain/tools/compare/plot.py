@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import dataclasses
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -11,12 +12,10 @@ from html import escape
 from ..._util import curves
 from ..._util.checks import choices
 from ..._util.filenames import STATS
+from ..._util.stats_file import read_stats
 from ..._util.text import printable
 from ...rundir import status, trials
-from ...rundir.locations import Location
-from ...rundir.stats import read_stats
-from ...sweep import space
-from ..watch import headline
+from ...rundir.storage.locations import Location
 from . import ranking, tables
 
 _Report = tuple[str, Mapping[str, float]]
@@ -102,7 +101,7 @@ def _runs(
     # A trial's folder may spell its settings badly, as it does a list.
     plans = {folder: trials.read_plan(folder) for folder in ranked}
     spelled = {
-        folder / name: space.label(settings)
+        folder / name: trials.label(settings)
         for folder, plan in plans.items()
         for name, settings in (plan.trials.items() if plan else ())
     }
@@ -164,7 +163,7 @@ def _read_status(folder: Location, state: str | None) -> _Report:
     """A table's `state` is the more exact: it knows a pruned run from a finished one."""
     with contextlib.suppress(OSError, ValueError):
         report = status.read(folder)
-        return headline({**report, "state": state or report["state"]}), report["best"]
+        return dataclasses.replace(report, state=state or report.state).headline(), report.best
     return "", {}
 
 

@@ -13,10 +13,10 @@ from ..._util.checks import choices
 from ..._util.directions import direction_of
 from ..._util.text import some
 from ...rundir import trials
-from ...rundir.locations import Location
-from ...rundir.results import Result, read_results
-from ...rundir.secrets import WITHHELD
+from ...rundir.record.secrets import WITHHELD
+from ...rundir.storage.locations import Location
 from ...rundir.trials import best_of, is_repeat, without_repeats
+from .results import Result, read_results
 
 
 @dataclass

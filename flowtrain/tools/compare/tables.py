@@ -11,9 +11,9 @@ from typing import Any
 from rich.cells import cell_len
 
 from ..._util.text import printable
-from ...rundir.results import Result
 from ...rundir.trials import is_repeat, without_repeats
 from .ranking import Group, Table
+from .results import Result
 
 _MOST_PROBLEMS = 5
 

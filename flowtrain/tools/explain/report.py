@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import re
 from collections.abc import Iterator
 
 import jax
@@ -16,7 +15,7 @@ from ...config import TrainConfig
 from ...parallel import processes
 from ...parallel.layout import Layout
 from ...rundir import status
-from ...rundir.locations import Location
+from ...rundir.storage.locations import Location
 from ..replay import Replayer, replaying
 from ..timeline import Timeline
 from . import nan, spike
@@ -56,10 +55,9 @@ def _choose(run: Location, step: int | None) -> tuple[Timeline, int, str]:
 
 
 def _reported_step(run: Location) -> int | None:
-    """The step in the error that ended the run, which may have logged only finite losses."""
+    """The step that the run ended for, which may have logged only finite losses."""
     with contextlib.suppress(OSError, ValueError):
-        found = re.match(r"FloatingPointError.* --step (\d+)$", status.read(run)["detail"], re.S)
-        return int(found[1]) if found else None
+        return status.read(run).diverged_step
     return None
 
 

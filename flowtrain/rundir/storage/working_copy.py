@@ -14,10 +14,9 @@ from typing import cast
 
 import filelock
 
-from .._util import durable
+from ..._util import durable
 from . import files, outage
-from .bucket import BucketPath
-from .locations import Location
+from .locations import Location, storage_of
 
 _PREFIX = "flowtrain-copies-"
 
@@ -56,29 +55,30 @@ class WorkingCopy:
 
     Attributes:
         place: Where the files belong.
-        in_bucket: If True, `path` is a temporary folder, which only this process sees.
+        is_temporary: True if `path` is not the place, but a folder that only this process sees.
     """
 
     def __init__(self, place: Location) -> None:
-        self.place, self.in_bucket = place, isinstance(place, BucketPath)
+        self.place, self._storage = place, storage_of(place)
+        self.is_temporary = not self._storage.is_local
 
     @functools.cached_property
     def path(self) -> Path:
-        if isinstance(self.place, Path):
-            return self.place
+        if not self.is_temporary:
+            return cast(Path, self.place)
         folder = Path(tempfile.mkdtemp(dir=_scratch(os.getpid())[0]))
         weakref.finalize(self, _remove, folder, os.getpid())
         return folder
 
     def names_in(self, folder: str) -> list[str]:
         """The files in and below one of the place's folders. A disk has none to fetch."""
-        found = files.stamps(self.place / folder) if self.in_bucket else ()
+        found = files.stamps(self.place / folder) if self.is_temporary else ()
         return [f"{folder}/{name}" for name in found]
 
     def fetch(self, names: Iterable[str]) -> Path:
         """Downloads those of the files that are in the place and not yet here. Returns `path`."""
         path = self.path
-        if self.in_bucket:
+        if self.is_temporary:
             outage.each(self._fetch, {name for name in names if not (path / name).exists()})
         return path
 
@@ -88,7 +88,7 @@ class WorkingCopy:
             raise ValueError(f"{name} is outside {self.place}.")
         target.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileNotFoundError), self._partial() as partial:
-            cast(BucketPath, source)._download(partial)
+            self._storage.download(source, partial)
             partial.replace(target)
 
     @contextlib.contextmanager
@@ -103,14 +103,15 @@ class WorkingCopy:
         """Puts files of `path` in their place. Of one that `may_grow`, a snapshot is sent."""
 
         def send(path: Path) -> None:
-            target = cast(BucketPath, self.place / path.relative_to(self.path))
+            target = self.place / path.relative_to(self.path)
             with self._partial() as partial:
-                target._upload(Path(shutil.copyfile(path, partial)) if may_grow else path)
+                source = Path(shutil.copyfile(path, partial)) if may_grow else path
+                self._storage.upload(source, target)
 
-        if self.in_bucket:
+        if self.is_temporary:
             outage.each(send, paths)
 
     def release(self) -> None:
         """Frees the local disk. Files can be fetched again afterwards."""
-        if self.in_bucket and (folder := vars(self).pop("path", None)):
+        if self.is_temporary and (folder := vars(self).pop("path", None)):
             shutil.rmtree(folder, ignore_errors=True)

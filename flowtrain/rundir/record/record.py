@@ -10,10 +10,10 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from .._util.log import logger
-from .._util.text import printable, some
+from ..._util.log import logger
+from ..._util.text import printable, some
+from ..storage.locations import Location
 from . import arguments, launch, run_file, secrets
-from .locations import Location
 from .provenance import Repository, packages
 from .secrets import Redactor
 

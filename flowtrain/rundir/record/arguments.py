@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .locations import is_bucket
+from ..storage.locations import is_bucket
 from .secrets import WITHHELD, Redactor, is_secret
 
 _FLAG = re.compile(r"-[A-Za-z]([a-z_-]*|\d{1,4})|--([A-Za-z][\w.+-]*)?")

@@ -5,7 +5,9 @@ import posixpath
 import re
 from pathlib import Path, PurePosixPath
 
-from .bucket import CLIENTS, BucketPath
+from .bucket import CLIENTS, Bucket, BucketPath
+from .disk import Disk
+from .storage import Storage
 
 Location = Path | BucketPath
 AnyPath = str | os.PathLike[str] | BucketPath
@@ -63,16 +65,12 @@ def is_bucket(text: str) -> bool:
     return scheme in CLIENTS and _IN_BUCKET.fullmatch(rest) is not None
 
 
-def name_in(folder: Location, path: Location) -> str | None:
-    """The relative path from `folder`, or None if one is not on the other's disk or bucket."""
-    if isinstance(folder, Path) and isinstance(path, Path):
-        return os.path.relpath(path, folder)
-    if isinstance(folder, Path) or isinstance(path, Path) or folder / "/" != path / "/":
-        return None
-    return posixpath.relpath(path.key, folder.key)
+def storage_of(path: Location) -> Storage:
+    return Bucket() if isinstance(path, BucketPath) else Disk()
 
 
-def spelling(path: Location, folder: Location | None = None) -> str:
+def path_text(path: Location, folder: Location | None = None) -> str:
     """For messages and records: relative to `folder` if that is possible, and else in full."""
-    whole = os.path.normpath(path) if isinstance(path, Path) else str(path)
-    return (folder and name_in(folder, path)) or whole
+    storage = storage_of(path)
+    whole = os.path.normpath(str(path)) if storage.is_local else str(path)
+    return (folder and storage.relative(path, folder)) or whole

@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple, NoReturn
 
-from .._util.checks import optional_import
+from ..._util.checks import optional_import
 from . import outage
+from .storage import Stamp
 
 CLIENTS = {"s3": ("s3fs", "S3FileSystem", "s3"), "gs": ("gcsfs", "GCSFileSystem", "gcs")}
 
@@ -147,10 +148,6 @@ class BucketPath:
             if fnmatch.fnmatchcase(path.name, first):
                 yield from path.glob(rest) if rest else [path]
 
-    def _files(self) -> dict[str, Stat]:
-        found = self._below(lambda client, at: client.find(at, detail=True).values())
-        return {name: Stat.of(entry) for name, entry in found.items() if not name.endswith("/")}
-
     def mkdir(self, parents: bool = False, exist_ok: bool = False) -> None:
         """A bucket needs no folders made."""
 
@@ -185,17 +182,59 @@ class BucketPath:
         with contextlib.suppress(FileNotFoundError):
             self._ask(lambda client, at: client.rm_file(at))
 
-    def _create(self, data: bytes) -> None:
-        self._ask(lambda client, at: client.pipe_file(at, data, mode="create"))
 
-    def _copy_from(self, source: "BucketPath") -> None:
-        self._ask(lambda client, at: client.cp_file(source._address, at))
+class Bucket:
+    """The `Storage` of s3:// and gs://. It has no links, renames or locks."""
 
-    def _upload(self, source: Path) -> None:
-        self._ask(lambda client, at: client.put_file(str(source), at))
+    is_local, pace = False, 4
 
-    def _download(self, target: Path) -> None:
-        self._ask(lambda client, at: client.get_file(at, str(target)))
+    def write(self, target: BucketPath, data: bytes, sync: bool = True) -> None:
+        target.write_bytes(data)
+
+    def create(self, target: BucketPath, data: bytes) -> None:
+        try:
+            target._ask(lambda client, at: client.pipe_file(at, data, mode="create"))
+        except FileExistsError:
+            if target.read_bytes() != data:  # or it was ours, and only the answer got lost
+                raise
+
+    def sync(self, path: BucketPath) -> None:
+        """What the server has accepted is safe."""
+
+    def copy(self, source: BucketPath, target: BucketPath) -> None:
+        target._ask(lambda client, at: client.cp_file(source._address, at))
+
+    def link(self, source: BucketPath, target: BucketPath) -> bool:
+        return False
+
+    rename = link
+
+    def delete(self, folder: BucketPath) -> None:
+        outage.each(lambda name: (folder / name).unlink(), self.stamps(folder))
+
+    def is_taken(self, path: BucketPath) -> bool:
+        return path.exists()
+
+    def stamps(self, folder: BucketPath) -> dict[str, Stamp]:
+        found = folder._below(lambda client, at: client.find(at, detail=True).values())
+        return {name: Stat.of(entry) for name, entry in found.items() if not name.endswith("/")}
+
+    def identity(self, file: BucketPath) -> tuple[int, int]:
+        return 0, 0
+
+    def flock(self, file: BucketPath) -> None:
+        return None
+
+    def relative(self, path: BucketPath, folder: object) -> str | None:
+        if isinstance(folder, BucketPath) and folder / "/" == path / "/":
+            return posixpath.relpath(path.key, folder.key)
+        return None
+
+    def upload(self, source: Path, target: BucketPath) -> None:
+        target._ask(lambda client, at: client.put_file(str(source), at))
+
+    def download(self, source: BucketPath, target: Path) -> None:
+        source._ask(lambda client, at: client.get_file(at, str(target)))
 
 
 class _Upload(io.BytesIO):

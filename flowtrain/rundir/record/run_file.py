@@ -5,9 +5,9 @@ import json
 from pathlib import PurePath
 from typing import Any
 
-from .._util.log import logger
-from . import files
-from .locations import Location
+from ..._util.log import logger
+from ..storage import files
+from ..storage.locations import Location
 
 RUN = "run.json"
 _SOURCE, _DAMAGED = "source", "run.{}.damaged.json"

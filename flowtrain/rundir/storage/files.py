@@ -4,84 +4,37 @@ Where a folder cannot be renamed, it is copied or deleted file by file. For that
 beside it, `.unfinished-<name>`, and a folder that has a mark counts as absent.
 """
 
-import contextlib
-import errno
 import functools
-import os
-import shutil
 import time
 from collections.abc import Iterable
-from pathlib import Path
 
-from .._util import durable
+from ..._util import durable
 from . import outage
-from .bucket import BucketPath
-from .locations import Location
-
-Stamp = tuple[int, int]
-"""A file's size and the time of its last change."""
+from .locations import Location, storage_of
+from .storage import Stamp
 
 _MARK = ".unfinished-"
-# Cloud Storage FUSE says EMFILE of a folder that it will not rename.
-_CANNOT_RENAME = (errno.ENOTSUP, errno.ENOSYS, errno.EMFILE, errno.EXDEV, errno.EPERM)
-_BUCKET_PACE, _LOOKS = 4, 30
-
-
-def pace(place: Location) -> int:
-    """By how much to slow polling down, since each request to a bucket is paid for."""
-    return _BUCKET_PACE if isinstance(place, BucketPath) else 1
+_LOOKS = 30
 
 
 def write(target: Location, data: bytes, sync: bool = True) -> None:
     """Replaces a file at once. Without `sync`, a power cut may still lose it."""
-    if isinstance(target, BucketPath):
-        target.write_bytes(data)
-    else:
-        durable.write(target, data, sync)
+    storage_of(target).write(target, data, sync)
 
 
-def create(target: Location, data: bytes) -> None:
-    """Writes a new file, or raises FileExistsError. Of several writers, one wins."""
-    if isinstance(target, Path):
-        with target.open("xb") as file:
-            file.write(data)
-        return
-    try:
-        target._create(data)
-    except FileExistsError:
-        if target.read_bytes() != data:  # or it was ours, and only the answer got lost
-            raise
+def stamps(folder: Location) -> dict[str, Stamp]:
+    return storage_of(folder).stamps(folder)
 
 
-def is_taken(path: Location) -> bool:
-    return os.path.lexists(path) if isinstance(path, Path) else path.exists()
+def poll_pause(folder: Location, seconds: float) -> float:
+    """How long to wait between two looks at a folder, if `seconds` would do on a disk."""
+    return seconds * storage_of(folder).pace
 
 
 def matching(folder: Location, pattern: str) -> list[Location]:
     """The paths that match a glob pattern, sorted."""
     found: Iterable[Location] = folder.glob(pattern)
     return sorted(found, key=str)
-
-
-def stamps(folder: Location) -> dict[str, Stamp]:
-    """The stamp of each file in and below a folder, by its relative path."""
-    if isinstance(folder, BucketPath):
-        return dict(folder._files())
-    found = {}
-    for path in folder.rglob("*"):
-        with contextlib.suppress(FileNotFoundError):
-            if path.is_file():
-                status = path.stat()
-                found[path.relative_to(folder).as_posix()] = status.st_size, status.st_mtime_ns
-    return found
-
-
-def identity(file: Location) -> tuple[int, int]:
-    """What tells a file from a copy that another host has under the same path."""
-    if isinstance(file, BucketPath):
-        return 0, 0
-    status = file.stat()
-    return status.st_ino, status.st_ctime_ns
 
 
 def age(file: Location) -> float:
@@ -113,32 +66,6 @@ def _clock_offset(folder: Location) -> float:
         probe.unlink()
 
 
-def link(source: Location, target: Location) -> bool:
-    """Gives a file a second name. Returns False if that took a copy."""
-    if isinstance(source, Path) and isinstance(target, Path):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(OSError):
-            os.link(source, target)
-            durable.sync(target)
-            return True
-    _copy(source, target)
-    return False
-
-
-def _copy(source: Location, target: Location) -> None:
-    if isinstance(source, BucketPath) and isinstance(target, BucketPath):
-        target._copy_from(source)
-    else:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        durable.sync(Path(shutil.copyfile(source, target)))
-
-
-def sync(path: Location) -> None:
-    """Forces a file, or a folder's list of names, onto the disk. A bucket needs no such call."""
-    if isinstance(path, Path):
-        durable.sync(path)
-
-
 def _mark(folder: Location) -> Location:
     return folder.parent / f"{_MARK}{folder.name}"
 
@@ -155,27 +82,16 @@ def whole_entries(folder: Location) -> list[Location]:
     return [p for n, p in found.items() if not n.startswith(_MARK) and _MARK + n not in found]
 
 
-def _renamed(source: Location, target: Location) -> bool:
-    if not (isinstance(source, Path) and isinstance(target, Path)):
-        return False
-    try:
-        source.replace(target)
-    except OSError as error:
-        if error.errno not in _CANNOT_RENAME:
-            raise
-        return False
-    return True
-
-
 def move(source: Location, target: Location) -> None:
     """Moves a file or a folder. At every moment, one of the two is whole."""
     target.parent.mkdir(parents=True, exist_ok=True)
+    storage = storage_of(source)
     if _mark(target).exists():
         _delete_marked(target)
-    if _renamed(source, target):
+    if storage.rename(source, target):
         return
     if not source.is_dir():
-        _copy(source, target)
+        storage.copy(source, target)
         source.unlink()
         return
     write(_mark(target), b"")
@@ -183,8 +99,8 @@ def move(source: Location, target: Location) -> None:
 
     def bring(name: str) -> None:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
-        if not (is_spare and _renamed(source / name, target / name)):
-            _copy(source / name, target / name)
+        if not (is_spare and storage.rename(source / name, target / name)):
+            storage.copy(source / name, target / name)
 
     outage.each(bring, stamps(source))
     _mark(target).unlink()
@@ -194,7 +110,7 @@ def move(source: Location, target: Location) -> None:
 def move_entries(source: Location, target: Location) -> None:
     """Like `move`, for a folder that will be filled again and so must never get a mark."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    if not _renamed(source, target):
+    if not storage_of(source).rename(source, target):
         remove_unfinished(source)
         # By their numbers, so that the newest checkpoint is the last to go.
         for path in sorted(whole_entries(source), key=lambda path: (len(path.name), path.name)):
@@ -203,24 +119,18 @@ def move_entries(source: Location, target: Location) -> None:
 
 def discard(folder: Location) -> None:
     """Deletes a folder so that nobody sees a part of it."""
+    storage = storage_of(folder)
     if durable.is_partial(folder.name):
-        _delete(folder)
-    elif _renamed(folder, partial := folder.parent / durable.partial_name()):
-        _delete(partial)
+        storage.delete(folder)
+    elif storage.rename(folder, partial := folder.parent / durable.partial_name()):
+        storage.delete(partial)
     else:
         write(_mark(folder), b"")
         _delete_marked(folder)
 
 
-def _delete(folder: Location) -> None:
-    if isinstance(folder, Path):
-        shutil.rmtree(folder, ignore_errors=True)
-    else:
-        outage.each(lambda name: (folder / name).unlink(), folder._files())
-
-
 def _delete_marked(folder: Location) -> None:
-    _delete(folder)
+    storage_of(folder).delete(folder)
     # Some servers go on listing an empty folder for a while.
     if folder not in folder.parent.iterdir():
         _mark(folder).unlink(missing_ok=True)
@@ -234,5 +144,5 @@ def remove_marked(folder: Location) -> None:
 def remove_unfinished(folder: Location) -> None:
     """Deletes what killed saves, moves and deletions have left in a folder."""
     for path in matching(folder, durable.partial_name("*")):
-        _delete(path)
+        storage_of(path).delete(path)
     remove_marked(folder)

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from .._util.log import logger
-from .._util.text import duration
+from ..._util.log import logger
+from ..._util.text import duration
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._util.checks import Refusal
+from ..._util.checks import Refusal
+from ..storage.locations import Location
 from . import provenance, run_file
 from .arguments import flags
-from .locations import Location
 
 # Set while `flowtrain check`, or `eval` and `explain`, use a script in a single process.
 CHECK_VARIABLE, EVAL_VARIABLE = "FLOWTRAIN_CHECK", "FLOWTRAIN_EVAL"

@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import Any
 
-from . import files, launch, run_file, status, trials
-from .locations import Location
-from .stats import read_stats
-from .trials import Plan, Settings
+from ..._util.stats_file import read_stats
+from ...rundir import status, trials
+from ...rundir.record import launch, run_file
+from ...rundir.storage import files
+from ...rundir.storage.locations import Location
+from ...rundir.trials import Plan, Settings
 
 
 @dataclass
@@ -81,16 +82,14 @@ def _recorded_run(folder: Location) -> Result:
 def _run(folder: Location, settings: Settings) -> Result:
     result = Result(folder.name, folder, settings)
     try:
-        report: dict[str, Any] = status.read(folder)
-        result.state, result.detail = report["state"], report["detail"]
-        result.step, result.best = report["global_step"], report["best"]
-        result.latest = {name: float(value) for name, value in report["latest"].items()}
+        report = status.read(folder)
     except FileNotFoundError:
-        pass
-    except (ValueError, KeyError, TypeError):
+        return result
+    except ValueError:
         result.state, result.detail = "damaged", f"its {status.STATUS} cannot be read"
-    if result.state == "failed" and result.detail.startswith(FloatingPointError.__name__):
-        result.state = "diverged"
+        return result
+    result.state, result.detail = "diverged" if report.diverged else report.state, report.detail
+    result.step, result.best, result.latest = report.global_step, report.best, report.latest
     return result
 
 
