@@ -3,43 +3,36 @@ theme: readthedocs
 nav:
   - index.md
   - How-tos:
-      - How to write a callback: writing-callbacks.md
-      - How to fine-tune: fine-tuning.md
-      - How to pre-train: pretraining.md
-      - How to sweep: sweeps.md
-      - How to debug a run: debugging.md
-      - How to run on a cluster: cluster.md
-      - How to run on a bucket: buckets.md
-  - Models and data:
-      - own-loop.md
-      - models.md
-      - dataflow.md
-      - splits.md
-      - images.md
-      - detection.md
-      - text.md
-      - graphs.md
-      - live-data.md
-  - Callbacks and runs:
-      - callbacks.md
-      - evaluation.md
-      - step-callbacks.md
-      - stats.md
-      - notifications.md
-      - checkpoints.md
-  - Weights:
-      - weights.md
-      - freezing.md
-      - serving.md
-  - Scale and speed:
-      - scaling.md
-      - asynchronous.md
-      - accelerators.md
-      - performance.md
+      - how-to/own-loop.md
+      - how-to/write-a-callback.md
+      - how-to/evaluate.md
+      - how-to/fine-tune.md
+      - how-to/pretrain.md
+      - how-to/sweep.md
+      - how-to/debug.md
+      - how-to/scale.md
+      - how-to/cluster.md
+      - how-to/bucket.md
+      - how-to/serve.md
   - Reference:
-      - examples.md
-      - tensorpack.md
+      - reference/models.md
+      - reference/training.md
+      - reference/weights.md
+      - reference/dataflow.md
+      - reference/images.md
+      - reference/text.md
+      - reference/callbacks.md
+      - reference/hooks.md
+      - reference/notifications.md
+      - reference/checkpoints.md
+      - reference/commands.md
       - api.md
+      - reference/docstrings.md
+  - More:
+      - examples.md
+      - performance.md
+      - accelerators.md
+      - tensorpack.md
       - architecture.md
 validation:
   omitted_files: warn

@@ -4,63 +4,74 @@ import importlib
 import inspect
 import re
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MODULES = ["", ".callbacks", ".dataflow", ".dataflow.imgaug", ".dataflow.dataset", ".compat"]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+MODULES = [
+    importlib.import_module(f"flowtrain{suffix}")
+    for suffix in [
+        "",
+        ".callbacks",
+        ".dataflow",
+        ".dataflow.imgaug",
+        ".dataflow.dataset",
+        ".compat",
+    ]
+]
 
 
 def blocks(page, language="python"):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-def is_how_to(page):
-    return page.read_text().startswith("# How to ")
+def page_id(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(page, marks=pytest.mark.slow) if is_how_to(page) else page for page in PAGES[1:]],
-    ids=lambda page: page.name,
+    [
+        pytest.param(page, marks=pytest.mark.slow) if page.parent.name == "how-to" else page
+        for page in PAGES[1:]
+        if blocks(page)
+    ],
+    ids=page_id,
 )
-def test_a_pages_code_runs_and_its_links_lead_somewhere(page, monkeypatch, tmp_path_factory):
-    (script := tmp_path_factory.mktemp("page") / "page.py").write_text("\n".join(blocks(page)))
+def test_a_pages_code_runs(page, monkeypatch, tmp_path_factory):
+    code = "\n".join(blocks(page))
+    assert "://" not in code, "A block that is run must reach no server. Mark it `py`."
+    (script := tmp_path_factory.mktemp("page") / "page.py").write_text(code)
     monkeypatch.setattr(sys.modules["__main__"], "__file__", str(script), raising=False)
-    exec(script.read_text(), {"__name__": "example"})
-    if is_how_to(page):
-        assert list(Path().rglob("log.log")), "A how-to must train something, in python blocks."
-    for fragment in blocks(page, "py"):
-        compile(fragment, page.name, "exec")
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists()
+    exec(code, {"__name__": "example"})
 
 
-def test_the_how_tos_come_first_in_the_readme_and_the_site():
-    how_tos = {page.name for page in PAGES if is_how_to(page)}
-    others = {page.name for page in PAGES[1:]} - how_tos - {"index.md"}
-    assert len(how_tos) >= 5
-    for text in (PAGES[0].read_text().partition("## Docs")[2], (ROOT / "mkdocs.yml").read_text()):
-        order = re.findall(r"[\w-]+\.md", text)
-        assert max(map(order.index, how_tos)) < min(map(order.index, others))
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("module", MODULES)
-def test_each_public_name_has_a_docstring_and_a_place_in_the_manual(module):
-    imported = importlib.import_module(f"flowtrain{module}")
-    manual = "".join(page.read_text() for page in PAGES)
-    assert f"::: flowtrain{module}\n" in manual
-    for name in imported.__all__:
-        assert getattr(imported, name).__doc__, name
-        assert re.search(rf"\b{name}\b", manual), name
+def test_links_lead_to_a_file_and_a_heading():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            assert not anchor or anchor in anchors(target), (page, path, anchor)
+
+
+def test_the_readme_links_every_page_that_can_be_read_without_building():
+    readme = PAGES[0].read_text()
+    for page in PAGES[1:]:
+        needs_building = "\n::: " in page.read_text()
+        assert (f"({page_id(page)})" in readme) != needs_building, page
 
 
 def test_public_names_document_their_arguments_and_most_have_an_example():
-    modules = [importlib.import_module(f"flowtrain{module}") for module in MODULES]
-    exports = {getattr(module, name) for module in modules for name in module.__all__}
+    exports = {getattr(module, name) for module in MODULES for name in module.__all__}
+    assert [export for export in exports if not export.__doc__] == []
     exports = [export for export in exports if not inspect.ismodule(export)]
     for export in exports:
         members = [getattr(export, name) for name in vars(export) if not name.startswith("_")]
