@@ -21,9 +21,11 @@ _LONGEST_METRIC, _LONGEST_FOLDER = 250, 240
 
 class _Tracker(Monitor):
     state_per_run = True
-    _id: str | None = None
-    _outcome: Literal["finished", "interrupted", "failed"] = "interrupted"
-    _is_open = _warned = False
+
+    def __init__(self) -> None:
+        self._id: str | None = None
+        self._outcome: Literal["finished", "interrupted", "failed"] = "interrupted"
+        self._is_open = self._warned = False
 
     def _open(self) -> None:
         """Begins the tracker's run, or goes on in the one named by `_id`."""
@@ -87,6 +89,7 @@ class WandbMonitor(_Tracker):
     """
 
     def __init__(self, **options: Any) -> None:
+        super().__init__()
         self._wandb, self._options = optional_import("wandb", "wandb"), options
         self._session: Any = None
 
@@ -139,6 +142,7 @@ class MLflowMonitor(_Tracker):
     state_per_run = True  # a class with its own `state_dict` must say so again
 
     def __init__(self, experiment: str = "Default", tracking_uri: str | None = None) -> None:
+        super().__init__()
         self._mlflow = optional_import("mlflow", "mlflow")
         self._experiment, self._uri = experiment, tracking_uri
         self._client: Any = None

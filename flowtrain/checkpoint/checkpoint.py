@@ -1,4 +1,4 @@
-"""One checkpoint on disk. docs/checkpoints.md describes the format."""
+"""One checkpoint on disk. `formats/format5.py` has the names in it."""
 
 import json
 import re

@@ -13,8 +13,8 @@ import jax
 from .._util.log import logger
 from ..parallel import processes
 from ..rundir.lock import FolderLost
-from ..rundir.storage import files, outage
-from ..rundir.storage.locations import Location
+from ..rundir.storage import outage
+from ..rundir.storage.locations import Location, storage_of
 
 _FAILURE = ".failure"
 _GRACE_SECONDS = 15.0  # for on_error hooks and their messages, before a stuck process is ended
@@ -75,7 +75,7 @@ def report_failure(folder: Location, error: BaseException) -> None:
         error.add_note("Another process of the job has probably died: look at its output.")
     cause = f"Process {jax.process_index()} failed: {type(error).__name__}: {error}"
     with contextlib.suppress(OSError), outage.impatient():
-        files.create(_failure_files[folder], cause.encode(errors="replace"))
+        storage_of(_failure_files).create(_failure_files[folder], cause.encode(errors="replace"))
 
 
 @outage.impatient()
@@ -88,7 +88,7 @@ def _cause(path: Location) -> str:
 
 def _watch(path: Location, over: threading.Event) -> None:
     """A collective with a dead process may never return, so this thread ends the process."""
-    while not over.wait(0.5 * files.pace(path)):
+    while not over.wait(0.5 * storage_of(path).pace):
         if cause := _cause(path):
             logger.error("%s", cause)
             if not over.wait(_GRACE_SECONDS):

@@ -10,7 +10,7 @@ from .._util import durable
 from ..rundir import trials
 from ..rundir.lock import Lock
 from ..rundir.status import STATUS
-from ..rundir.trials import Outcome, Plan
+from ..rundir.trials import Outcome, Plan, as_text
 from . import search, space
 
 _OWN = ".sweep"

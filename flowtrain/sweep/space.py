@@ -10,7 +10,7 @@ from typing import Any
 
 from .._util.checks import Refusal
 from .._util.filenames import file_name
-from ..rundir.trials import Settings, label
+from ..rundir.trials import Settings, as_text, label
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _RANGE = re.compile(rf"({_NUMBER}):({_NUMBER})(?::(\w+))?")

@@ -394,7 +394,7 @@ def test_a_search_prunes_what_lags_and_goes_on_alike_after_sigterm(cli):
 
 @pytest.mark.slow
 def test_the_manuals_commands_run(server):
-    page = ROOT / "docs/sweeps.md"
+    page = ROOT / "docs/how-to/sweep.md"
     Path("train.py").write_text(blocks(page)[0])
     commands = "".join(block for block in blocks(page, "sh") if block.startswith("flowtrain"))
     assert commands.count("ntfy://") == 1

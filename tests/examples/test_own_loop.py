@@ -30,7 +30,7 @@ def test_a_script_moves_in_with_ten_lines_and_its_steps_stay(style):
 
 
 def test_the_manual_shows_the_linen_scripts_diff():
-    page = (ROOT / "docs/own-loop.md").read_text().splitlines()
+    page = (ROOT / "docs/how-to/own-loop.md").read_text().splitlines()
     assert [line for line in changed_lines("linen") if line not in page] == []
 
 

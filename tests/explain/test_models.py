@@ -205,7 +205,7 @@ def test_an_edited_script_is_reported_and_mistakes_are_refused(explained, cli):
 
 @pytest.mark.slow
 def test_the_how_tos_commands_print_what_it_shows():
-    page = (ROOT / "docs/debugging.md").read_text()
+    page = (ROOT / "docs/how-to/debug.md").read_text()
     script, command, shown = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:3]
     Path("train.py").write_text(script)
     assert "flowtrain explain" in python("-m", "flowtrain", "run", "train.py", check=False).stderr

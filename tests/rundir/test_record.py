@@ -328,7 +328,7 @@ def test_in_a_bucket_it_is_kept_extended_and_moved_aside(cli, url):
 @pytest.mark.filterwarnings("ignore:Sending a large body")
 def test_the_how_to_for_buckets_runs_on_one(url, monkeypatch):
     monkeypatch.setenv("LOG_DIR", url)
-    exec("\n".join(blocks(ROOT / "docs/buckets.md")), {"__name__": "example"})
+    exec("\n".join(blocks(ROOT / "docs/how-to/bucket.md")), {"__name__": "example"})
     assert (locate(url) / "largest.csv").read_text().startswith("30,")
     assert not Path("train_log").exists()
 

@@ -141,13 +141,13 @@ def _check_supported(opt_state: Any, params: Params) -> None:
         raise ValueError(
             "optax.contrib.dpsgd and differentially_private_aggregate need each example's gradient "
             "on one device. In train_step, clip with ctx.gradient(state, batch, per_example=clip) "
-            "and add the noise, then apply a plain optimizer. docs/models.md has the recipe."
+            "and add the noise, then apply a plain optimizer. docs/reference/models.md has the recipe."
         )
     if nodes_of(opt_state, optax.LookaheadState) and not isinstance(params, optax.LookaheadParams):
         raise ValueError(
             "optax.lookahead needs the parameters to be a pair of fast and slow ones. Use its "
             "inner optimizer, keep the slow weights with init_extra, and mix the two in "
-            "train_step. docs/models.md has the recipe."
+            "train_step. docs/reference/models.md has the recipe."
         )
 
 
