@@ -12,6 +12,10 @@ from .watching import stat_names
 class ModelSaver(Callback):
     """Saves the whole run in the background: after each epoch, on a signal and at the end.
 
+    On a CPU, a run that saves keeps a spare copy of a large state in memory. All checkpoints of a
+    run share one copy of the frozen weights, so damage to it reaches them all. A write counts as
+    stuck, and fails the save, after 20 minutes plus 100 seconds for each GB.
+
     Args:
         max_to_keep: How many of the newest checkpoints to keep, or None for all.
         keep_checkpoint_every_n_hours: Also keeps one older checkpoint for every so many hours.
@@ -39,6 +43,8 @@ class MinSaver(Callback):
 
     Its weights are those that the value was measured on. The best value so far is read from that
     folder, so it outlasts restarts.
+
+    NaN is never the best. A slash or a space in the stat's name becomes "_" in the folder's.
 
     Args:
         stat: The stat's name, such as "val-error".

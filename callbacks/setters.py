@@ -129,6 +129,8 @@ class StatMonitorParamSetter(_Setter, StatWatcher):
     That is when none of the stat's last `last_k` values is more than `threshold` below the first
     of them. The count then starts anew.
 
+    If an epoch has several validations, its best one counts.
+
     Args:
         param: Its name in `optax.inject_hyperparams`, such as "learning_rate".
         stat_name: The stat to watch.

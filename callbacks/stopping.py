@@ -16,6 +16,8 @@ class EarlyStopping(StatWatcher):
 
     Only epochs with a new value count, and NaN is never an improvement.
 
+    If an epoch has several validations, its best one counts.
+
     Args:
         stat: The stat's name, such as "val-error".
         patience: How many epochs in a row may pass without an improvement.

@@ -14,6 +14,11 @@ class Unfreeze(Callback):
 
     The run keeps its step, its curves and the optimizer's state for the other parameters.
 
+    The unfrozen parameters' moments start at zero. Adam and its kin, AMSGrad, AdaBelief, NovoGrad
+    and Adafactor correct the bias from their own first step, and any other optimizer goes on with
+    its shared count. The correction is only approximate if a global norm is taken after Adam, and
+    not before it. With a 16-bit `precision`, they become float32.
+
     Args:
         patterns: Regular expressions, searched for in the parameters' paths as `freeze`'s are.
         after_epoch: The last epoch in which they stay frozen.

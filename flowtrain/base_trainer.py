@@ -55,6 +55,9 @@ class BaseTrainer(TrainerHandle):
 
         To go on after it has returned, raise the config's `max_epoch` or `max_steps` and call it
         again.
+
+        A process that `multiprocessing` forks meanwhile ignores SIGINT, SIGTERM, SIGUSR1 and SIGHUP
+        from anyone but its parent, and ends with its parent.
         """
         launch.check_may_train()
         if self._opened and self._run.stage in (Stage.TRAINING, Stage.FAILED):

@@ -49,6 +49,21 @@ def _default_log_dir() -> Path:
 class TrainConfig:
     """What to train, on what, and what to do along the way.
 
+    With a 16-bit `precision`, Flax's layers compute in that type unless you gave them a `dtype`,
+    and `loss` gets float32 outputs. A recurrent cell keeps its carry's dtype. The fp16 loss scale
+    starts at 2^15, doubles after 2,000 good steps, and is halved when a gradient overflows.
+
+    With `ema_decay`, BatchNorm's statistics stay those of the trained weights, and assigning
+    `trainer.params` does not change the average.
+
+    Steps are not fused by default on a GPU, or if they have a `while` loop, a host callback or, on
+    a CPU, a convolution. The last bits of fused steps may differ from those of `steps_per_call=1`.
+
+    A bucket's server must support conditional writes, or two launches that start at the same moment
+    may both begin. A mounted bucket must be able to append to a file and to rename one; if it
+    cannot, use the URL. In a bucket, frozen weights are copied into each checkpoint. If you copy a
+    live run from a bucket, copy its `.unfinished-*` marks too.
+
     Args:
         model: A `ModelDesc`, or a `StepModel` for a step of your own.
         dataflow: The training batches: a dataflow, a PyTorch DataLoader or any other iterable.

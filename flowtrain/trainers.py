@@ -24,6 +24,10 @@ class Trainer(BaseTrainer):
         run are those with `runs_in_replay`. If a replayed loss is not the logged one, it warns, and
         the result's `matches_log` is False. With several processes, all must call it.
 
+        Changes to the learning rate are read from the log, and so are those of other
+        hyperparameters if a stock setter or `flowtrain ctl` made them. If a callback with
+        `runs_in_replay` reads a validation stat, set that on the `InferenceRunner` too.
+
         Args:
             step: The `global_step` at which the loss was logged, from 1.
         """
@@ -34,6 +38,9 @@ class Trainer(BaseTrainer):
         """Prints why a step's loss became NaN or jumped, as `flowtrain explain` does.
 
         It replays the run in `log_dir` up to that step, in one process, and changes nothing.
+
+        It takes the bad step apart in the host's memory, which must hold all of that step's
+        activations. Examples are numbered from 0 in their source, before any split or shuffle.
 
         Args:
             step: By default the first with a NaN, or else the one with the sharpest rise.
@@ -46,6 +53,9 @@ class Trainer(BaseTrainer):
 
         It allocates no model and writes nothing. Callbacks are not set up, so their mistakes are
         found only when training starts.
+
+        The state's bytes are exact, and the step's are the compiler's for the device at hand.
+        Prefetched batches and validation are not counted.
 
         Args:
             device_memory: The gigabytes of one device. By default, those of this one.
@@ -100,6 +110,11 @@ class AsyncMultiDeviceTrainer(Trainer):
     and optimizer state. Then the weights are averaged. Callbacks, validation and export see the
     replicas' mean. Collectives over the axis "batch" reach only the replica's own devices.
 
+    The model's state, such as BatchNorm's statistics, is averaged too. Each replica keeps its own
+    moving average, loss scale and extra state. A callback that runs at every step makes the
+    replicas wait for one another at every step. A checkpoint of N replicas is a little over N + 1
+    times as large as a synchronous one.
+
     Args:
         config: What to train.
         devices: A count, or a list from `jax.devices()`. By default, all of them.
@@ -147,6 +162,10 @@ class ShardedTrainer(Trainer):
     Write the model as for one device. The mesh has the axes "data", "fsdp" and "tensor", and
     "data" takes the devices that the other two leave over. A parameter is split by the first rule
     that matches its path, else by its Flax annotation, else by its layer and its shape.
+
+    Under `tensor`, give rules for a `FunctionalModel`, whose layers cannot be seen, and for a fused
+    query-key-value layer. A poor split costs traffic and does not change the result.
+    `trainer.params` passes through the host's memory.
 
     Args:
         config: What to train.

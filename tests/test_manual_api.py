@@ -22,9 +22,6 @@ from flowtrain.callbacks import Step
 from flowtrain.cli.main import _parser, _sweep_parser
 from tests.test_docs import DOCS, MODULES, PAGES, blocks, page_id
 
-# TEMPORARY: the manual shows these before the code has them. Delete this set and its one use.
-NOT_YET_WRITTEN = {"trainer.check", "trainer.explain"}
-
 PUBLIC = {
     name: getattr(module, name)
     for module in reversed(MODULES)  # so that flowtrain's own names win over those of compat
@@ -89,7 +86,7 @@ def meanings(node, known):
     """The objects that an expression such as `self.trainer.monitors.peek` names, if it is ours."""
     path = ast.unparse(node).removeprefix("self.") if isinstance(node, ast.expr) else ""
     first, *members = path.split(".")
-    if first not in known or not all(map(str.isidentifier, members)) or path in NOT_YET_WRITTEN:
+    if first not in known or not all(map(str.isidentifier, members)):
         return []
     found = known[first]
     for member in members:

@@ -31,6 +31,9 @@ _REGRESSION = re.compile(r"^max_error$|deviance$|tweedie")
 class Score(Inferencer):
     """Logs `fn(y_true, y_pred)`, called once on the whole validation set.
 
+    It keeps every label and prediction until the pass ends. Labels and logits that both have the
+    shape (examples, columns) stay a table, as for a multi-label task.
+
     Args:
         fn: A metric such as `sklearn.metrics.f1_score`. It returns one number.
         name: The stat's name, by default `<prefix>_<fn's name>`.

@@ -28,6 +28,11 @@ _EVENT_ALERTS = {"rollback": "diverged", "alert": "alert"}
 class SendStat(StatWatcher):
     """After each epoch, sends the named stats that have new values. It never holds training up.
 
+    A message gets up to four tries, and no redirect is followed. At the end of a run, unsent
+    messages get ten seconds. A shell command is run for alerts only if it uses $FLOWTRAIN_MESSAGE.
+    Buttons need a server that lets them post without signing in. A webhook gets NaN as the string
+    "NaN".
+
     Args:
         target: A URL (ntfy, a JSON webhook, Slack, Discord, Pushbullet or any of Apprise's), a
             shell command with `{stat}` placeholders, or "$NAME" to read one from the environment.

@@ -23,6 +23,8 @@ class JSONWriter(Monitor):
 
     A resume moves the lines written after its checkpoint to stats.abandoned.jsonl, and so any
     line that is no longer a step's JSON.
+
+    NaN and infinity are written as strings.
     """
 
     state_per_run = True

@@ -53,6 +53,10 @@ class Throughput(StepCallback):
     share of the device's peak FLOP/s. Loading counts as training time. Compiling does not, nor does
     the validation between epochs. Accelerators also give "peak_memory_gb/<device's number>".
 
+    Operations that `remat` repeats are included, so the share is higher than a paper's "model
+    FLOP/s utilisation". A `while` loop counts as one iteration, and a custom kernel as nothing,
+    unless it is a Pallas kernel with a cost estimate.
+
     Args:
         unit: "examples", "tokens", or with `count`, any name.
         count: `count(batch)` is the number of units in a batch, such as `batch["mask"].sum()`. It

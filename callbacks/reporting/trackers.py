@@ -84,6 +84,8 @@ class WandbMonitor(_Tracker):
 
     A run that is paused, or stopped by a signal, is marked as preempted.
 
+    Steps that are done again after a resume appear twice.
+
     Args:
         **options: Passed to `wandb.init`, such as `project=`.
     """
@@ -132,6 +134,8 @@ class MLflowMonitor(_Tracker):
     Scalars are metrics. Images, histograms and texts are artifacts, named `<name>/step-<step>`.
     A name that MLflow would refuse is changed, and the log says to what. A run that is paused, or
     stopped by a signal, has the status KILLED until it is resumed.
+
+    Steps that are done again after a resume appear twice.
 
     Args:
         experiment: The experiment's name. It is created if need be.

@@ -2,6 +2,9 @@
 
 Each save appends a block with the new points and a pointer to the block before it. Nothing is ever
 overwritten, so a rollback only starts a second chain, and every checkpoint keeps its own.
+
+It is a sequence of MessagePack maps. In each, `series` has the new steps and values of each stat as
+little-endian int64 and float64 bytes, and `before` points to the previous block.
 """
 
 import contextlib

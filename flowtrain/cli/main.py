@@ -25,6 +25,7 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=text)
 
     status = command("status", "show whether runs are alive, how far they are, and their stats")
+    status.epilog = "A run that has been silent for 90 seconds counts as dead."
     runs = "a run's folder, or a folder of runs, such as a sweep's"
     status.add_argument("runs", nargs="+", type=_place, metavar="RUN", help=runs)
     _add_goal(status, required=False)
@@ -53,7 +54,10 @@ def _parser() -> argparse.ArgumentParser:
 
     score = command("eval", "score each checkpoint of a run with the run's own validation")
     score.usage = "flowtrain eval RUN [--watch] [-o FOLDER] [-- COMMAND]"
-    score.epilog = _COMMAND
+    score.epilog = (
+        "A checkpoint that is removed before it is read is skipped, so raise max_to_keep if "
+        f"scoring is slower than training. Pictures and texts are not kept. {_COMMAND}"
+    )
     score.add_argument("run", type=_place, metavar="RUN")
     score.add_argument("--watch", action="store_true", help="go on until the run has ended")
     score.add_argument("-o", "--output", type=_place, metavar="FOLDER", help="by default RUN/eval")
@@ -105,8 +109,10 @@ def _sweep_parser() -> argparse.ArgumentParser:
         usage="%(prog)s SCRIPT [--NAME VALUES ...] (--minimize STAT | --maximize STAT) --dir DIR",
         description=_SWEEP,
         epilog="VALUES is one value, a list (1e-4,1e-3) or a range (0:0.5 or 1e-5:1e-1:log). "
-        "Results are averaged over --seed and --fold. A setting that is named like a flag above "
-        "goes after --.",
+        "Results are averaged over --seed, --fold and any --NAME_seed. A setting that is named "
+        "like a flag above goes after --. With several trials at once, a search's choices depend "
+        "on which end first. No trial spans several hosts, and a TPU host runs one at a time. "
+        "Delete the folder of a pruned or diverged trial to have it run again.",
         allow_abbrev=False,
     )
     sweep.set_defaults(command="sweep")

@@ -28,6 +28,12 @@ def init_distributed(
     if FLOWTRAIN_INDEPENDENT is 1. Anywhere else, give the first three arguments, or set
     JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES and JAX_PROCESS_ID.
 
+    The coordinator listens on a port from 61440 to 65535, unless JAX_COORDINATOR_PORT is set. The
+    three JAX_ variables win over a launcher, and the arguments over both. It does nothing if you
+    have called `jax.distributed.initialize` yourself. In a JobSet of several Jobs, set
+    JAX_COORDINATOR_ADDRESS too, and a JAX_PROCESS_ID that is unique among all of them. Without
+    `--bind-to none`, `mpirun` may confine a rank and its data workers to one core.
+
     Args:
         coordinator: Where process 0 listens, as "host:port".
         num_processes: The number of processes in the job.

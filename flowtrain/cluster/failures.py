@@ -75,7 +75,7 @@ def report_failure(folder: Location, error: BaseException) -> None:
         error.add_note("Another process of the job has probably died: look at its output.")
     cause = f"Process {jax.process_index()} failed: {type(error).__name__}: {error}"
     with contextlib.suppress(OSError), outage.impatient():
-        storage_of(_failure_files).create(_failure_files[folder], cause.encode(errors="replace"))
+        storage_of(folder).create(_failure_files[folder], cause.encode(errors="replace"))
 
 
 @outage.impatient()

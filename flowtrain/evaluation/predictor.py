@@ -32,6 +32,9 @@ from .inference import Inference, Programs
 class Predictor:
     """Runs a model with restored weights, in evaluation mode and on all devices.
 
+    It does not apply the run's `precision`, so after training in bf16 its outputs differ a little
+    from validation's.
+
     Args:
         model: The model that was trained.
         session_init: Where its weights come from.
@@ -104,6 +107,10 @@ class Predictor:
 
         `jax.export.deserialize(bytearray(path.read_bytes())).call(batch)` gives what this predictor
         gives. It needs the extra `export`.
+
+        Random draws are the same at every call. Named tuples and dataclasses become dicts, in the
+        batch and in the outputs. The server's JAX should be no older than the one that wrote the
+        file.
 
         Args:
             path: The file to write.

@@ -121,6 +121,9 @@ class StepContext(Protocol):
     ) -> tuple[Params, dict[str, Any], TrainState]:
         """Runs `forward` and `loss`, and differentiates one of the values.
 
+        With `per_example`, each example runs as a batch of one, and BatchNorm's statistics are not
+        updated.
+
         Args:
             state: The state whose parameters to use.
             batch: The batch that `train_step` was given, or one that you made from it.

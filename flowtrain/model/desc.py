@@ -67,13 +67,22 @@ class ModelDesc:
         raise self._missing("loss(self, outputs, batch, ctx)")
 
     def optimizer(self) -> Any:
-        """Returns an Optax optimizer, or a dict of them whose keys match parameters' paths."""
+        """Returns an Optax optimizer, or a dict of them whose keys match parameters' paths.
+
+        The gradient of a complex weight is already the conjugate of what `jax.grad` returns, as
+        Optax expects. If several optimizers have a hyperparameter of one name, each gets its
+        optimizer's label in front, as in "head/learning_rate".
+        """
         raise self._missing("optimizer(self)")
 
     def train_step(
         self, state: TrainState, batch: Batch, ctx: StepContext
     ) -> tuple[TrainState, Mapping[str, Any]]:
         """Makes one update. Override it for a GAN, say, or for DP-SGD.
+
+        Accumulation, loss scaling and `remat` apply only inside `ctx.gradient`, and not to a
+        `jax.grad` of your own. `log_grad_norm` and `step.outputs` come only from calls of
+        `ctx.gradient` outside a scan.
 
         Args:
             state: The state before the update.
@@ -100,6 +109,9 @@ class ModelDesc:
 
     def update_extra(self, extra: Tree, step: Step) -> Tree:
         """Returns the extra state for the next step. It is traced, and runs after each update.
+
+        With fp16, a step whose gradient overflows leaves the extra state unchanged. A NaN in it
+        counts as divergence.
 
         Args:
             extra: The state so far. `PerExample` arrays are whole.
@@ -133,6 +145,10 @@ class ModelDesc:
 
 class FunctionalModel(ModelDesc):
     """A model whose parameters are any pytree: Haiku's, an Equinox module or plain arrays.
+
+    An integer array is a constant of the script, and stays out of checkpoints, unless restored
+    weights have it, or it has 8 bits and `freeze` matches it. With a 16-bit `precision`, `forward`
+    gets its parameters and inputs already cast.
 
     Args:
         params: The initial parameters. Floating-point arrays are trained, and other leaves stay.

@@ -63,6 +63,9 @@ class PerExample:
     The rows are split as the batch is, over devices and micro-batches, and are never averaged.
     Only `init_extra` needs the marker: everywhere else you get the plain arrays.
 
+    The state runs on across epochs and passes. To start a new sequence from zeros, put a flag in
+    the batch and reset those rows in `forward`.
+
     Args:
         value: An array, or a tree of arrays, whose first axis has the batch's size.
 

@@ -13,6 +13,9 @@ class StepModel:
     Write the steps for one device and the whole batch, jitted or not. Their metrics are a dict of
     scalars, arrays and `Weighted` values, whose means are logged, or the loss alone.
 
+    A validation DataLoader does not draw from PyTorch's global generator here, as it does in a loop
+    of your own. To get the very order that you had, give the training loader its own `generator=`.
+
     Args:
         state: Any pytree, such as a Flax `TrainState`, or a tuple of an NNX or Equinox model and
             its optimizer's state. It is copied. A function that makes it is traced instead, so

@@ -44,6 +44,13 @@ class Branch(_FromCheckpoint):
     Unlike `SaverRestore`, it accepts another batch size, seed, dataflow or optimizer, and carries
     over the state that still fits. `report` then has the lists `kept` and `afresh`.
 
+    With another batch size, the data goes on at the batch that holds the next example. An injected
+    hyperparameter keeps the value that it had reached, unless the script gives another initial
+    value than the parent's did. Adam, Adamax, AdaBelief and Yogi have the same fields, so a branch
+    from one to another keeps the moments although their meaning differs; for a fresh optimizer, use
+    `ParamRestore`. A live parent removes its old checkpoints, so give a branch that must wait a
+    copy, made with `cp -al`.
+
     Args:
         path: A run's folder, for its newest checkpoint, or one checkpoint.
 
@@ -70,6 +77,12 @@ class ParamRestore:
 
     A `StepModel` also takes the rest of its state, such as Adam's moments, from a source that has
     that under the same paths.
+
+    Linen's statistics are named "batch_stats/...". A transform is called more than once, so it
+    should have no side effects. Arrays that `rename` gives one name reach it together, in their
+    numbers' order. Orbax's and Flax's files have no checksums, so a flipped bit in one can go
+    unnoticed. As a `session_init`, it leaves the extra state to `init_extra`, so a teacher starts
+    as the loaded model.
 
     Args:
         source: A path as for `SaverRestore`; a .safetensors or .npz file; a folder of shards, or

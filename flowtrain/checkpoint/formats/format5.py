@@ -2,6 +2,9 @@
 
 Changing a name here needs a new format. Beside the `STATE_PARTS`, a checkpoint has whatever arrays
 the run's `LiveState.hidden_arrays` names.
+
+A store is in Orbax's OCDBT layout, unless several processes wrote it to a bucket. It then has a
+Zarr folder for each array. An array that has several names is written once.
 """
 
 import re

@@ -1,6 +1,9 @@
 """Reading the formats before the current one. No file changes.
 
 Format 4 only lacks the arrays of local steps, and so needs no upgrade.
+
+The code that wrote formats 1 and 2 turned on an NNX `Dropout` that `build` had left deterministic.
+To keep that in a resumed run, build it with `deterministic=False`.
 """
 
 import re

@@ -124,6 +124,8 @@ class Callback:
         The steps in between can then be fused. It is asked again before each call to the devices.
         A callback with `requires` also sees any step at which another callback runs, since that
         one may log what it reads.
+
+        A subclass that overrides `trigger_step` must define this again, or it gets every step.
         """
         return self.global_step + 1
 
@@ -216,6 +218,10 @@ class StepCallback(Callback):
 
         Training may be some steps ahead, but all results arrive before any trigger or checkpoint
         of a later step. Stats that you put here are logged at `global_step`.
+
+        With several processes, it runs at different moments in each, so it must not use
+        `trainer.params` or `trainer.predict`. `StopTraining` raised here takes effect some steps
+        late. After a rollback, it sees the repeated steps again.
 
         Args:
             global_step: The step that the result is from.

@@ -325,6 +325,8 @@ class TrainerHandle(ABC):
         uploaded every few seconds, before each checkpoint and at the end. Ask for it again in each
         `train`, and write to one name from one process only.
 
+        Deleting the local file does not delete it from the bucket.
+
         Args:
             name: A path relative to `log_dir`, such as "samples/step-100.png".
         """

@@ -141,7 +141,7 @@ def _check_supported(opt_state: Any, params: Params) -> None:
         raise ValueError(
             "optax.contrib.dpsgd and differentially_private_aggregate need each example's gradient "
             "on one device. In train_step, clip with ctx.gradient(state, batch, per_example=clip) "
-            "and add the noise, then apply a plain optimizer. docs/reference/models.md has the recipe."
+            "and add the noise, then apply a plain optimizer. See docs/reference/models.md."
         )
     if nodes_of(opt_state, optax.LookaheadState) and not isinstance(params, optax.LookaheadParams):
         raise ValueError(
