@@ -7,33 +7,41 @@ too.
 """
 
 from . import dataset, imgaug
-from .base import DataFlow
-from .buffers import BucketByLength, CacheData, LocallyShuffleData
-from .combine import ConcatData, FixedSizeData, JoinData, RandomChooseData, RepeatedData
-from .debug import PrintData, TestDataSpeed
-from .graphs import BatchGraphs
-from .images import ImageFolder, ImageFromFile
-from .imgaug.stage import AugmentImageComponent
-from .live import LiveData
-from .mixing import CutMix, Mixup
-from .packing import PackSequences
-from .padding import PaddedBatchData
-from .preview import show_batch
-from .records import DataFromArrayRecord, write_array_record
-from .sources import DataFromArrays, DataFromGenerator, DataFromList, DataFromPasses, FakeData
-from .splits import k_fold, random_split
-from .stages import (
+from .core.flow import DataFlow
+from .sources import (
+    DataFromArrays,
+    DataFromGenerator,
+    DataFromList,
+    DataFromPasses,
+    DataFromStream,
+    FakeData,
+    LiveData,
+)
+from .stages.basic import (
     BatchData,
+    CacheData,
+    LocallyShuffleData,
     MapData,
     MapDataComponent,
     PrefetchData,
+    PrintData,
     RandomMapData,
     SelectComponent,
+    TestDataSpeed,
 )
-from .streams import DataFromStream
-from .tables import ImageFromTable
-from .text import DataFromJsonLines, DataFromParquet, DataFromText
-from .tokens import TokenizeData
+from .stages.combine import ConcatData, FixedSizeData, JoinData, RandomChooseData, RepeatedData
+from .stages.graphs import BatchGraphs
+from .stages.padding import BucketByLength, PaddedBatchData
+from .tables.image_table import ImageFromTable
+from .tables.records import DataFromArrayRecord, write_array_record
+from .tables.splits import k_fold, random_split
+from .text.packing import PackSequences
+from .text.sources import DataFromJsonLines, DataFromParquet, DataFromText
+from .text.tokens import TokenizeData
+from .vision.augment import AugmentImageComponent
+from .vision.mixup import CutMix, Mixup
+from .vision.preview import show_batch
+from .vision.sources import ImageFolder, ImageFromFile
 
 __all__ = [
     "AugmentImageComponent",

@@ -16,11 +16,11 @@ import numpy as np
 
 from flowtrain._util.forking import workers_shielded
 
-from .base import has_length, is_loader
 from .core import batches
+from .core.checksums import checksum
 from .core.chunk import Cursor
-from .core.contents import checksum
 from .core.datapoints import Share
+from .core.flow import has_length, is_loader
 from .core.foreign import is_a
 from .core.node import WHOLE
 from .core.values import NUMBERS

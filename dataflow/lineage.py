@@ -4,14 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .base import is_loader, node_of
 from .core import datapoints
 from .core.files import FileStream
-from .core.node import Context, Node, Place
-from .core.origins import Files
+from .core.flow import is_loader, node_of
+from .core.node import Context, Files, Node, Place
 from .core.primitives import Table, Transform
 from .reader import Position
-from .splits import Subset
+from .tables.splits import Subset
 
 
 class Source(NamedTuple):

@@ -9,14 +9,13 @@ from collections.abc import Generator, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from .base import DataFlow, is_loader, node_of
 from .core import batches, datapoints
-from .core.anchors import placed_rows
 from .core.chunk import START, Cursor
-from .core.node import WHOLE, Context
+from .core.flow import DataFlow, is_loader, node_of
+from .core.node import WHOLE, Context, placed_rows
 from .core.pool import Pools
 from .identity import gives_examples
-from .live import is_live
+from .sources import is_live
 
 
 class Position(NamedTuple):

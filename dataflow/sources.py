@@ -1,4 +1,4 @@
-"""Sources: dataflows that read from arrays, lists, generators and other objects in memory."""
+"""Sources that read arrays, lists, generators, other libraries' streams and live data."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -8,13 +8,20 @@ import numpy as np
 
 from flowtrain._util import checks
 
-from .base import DataFlow, Stage, UserStream, indexable, node_of
 from .core import datapoints
 from .core.chunk import Chunk, Cursor
 from .core.columns import named_columns, table_of
-from .core.keys import Keys, generator
+from .core.flow import DataFlow, Stage, UserStream, _enclosing, indexable, node_of
+from .core.foreign import ForeignStream, is_foreign
+from .core.keys import Indices, Keys, generator, spread
 from .core.node import Context, Node, Place
 from .core.primitives import Table, Transform, shuffled
+
+_ONLY_MAPS = (
+    "LiveData makes each batch just before its step, so only maps, such as MapData, may follow it. "
+    "Any other stage would read it ahead of time, or again at a resume. Have its function batch, "
+    "mix and shuffle the data, and leave PrefetchData out."
+)
 
 
 class DataFromArrays(Stage):
@@ -246,3 +253,133 @@ def _random_array(rng: np.random.Generator, shape: Any, dtype: Any, low: Any, hi
     if np.issubdtype(dtype, np.integer):
         return rng.integers(low, high, shape, dtype)
     return rng.uniform(low, high, shape).astype(dtype)
+
+
+class DataFromStream(Stage):
+    """Yields the elements of a Grain `IterDataset` or of a Hugging Face `IterableDataset`.
+
+    A checkpoint holds the stream's own state, so a resume does not read the pass again. If that
+    state turns out not to give the same datapoints, the pass is replayed, with a warning.
+
+    A Hugging Face stream gets `set_epoch` for each pass, which reorders its shards. A stream that
+    is passed straight to a stage is read as `DataFromStream(stream)` is.
+
+    Args:
+        stream: The stream, or a function `fn(seed)` that builds it. The seed is new for each pass,
+            so a Grain pipeline that shuffles with it gets a new order each time.
+        shuffle: Whether to shuffle each run of `buffer_size` datapoints, and a Hugging Face
+            stream's shards, by the trainer's seed and anew for each pass.
+        size: The number of datapoints in a pass. Without it the dataflow has no length, and
+            training needs `steps_per_epoch` or `max_steps`.
+        buffer_size: How many datapoints are shuffled together. Twice as many are held in memory.
+
+    Examples:
+        >>> import grain
+        >>> from flowtrain.dataflow import DataFromStream
+        >>> numbers = grain.MapDataset.range(1000)
+        >>> ds = DataFromStream(lambda seed: numbers.shuffle(seed).to_iter_dataset())
+        >>> first_pass, second_pass = list(ds), list(ds)
+        >>> first_pass == second_pass, sorted(first_pass) == sorted(second_pass)
+        (False, True)
+    """
+
+    def __init__(
+        self,
+        stream: Any,
+        shuffle: bool = False,
+        *,
+        size: int | None = None,
+        buffer_size: int = 4096,
+    ) -> None:
+        if not (is_foreign(stream) or callable(stream)):
+            raise TypeError(
+                "DataFromStream takes a Grain IterDataset, a Hugging Face IterableDataset or a "
+                f"function that returns one, but got a {type(stream).__name__}. From a dict of "
+                "splits, pick one. Use DataFromList for what can be indexed."
+            )
+        super().__init__(
+            ForeignStream(
+                (lambda seed: stream) if is_foreign(stream) else stream,
+                None if size is None else checks.whole_number("size", size),
+                checks.whole_number("buffer_size", buffer_size) if shuffle else None,
+            )
+        )
+
+
+class _Live(Node):
+    indexed = batched = endless = True
+    finite = False
+    salt = 1
+
+    def __init__(self, fn: Callable[[np.random.Generator], Any], example: Any) -> None:
+        super().__init__()
+        self.fn, self.example, self.work = fn, example, self._work
+        self._is_probing = False
+
+    def _work(self, ctx: Context, positions: Indices) -> Chunk:
+        if _enclosing.get(None) is not None:  # a user's stream is looping over it
+            raise TypeError(_ONLY_MAPS)
+        make = self._probe if ctx.for_shapes else self.fn
+        batches = [make(generator(key)) for key in spread(ctx.key(self.salt), positions)]
+        if any(batch is None for batch in batches):
+            raise TypeError("LiveData's function returned None. It must return a batch.")
+        # A step may still be reading its batch when a callback next writes to the replay buffer.
+        return Chunk(positions, [datapoints.private_copy(batch) for batch in batches])
+
+    def _probe(self, rng: np.random.Generator) -> Any:
+        if self.example is not None:
+            return self.example
+        if self._is_probing:
+            raise RuntimeError("LiveData's function uses the trainer, which has no model yet.")
+        self._is_probing = True
+        try:
+            return self.fn(rng)
+        except Exception as error:
+            error.add_note(
+                "LiveData called its function to learn a batch's shapes, before the model was "
+                "built or any callback had run. If that is too early, pass example=, a batch of "
+                "the same shapes and dtypes."
+            )
+            raise
+        finally:
+            self._is_probing = False
+
+
+class LiveData(Stage):
+    """Makes each batch just before its step, from things that change during the run.
+
+    Other dataflows are read ahead on another thread. This one is read on the training thread, after
+    the previous step's callbacks, so it sees a replay buffer or the live model as they are. It also
+    suits a model with no data set, such as one that is trained on random points.
+
+    It is endless, so set `steps_per_epoch` or `max_steps`. Only maps may follow it, and steps are
+    not fused. A resume is exact if a callback's `state_dict` saves whatever `fn` reads.
+
+    Args:
+        fn: Called as `fn(rng)`, it returns a whole batch. `rng` is a `np.random.Generator` that
+            depends only on the seed and on the batch's number.
+        example: A batch with the right shapes and dtypes, from which the model is built. Without
+            it, `fn` is called once more for this, before the model exists or any callback has run.
+
+    Examples:
+        >>> from flowtrain.dataflow import LiveData
+        >>> buffer = [1.0]
+        >>> batches = iter(LiveData(lambda rng: {"x": rng.choice(buffer, size=2)}))
+        >>> next(batches)["x"].tolist()
+        [1.0, 1.0]
+        >>> buffer[0] = 5.0
+        >>> next(batches)["x"].tolist()
+        [5.0, 5.0]
+    """
+
+    def __init__(self, fn: Callable[[np.random.Generator], Any], *, example: Any = None) -> None:
+        checks.function("LiveData's fn", fn)
+        super().__init__(_Live(fn, example))
+
+
+def is_live(node: Node) -> bool:
+    """Whether training data comes from `LiveData`. Refuses stages that would make it stale."""
+    has_live_input = any(map(is_live, node.parents))
+    if has_live_input and not isinstance(node, Transform):
+        raise TypeError(_ONLY_MAPS)
+    return has_live_input or isinstance(node, _Live)

@@ -9,7 +9,7 @@ import numpy as np
 
 from . import datapoints
 from .keys import Indices
-from .origins import Arrays
+from .node import Arrays
 from .primitives import Table
 from .values import Path, as_array, as_numbers, field_name, in_order
 

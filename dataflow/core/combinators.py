@@ -10,12 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from .anchors import Anchored, placed_rows
 from .chunk import START, Chunk, Cursor
-from .keys import Indices, fold, spread
-from .node import Context, Node, Place, Stream, in_chunks
-
-BLOCK = 1024  # positions of a mixture that are planned together
+from .keys import Indices
+from .node import Anchored, Context, Node, Place, Stream, in_chunks, placed_rows
 
 
 class Combined(Anchored):
@@ -198,81 +195,6 @@ class Window(Combined):
 
 def nothing_to_draw() -> ValueError:
     return ValueError("Cannot draw a fixed number of datapoints from an empty dataflow.")
-
-
-def interleaved(sizes: Sequence[int], start: int, key: int) -> tuple[Indices, Indices]:
-    """Plans the block from `start` on of a random merge of inputs that have the given sizes.
-
-    Returns, for each position of the block, its input and its position in that input.
-    """
-    end = min(start + BLOCK, sum(sizes))
-    before, after = _taken(sizes, start), _taken(sizes, end)
-    order = np.argsort(spread(key, np.arange(end - start)))
-    segments = np.repeat(np.arange(len(sizes)), after - before)[order]
-    places = np.empty_like(segments)
-    for number in range(len(sizes)):
-        places[segments == number] = np.arange(before[number], after[number])
-    return segments, places
-
-
-def _taken(sizes: Sequence[int], position: int) -> Indices:
-    """How many datapoints each input has given by `position`, the start of a block."""
-    taken = []
-    for number, size in enumerate(sizes):
-        taken.append(size and position * size // sum(sizes[number:]))
-        position -= taken[-1]
-    return np.array(taken)
-
-
-class Interleave(Combined):
-    """Merges one pass of each input in a random order, keeping the order within each input.
-
-    The output is planned in blocks of `BLOCK` positions, and each input gets its proportional share
-    of each block. Finding a position therefore takes the plan of one block, not of the whole pass.
-    """
-
-    def __init__(self, windows: Sequence[Window]) -> None:
-        super().__init__(*windows)
-        self.sizes = [window.size for window in windows]
-        self.tag = f"interleave of {self.sizes}"
-        self.salt += 1
-
-    def count(self, ctx: Context) -> int:
-        return sum(self.sizes)
-
-    def segment(self, ctx: Context, number: int) -> tuple[Node, Context]:
-        return self.parents[number], ctx.branch(number)
-
-    def _block(self, ctx: Context, block: int) -> tuple[Indices, Indices]:
-        return interleaved(self.sizes, block * BLOCK, fold(ctx.key(self.salt), block))
-
-    def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
-        blocks, offsets = np.divmod(positions, BLOCK)
-        found = np.empty((2, len(positions)), np.int64)
-        for block in np.unique(blocks).tolist():
-            inside = blocks == block
-            found[:, inside] = np.stack(self._block(ctx, block))[:, offsets[inside]]
-        return found[0], found[1]
-
-    def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
-        """The saved state is the position, and a cursor into each input."""
-        position, saved = state or (0, [START] * len(self.parents))
-        cursors = [Cursor(*cursor) for cursor in saved]
-        inputs = [placed_rows(*self.segment(ctx, i), cursor) for i, cursor in enumerate(cursors)]
-        blocks = range(position // BLOCK, -(-self.count(ctx) // BLOCK))
-        plan = (number for block in blocks for number in self._block(ctx, block)[0].tolist())
-        numbers = itertools.islice(plan, position % BLOCK, None)
-        while group := list(itertools.islice(numbers, width)):
-            rows = []
-            for number in group:
-                row, cursors[number] = next(inputs[number])
-                rows.append(row)
-            position += len(rows)
-            yield Chunk(np.arange(len(rows)), rows), (position, [*map(tuple, cursors)])
-
-    def _streamed(self, place: Place) -> tuple[int, Cursor]:
-        number, _ = self._located(place)
-        return number, Cursor(*self.state_after(place)[1][number])
 
 
 class Zip(Stream):

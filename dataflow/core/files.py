@@ -1,26 +1,36 @@
-"""Listing a folder's files, and the node that reads a corpus's one after another."""
+"""Finding files, and the node that reads a corpus's files one after another."""
 
 import itertools
 import os
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from flowtrain._util.text import some
 
-from .anchors import LongStream
 from .chunk import Chunk
 from .keys import permute
-from .node import Context, Place
-from .origins import Files
+from .node import Context, Files, LongStream, Place
 from .warn import warn_once
 
 StrPath = str | os.PathLike[str]
 Paths = StrPath | Iterable[StrPath]
 ReadFile = Callable[[str, int], Iterator[tuple[Any, int]]]
 """`read(path, skip)` skips lines or rows, then yields each datapoint with the next `skip`."""
+
+
+def cache_folder(name: str) -> Path:
+    if root := os.environ.get("FLOWTRAIN_CACHE"):
+        return Path(root).expanduser() / name
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "flowtrain" / name
+
+
+def repeatable(paths: Iterable[StrPath]) -> Iterable[StrPath]:
+    """Sorts a set of paths, whose own order changes from one launch to the next."""
+    return sorted(paths, key=os.fspath) if isinstance(paths, set | frozenset) else paths
 
 
 def list_files(paths: Paths, suffixes: tuple[str, ...]) -> list[str]:

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from . import datapoints
-from .anchors import LongStream
+from .checksums import checksum
 from .chunk import Chunk
-from .contents import checksum
 from .keys import fold, spread
-from .node import Context
+from .node import Context, LongStream
 from .warn import logger, warn_once
 
 _BLOCK = 32  # datapoints between two saved states, if they are not shuffled

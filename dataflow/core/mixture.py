@@ -1,18 +1,184 @@
-"""The node that mixes its inputs by a schedule, each going on where it was."""
+"""The nodes that mix several inputs at random, by weights that are fixed or that change."""
 
-from collections.abc import Iterator, Sequence
+import bisect
+import itertools
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from .anchors import placed_rows
-from .chunk import Anchor, Chunk, Cursor
-from .combinators import BLOCK, Combined, Repeat, interleaved, nothing_to_draw
-from .keys import Indices, fold
-from .node import Context, Node, Place
-from .schedule import FixedShares, Schedule
+from .chunk import START, Anchor, Chunk, Cursor
+from .combinators import Combined, Repeat, Window, nothing_to_draw
+from .keys import Indices, fold, spread
+from .node import Context, Node, Place, placed_rows
+
+BLOCK = 1024  # positions of a mixture that are planned together
+
+Weight = float | Callable[[int], float]
+Counts = tuple[int, ...]
+
+_SHORTEST, _PER_DOUBLING = 64, 1024
 
 _PASSES_REMEMBERED = 8
+
+
+def interleaved(sizes: Sequence[int], start: int, key: int) -> tuple[Indices, Indices]:
+    """Plans the block from `start` on of a random merge of inputs that have the given sizes.
+
+    Returns, for each position of the block, its input and its position in that input.
+    """
+    end = min(start + BLOCK, sum(sizes))
+    before, after = _taken(sizes, start), _taken(sizes, end)
+    order = np.argsort(spread(key, np.arange(end - start)))
+    segments = np.repeat(np.arange(len(sizes)), after - before)[order]
+    places = np.empty_like(segments)
+    for number in range(len(sizes)):
+        places[segments == number] = np.arange(before[number], after[number])
+    return segments, places
+
+
+def _taken(sizes: Sequence[int], position: int) -> Indices:
+    """How many datapoints each input has given by `position`, the start of a block."""
+    taken = []
+    for number, size in enumerate(sizes):
+        taken.append(size and position * size // sum(sizes[number:]))
+        position -= taken[-1]
+    return np.array(taken)
+
+
+class Interleave(Combined):
+    """Merges one pass of each input in a random order, keeping the order within each input.
+
+    The output is planned in blocks of `BLOCK` positions, and each input gets its proportional share
+    of each block. Finding a position therefore takes the plan of one block, not of the whole pass.
+    """
+
+    def __init__(self, windows: Sequence[Window]) -> None:
+        super().__init__(*windows)
+        self.sizes = [window.size for window in windows]
+        self.tag = f"interleave of {self.sizes}"
+        self.salt += 1
+
+    def count(self, ctx: Context) -> int:
+        return sum(self.sizes)
+
+    def segment(self, ctx: Context, number: int) -> tuple[Node, Context]:
+        return self.parents[number], ctx.branch(number)
+
+    def _block(self, ctx: Context, block: int) -> tuple[Indices, Indices]:
+        return interleaved(self.sizes, block * BLOCK, fold(ctx.key(self.salt), block))
+
+    def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
+        blocks, offsets = np.divmod(positions, BLOCK)
+        found = np.empty((2, len(positions)), np.int64)
+        for block in np.unique(blocks).tolist():
+            inside = blocks == block
+            found[:, inside] = np.stack(self._block(ctx, block))[:, offsets[inside]]
+        return found[0], found[1]
+
+    def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
+        """The saved state is the position, and a cursor into each input."""
+        position, saved = state or (0, [START] * len(self.parents))
+        cursors = [Cursor(*cursor) for cursor in saved]
+        inputs = [placed_rows(*self.segment(ctx, i), cursor) for i, cursor in enumerate(cursors)]
+        blocks = range(position // BLOCK, -(-self.count(ctx) // BLOCK))
+        plan = (number for block in blocks for number in self._block(ctx, block)[0].tolist())
+        numbers = itertools.islice(plan, position % BLOCK, None)
+        while group := list(itertools.islice(numbers, width)):
+            rows = []
+            for number in group:
+                row, cursors[number] = next(inputs[number])
+                rows.append(row)
+            position += len(rows)
+            yield Chunk(np.arange(len(rows)), rows), (position, [*map(tuple, cursors)])
+
+    def _streamed(self, place: Place) -> tuple[int, Cursor]:
+        number, _ = self._located(place)
+        return number, Cursor(*self.state_after(place)[1][number])
+
+
+class FixedShares:
+    """A schedule whose spans are all alike: each input gives its share of each."""
+
+    def __init__(self, shares: Sequence[int]) -> None:
+        self._shares = shares
+
+    def span(self, drawn: int) -> tuple[Counts, Counts]:
+        done = drawn // sum(self._shares)
+        return tuple(done * x for x in self._shares), tuple((done + 1) * x for x in self._shares)
+
+
+class Schedule:
+    """Cuts the endless output into spans, over each of which the weights are held still.
+
+    A span is 64 datapoints long, or a thousandth of those before it if that is more. Finding the
+    span of the billionth datapoint thus takes some 22,000 calls of each function, not a billion. A
+    span ends early at the very datapoint where a weight becomes 0 or stops being 0.
+
+    Each span is divided in whole numbers. The error of rounding is carried into the next, so
+    even a tiny weight gets its share in the end. The spans are cached, and depend on nothing but
+    the weights.
+    """
+
+    def __init__(self, weights: Sequence[Weight]) -> None:
+        self._weights = weights
+        self._starts, self._counts = [0], [(0,) * len(weights)]
+        self._carried = [0.0] * len(weights)
+        self._lock = threading.Lock()
+        self.span(0)  # so that a wrong weight fails at once
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Schedule, (self._weights,)
+
+    def span(self, drawn: int) -> tuple[Counts, Counts]:
+        """The inputs' counts at the start and at the end of the span that holds `drawn`."""
+        with self._lock:
+            while self._starts[-1] <= drawn:
+                self._extend()
+            number = bisect.bisect_right(self._starts, drawn)
+            return self._counts[number - 1], self._counts[number]
+
+    def _at(self, drawn: int) -> list[float]:
+        values = [weight(drawn) if callable(weight) else weight for weight in self._weights]
+        try:
+            return [float(value) for value in values]
+        except (TypeError, ValueError):
+            raise TypeError(
+                f"Each weight must be one number, but after {drawn:,} datapoints they are {values}."
+            ) from None
+
+    def _extend(self) -> None:
+        start = self._starts[-1]
+        weights = self._at(start)
+        if not all(math.isfinite(weight) and weight >= 0 for weight in weights) or not any(weights):
+            raise ValueError(
+                f"Weights must be finite, at least 0 and not all 0, but after {start:,} datapoints "
+                f"they are {weights}. np.interp holds a ramp still beyond its ends."
+            )
+        used = [weight > 0 for weight in weights]
+
+        def has_switched(offset: int) -> bool:
+            return [weight > 0 for weight in self._at(start + offset)] != used
+
+        size = max(_SHORTEST, start // _PER_DOUBLING)
+        if has_switched(size - 1):
+            size = bisect.bisect_left(range(size - 1), True, 1, key=has_switched)
+
+        total = sum(weights)
+        due = [
+            carried + size * w / total for carried, w in zip(self._carried, weights, strict=True)
+        ]
+        active = [i for i, is_used in enumerate(used) if is_used]
+        shares = [max(0, math.floor(x)) * is_used for x, is_used in zip(due, used, strict=True)]
+        for _ in range(size - sum(shares)):
+            shares[max(active, key=lambda i: due[i] - shares[i])] += 1
+        for _ in range(sum(shares) - size):
+            shares[min((i for i in active if shares[i]), key=lambda i: due[i] - shares[i])] -= 1
+        self._carried = [x - share for x, share in zip(due, shares, strict=True)]
+        self._counts.append(tuple(map(sum, zip(self._counts[-1], shares, strict=True))))
+        self._starts.append(start + size)
 
 
 class Mixture(Combined):

@@ -9,8 +9,7 @@ import numpy as np
 from . import datapoints
 from .chunk import START, Chunk, Cursor, join
 from .keys import Indices, Keys, generator, permute, spread
-from .node import Context, InPlace, Node, Place, Stream, in_chunks
-from .origins import Origin
+from .node import Context, InPlace, Node, Origin, Place, Stream, in_chunks
 
 
 class Table(Node):

@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..core.files import StrPath
 from ..sources import DataFromArrays
-from . import files
+from .download import download, find, search_path, split_name
 
 _URL = "https://www.cs.toronto.edu/~kriz"
 _PIXELS = 3 * 32 * 32
@@ -41,10 +42,8 @@ class Cifar10(DataFromArrays):
         "test": ["test_batch"],
     }
 
-    def __init__(
-        self, split: str, shuffle: bool | None = None, dir: files.StrPath | None = None
-    ) -> None:
-        parts = self._parts[files.split_name(split, ("train", "test"))]
+    def __init__(self, split: str, shuffle: bool | None = None, dir: StrPath | None = None) -> None:
+        parts = self._parts[split_name(split, ("train", "test"))]
         source = self._source(dir, parts[0])
         try:
             contents = _read(source, parts)
@@ -65,12 +64,12 @@ class Cifar10(DataFromArrays):
         arrays = {"image": np.ascontiguousarray(images), **labels}
         super().__init__(arrays, split == "train" if shuffle is None else shuffle)
 
-    def _source(self, given: files.StrPath | None, part: str) -> Path:
-        folders, archive = files.search_path(self._name, given), f"{self._name}-binary.tar.gz"
+    def _source(self, given: StrPath | None, part: str) -> Path:
+        folders, archive = search_path(self._name, given), f"{self._name}-binary.tar.gz"
         names = [*self._folders, archive, f"{self._name}-python.tar.gz", f"{part}.bin", part]
-        if (found := files.find(folders, names)) is not None:
+        if (found := find(folders, names)) is not None:
             return found.parent if found.stem == part else found
-        files.download(_URL, {archive: self._checksum}, folders[0])
+        download(_URL, {archive: self._checksum}, folders[0])
         return folders[0] / archive
 
     def _records(self, name: str, data: bytes) -> Any:

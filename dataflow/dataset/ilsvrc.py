@@ -9,9 +9,10 @@ import numpy as np
 
 from flowtrain._util.checks import optional_import
 
-from ..core.origins import Classes
-from ..images import ImageFromFile, by_class, image_files, subfolders
-from . import files
+from ..core.files import StrPath
+from ..core.node import Classes
+from ..vision.sources import ImageFromFile, by_class, image_files, subfolders
+from .download import split_name
 
 _DEVKIT = "ILSVRC2012_devkit_t12"
 _TRUTH = "data/ILSVRC2012_validation_ground_truth.txt"
@@ -51,7 +52,7 @@ class ILSVRC12(ImageFromFile):
 
     def __init__(
         self,
-        dir: files.StrPath,
+        dir: StrPath,
         split: str,
         shuffle: bool | None = None,
         *,
@@ -60,7 +61,7 @@ class ILSVRC12(ImageFromFile):
         root = Path(dir).expanduser()
         nested = root / "ILSVRC/Data/CLS-LOC"
         images = nested if nested.is_dir() else root
-        folder = images / files.split_name(split, ("train", "val"))
+        folder = images / split_name(split, ("train", "val"))
         known = subfolders(images / "train") if (images / "train").is_dir() else None
         if split == "train" or subfolders(folder):
             paths, labels, self.classes = by_class(folder, known)

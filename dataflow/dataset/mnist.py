@@ -9,8 +9,9 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ..core.files import StrPath
 from ..sources import DataFromArrays
-from . import files
+from .download import download, find, search_path, split_name
 
 
 class Mnist(DataFromArrays):
@@ -37,10 +38,8 @@ class Mnist(DataFromArrays):
         "t10k-labels": "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
     }
 
-    def __init__(
-        self, split: str, shuffle: bool | None = None, dir: files.StrPath | None = None
-    ) -> None:
-        prefix = "train" if files.split_name(split, ("train", "test")) == "train" else "t10k"
+    def __init__(self, split: str, shuffle: bool | None = None, dir: StrPath | None = None) -> None:
+        prefix = "train" if split_name(split, ("train", "test")) == "train" else "t10k"
         parts = {f"{prefix}-images": 3, f"{prefix}-labels": 1}
         paths = self._paths(parts, dir)
         images, labels = map(_read_idx, paths, parts.values())
@@ -52,12 +51,12 @@ class Mnist(DataFromArrays):
         arrays = {"image": images[..., None], "label": labels.astype(np.int32)}
         super().__init__(arrays, split == "train" if shuffle is None else shuffle)
 
-    def _paths(self, parts: Mapping[str, int], given: files.StrPath | None) -> list[Path]:
-        folders = files.search_path(self._name, given)
+    def _paths(self, parts: Mapping[str, int], given: StrPath | None) -> list[Path]:
+        folders = search_path(self._name, given)
         names = {part: f"{part}-idx{rank}-ubyte" for part, rank in parts.items()}
-        found = {part: files.find(folders, [f"{name}.gz", name]) for part, name in names.items()}
+        found = {part: find(folders, [f"{name}.gz", name]) for part, name in names.items()}
         missing = {f"{names[part]}.gz": self._checksums[part] for part in parts if not found[part]}
-        files.download(self._url, missing, folders[0], self._hint)
+        download(self._url, missing, folders[0], self._hint)
         return [found[part] or folders[0] / f"{names[part]}.gz" for part in parts]
 
 

@@ -1,0 +1,6 @@
+"""From a corpus's files to rows of tokens.
+
+- `sources`: text, JSON Lines and Parquet files.
+- `tokens` and `token_cache`: tokenising once, and the cache on disk that holds the result.
+- `packing`: several documents in each row of one length.
+"""

@@ -1,0 +1,204 @@
+"""Tokenising a corpus once, into a cache on disk with random access."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flowtrain._util import checks
+
+from ..core import datapoints
+from ..core.checksums import checksum
+from ..core.chunk import Chunk, Cursor
+from ..core.files import StrPath, cache_folder
+from ..core.flow import Stage, node_of
+from ..core.node import Context, Items, Node
+from ..core.pool import Pools, Prefetch
+from ..core.primitives import Table, Transform, shuffled
+from . import token_cache
+
+_FORMAT = 1  # of the cache. It is part of the folder's name
+_WIDTH = 64  # documents that are tokenised together
+_STORED = {"b": np.dtype("?"), "i": np.dtype("<i4"), "u": np.dtype("<i4"), "f": np.dtype("<f4")}
+
+
+def _texts(node: Node, key: str | int) -> Node:
+    def pick(chunk: Chunk, _: None) -> Chunk:
+        texts = [x if isinstance(x, str) else datapoints.get_field(x, key) for x in chunk.rows()]
+        for position, text in zip(chunk.positions, texts, strict=True):
+            if not isinstance(text, str):
+                raise TypeError(
+                    f"Field {key!r} of document {position} is {text!r:.60}, and not text. Drop or "
+                    "convert it with MapData, or pass key=None to give your function the datapoint."
+                )
+        return chunk.with_data(texts)
+
+    return Transform(node, pick)
+
+
+def _encoded(node: Node, tokenizer: Any, eos: int | None) -> Node:
+    def encode(chunk: Chunk, _: None) -> Chunk:
+        inputs = chunk.rows()
+        if not callable(tokenizer):
+            with contextlib.suppress(TypeError):  # the loop below finds the text that it refuses
+                return chunk.with_data(
+                    [_fields(x.ids, eos) for x in tokenizer.encode_batch(inputs)]
+                )
+        documents = []
+        for position, one in zip(chunk.positions, inputs, strict=True):
+            try:
+                result = tokenizer(one) if callable(tokenizer) else tokenizer.encode(one).ids
+                documents.append(_fields(result, eos))
+            except Exception as error:
+                error.add_note(f"TokenizeData was at document {position}: {one!r:.200}")
+                raise
+        return chunk.with_data(documents)
+
+    return Transform(node, encode)
+
+
+def _fields(result: Any, eos: int | None) -> dict[str, Any]:
+    """Converts what the tokenizer gave for one document into arrays as they are stored."""
+    if not isinstance(result, Mapping):
+        ids = _stored("ids", result, kinds="iu")
+        return {"ids": ids if eos is None else np.concatenate([ids, [eos]], dtype=ids.dtype)}
+    if eos is not None:
+        raise ValueError(
+            "eos= cannot tell what to add to each field of a dict. Add the last token in your "
+            "function, or return only the ids."
+        )
+    fields = {name: _stored(name, values, kinds="biuf") for name, values in result.items()}
+    if len({len(array) for array in fields.values()}) != 1:
+        lengths = {name: len(array) for name, array in fields.items()}
+        raise ValueError(f"Each field needs one entry for each token, but they have {lengths}.")
+    return fields
+
+
+def _stored(name: str, values: Any, kinds: str) -> Any:
+    array = np.frombuffer(values, np.uint8) if isinstance(values, bytes) else np.asarray(values)
+    if array.shape == (0,):
+        return array.astype(_STORED["i"])
+    if array.ndim != 1 or array.dtype.kind not in kinds:
+        raise TypeError(
+            f"The tokenizer must give a flat list of numbers for {name!r}, which are whole for "
+            f"token ids, but it gave {values!r:.80}. If you have a tokenizers.Tokenizer, pass it, "
+            "and not its encode method."
+        )
+    stored = array.astype(_STORED[array.dtype.kind])
+    if array.dtype.kind in "iu" and (stored != array).any():
+        raise ValueError(f"The tokenizer gave numbers for {name!r} that do not fit in int32.")
+    return stored
+
+
+def _definition(tokenizer: Any) -> str | None:
+    """All that decides what a `tokenizers.Tokenizer` does. A function has no such thing."""
+    library = sys.modules.get("tokenizers")  # whoever has a Tokenizer has imported it
+    if not (library and isinstance(tokenizer, library.Tokenizer)):
+        if callable(tokenizer):
+            return None
+        raise TypeError(
+            "TokenizeData takes a tokenizers.Tokenizer or a function from text to token ids, such "
+            f"as tokenizer.encode, but got a {type(tokenizer).__name__}."
+        )
+    for setting in ("truncation", "padding"):
+        if getattr(tokenizer, setting):
+            raise ValueError(
+                f"The tokenizer has {setting} switched on, which would change the documents' "
+                f"lengths. Call tokenizer.no_{setting}() first."
+            )
+    return str(tokenizer.to_str())
+
+
+def _build(folder: Path, node: Node, name_now: Callable[[], str]) -> None:
+    with token_cache.locked(folder), contextlib.closing(Pools()) as pools:
+
+        def chunks_from(position: int) -> Iterator[Chunk]:
+            yield from node.read(Context(pools=pools), Cursor(position), _WIDTH)
+            if name_now() != folder.name:
+                raise ValueError(
+                    "TokenizeData got other documents or tokens when it read the beginning again. "
+                    "Either the files changed meanwhile, or a generator does not start anew, or "
+                    "the tokenizer or an earlier stage is random. Put random stages after it."
+                )
+
+        if not token_cache.is_complete(folder):
+            token_cache.write(folder, chunks_from)
+
+
+class TokenizeData(Stage):
+    """Tokenises a corpus once, into a cache on disk, and yields `{"ids": ...}` for each document.
+
+    The work is done when you create the stage. Later launches read the cache, which is shuffled
+    and resumed as an array is, and is never loaded whole. After a kill, tokenising goes on where it
+    was. Of several processes, one writes and the others wait.
+
+    A new cache is made if the files, the `Tokenizer` or the arguments change. Of your own
+    functions, only the results for some hundreds of documents are compared, so change `version`
+    when you change one. As in `CacheData`, earlier stages run once, with seed 0.
+
+    Args:
+        ds: The input dataflow, of dicts or of strings. It must not be endless.
+        tokenizer: A `tokenizers.Tokenizer`, or a function from text to token ids. The function may
+            also return a dict of fields with one number for each token, such as a loss mask.
+            Integers are stored as int32, and floats as float32.
+        key: The field with the text. If None, the function gets the whole datapoint.
+        eos: A token id to add at the end of each document.
+        shuffle: Whether to shuffle the documents anew for each pass.
+        version: Any text or number. Another value makes another cache.
+        cache_dir: The folder for the caches. By default, `tokens` in `$FLOWTRAIN_CACHE` or in
+            `~/.cache/flowtrain`.
+        workers: If given, that many processes share the tokenising. A `Tokenizer` needs none, as it
+            uses all cores by itself.
+
+    Attributes:
+        num_tokens: The number of tokens in all documents.
+        folder: The folder of this cache.
+
+    Examples:
+        >>> from flowtrain.dataflow import TokenizeData
+        >>> ds = TokenizeData([{"text": "Hi"}, {"text": "you"}], str.encode, eos=256)
+        >>> [document["ids"].tolist() for document in ds], ds.num_tokens
+        ([[72, 105, 256], [121, 111, 117, 256]], 7)
+    """
+
+    def __init__(
+        self,
+        ds: Any,
+        tokenizer: Any,
+        key: str | int | None = "text",
+        *,
+        eos: int | None = None,
+        shuffle: bool = False,
+        version: str | float = "",
+        cache_dir: StrPath | None = None,
+        workers: int | None = None,
+    ) -> None:
+        node, definition = node_of(ds), _definition(tokenizer)
+        if node.endless:
+            raise ValueError(
+                "Cannot tokenise an endless flow. Put RepeatedData after TokenizeData."
+            )
+        eos = None if eos is None else checks.whole_number("eos", eos, minimum=0)
+        if cache_dir is not None and "://" in str(cache_dir):
+            raise ValueError(f"cache_dir must be a folder on a disk, but it is {cache_dir}.")
+        root = Path(cache_dir or cache_folder("tokens")).expanduser().absolute()
+        root.mkdir(parents=True, exist_ok=True)
+        texts = node if key is None else _texts(node, key)
+        encoded = _encoded(texts, tokenizer, eos)
+
+        def name_now() -> str:
+            pipeline = token_cache.pipeline_key(texts if definition else encoded, root)
+            return checksum([_FORMAT, pipeline, definition, key, eos, str(version)])
+
+        if workers is not None:
+            workers = checks.whole_number("workers", workers)
+        self.folder = root / name_now()
+        if not token_cache.is_complete(self.folder):
+            _build(self.folder, Prefetch(encoded, workers, True) if workers else encoded, name_now)
+        store = token_cache.TokenStore(self.folder)
+        self.num_tokens = store.extent.tokens
+        origin = Items([store.extent.tokens, store.extent.crc])
+        super().__init__(shuffled(Table(store.extent.documents, store.load, origin), shuffle))

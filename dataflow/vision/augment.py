@@ -1,0 +1,284 @@
+"""The stage that takes images and their annotations out of datapoints and augments them."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core import datapoints
+from ..core.chunk import Chunk
+from ..core.datapoints import Field, listed
+from ..core.flow import Stage, node_of
+from ..core.keys import Keys, spread
+from ..core.node import Files, Node
+from ..core.primitives import Transform
+from ..core.values import as_array
+from .augmentors.base import Augmentor, ImageAugmentor, as_list, run_all, subkeys
+from .augmentors.resampling import GoogleNetRandomCropAndResize
+from .augmentors.stack import Array, BoxFields, Ragged, Sample, kept_entries, parsed
+from .decoding import EncodedImage
+
+Columns = dict[Field, Any]
+"""For each field, its value in each example: a stacked array or a list."""
+
+HOW_TO_NAME = {
+    "mask": 'masks=["mask"]',
+    "points": 'points=["points"]',
+    "boxes": 'boxes={"boxes": ["labels"]}',
+}
+_SCALARS = frozenset(np.dtype(code).type for code in "?bhilqBHILQefd")
+
+
+class AugmentImageComponent(Stage):
+    """Applies image augmentors to the image of each datapoint.
+
+    Each image gets its own random choices. Images of the same shape are processed together, which
+    is much quicker than one at a time and gives the same result. The stage may come before or after
+    `BatchData`.
+
+    Args:
+        ds: The input dataflow.
+        augmentors: The augmentors from `imgaug` to apply, in order.
+        index: The field that holds the image: by default "image" in a dict, or 0 in a list or
+            tuple. The image is an (H, W, C) or (H, W) array, a PIL image, or the bytes of an image
+            file.
+        masks: Fields that hold arrays of the image's height and width, such as segmentation labels.
+            They are flipped, cropped, resized and rotated with the image, but their values are
+            never blended or recoloured.
+        points: Fields that hold (x, y) rows, such as keypoints, to move with the image. They come
+            out as floats. Pixel [i, j] covers x from j to j + 1 and y from i to i + 1, so the
+            centre of the top left pixel is (0.5, 0.5).
+        boxes: Maps a field of (x1, y1, x2, y2) rows, in pixels, to the fields that have an entry
+            for each box, as in `{"boxes": ["labels"]}`. Boxes come out as float32, clipped to the
+            image. Those with no area left are dropped, and so are their entries. After a rotation,
+            a box is the upright one that encloses it. With boxes, augment before batching.
+        min_visible: Also drops a box if less than this share of its area, from 0 to 1, is left.
+
+    Examples:
+        >>> import numpy as np
+        >>> from flowtrain.dataflow import AugmentImageComponent, imgaug
+        >>> image, mask = np.array([[10, 20, 30]], np.uint8), np.array([[1, 0, 0]])
+        >>> ds = [{"image": image, "mask": mask, "nose": [[0.5, 0.5]]}]
+        >>> flip = imgaug.Flip(horiz=True, prob=1)
+        >>> (point,) = AugmentImageComponent(ds, [flip], masks=["mask"], points=["nose"])
+        >>> point["image"].tolist(), point["mask"].tolist(), point["nose"].tolist()
+        ([[30, 20, 10]], [[0, 0, 1]], [[2.5, 0.5]])
+    """
+
+    def __init__(
+        self,
+        ds: Any,
+        augmentors: Sequence[Augmentor],
+        index: Field | None = None,
+        *,
+        masks: Sequence[Field] = (),
+        points: Sequence[Field] = (),
+        boxes: BoxFields | None = None,
+        min_visible: float = 0,
+    ) -> None:
+        node = with_encoded_images(ds) if index in (None, "image") else node_of(ds)
+        recipe = Recipe(as_list(augmentors), index, masks, points, boxes, min_visible)
+        if boxes and node.batched:
+            raise ValueError(
+                "Boxes must be augmented before batching, since their number changes. Put "
+                "AugmentImageComponent first, and PaddedBatchData after it."
+            )
+        if index in (None, "image") and not node.batched:
+            recipe.annotations = _annotations(node)
+        apply = recipe.on_batches if node.batched else recipe.on_examples
+        stock = not any(isinstance(each, ImageAugmentor) for each in recipe.augmentors)
+        super().__init__(Transform(node, apply, random=True, vectorised=stock and not boxes))
+
+
+def with_encoded_images(ds: Any) -> Node:
+    """Returns the node of `ds`, which leaves the "image" field undecoded if its source can."""
+    node = node_of(ds)
+    return ds._encoded or node if isinstance(ds, Stage) and node is ds._node else node
+
+
+def _annotations(node: Node) -> set[str]:
+    """The fields that an image source ties to its pixels, unless a user's function came since."""
+    if isinstance(origin := node.origin, Files):
+        given = {*(origin.fields or ()), *["mask"] * (origin.masks is not None)}
+        return given & HOW_TO_NAME.keys()
+    by_user = isinstance(node, Transform) and node.by_user
+    return set() if by_user else {key for parent in node.parents for key in _annotations(parent)}
+
+
+class Recipe:
+    """A list of augmentors, and the fields that they change. See `AugmentImageComponent`."""
+
+    annotations: Collection[str] = ()  # keys of `HOW_TO_NAME` that must move with the image
+
+    def __init__(
+        self,
+        augmentors: list[Augmentor],
+        index: Field | None,
+        masks: Sequence[Field],
+        points: Sequence[Field],
+        boxes: BoxFields | None,
+        min_visible: float = 0,
+    ) -> None:
+        if boxes and not isinstance(boxes, Mapping):
+            raise TypeError(
+                "boxes must be a dict, so that labels can be dropped with their boxes: "
+                f'boxes={{"boxes": ["labels"]}}, or {{"boxes": []}} without labels. Got {boxes!r}.'
+            )
+        if not 0 <= min_visible <= 1:
+            raise ValueError(f"min_visible must be between 0 and 1, but it is {min_visible}.")
+        self.augmentors, self.index, self.min_visible = augmentors, index, min_visible
+        self.masks, self.points = listed(masks), listed(points)
+        self.boxes = {key: listed(entries) for key, entries in (boxes or {}).items()}
+        self.of_boxes = [name for key, entries in self.boxes.items() for name in (key, *entries)]
+        for name in self.of_boxes:
+            uses = [*self.of_boxes, *self.masks].count(name)
+            if uses > 1 or name in self.boxes.keys() & self.points:
+                raise ValueError(
+                    f"Field {name!r} is named twice in boxes, masks and points. Only a box's "
+                    "keypoints may be in two. For instance masks, use one mask of instance ids, "
+                    "and a field with each box's id."
+                )
+
+    def fields(self, point: Any) -> list[Field]:
+        """Returns the fields of a datapoint that are changed, starting with the image's."""
+        named = isinstance(point, Mapping)
+        image = ("image" if named else 0) if self.index is None else self.index
+        fields = [image, *self.masks, *self.points, *self.of_boxes]
+        for key in self.annotations:
+            if named and key in point and key not in fields:
+                raise ValueError(
+                    f"The source gives {key!r}, which would no longer match the augmented image. "
+                    f"Name it to AugmentImageComponent, as in {HOW_TO_NAME[key]}."
+                )
+        return fields
+
+    def on_batches(self, chunk: Chunk, keys: Keys) -> Chunk:
+        """Augments a chunk whose datapoints are batches. Each example gets its own random key."""
+        batches = []
+        for batch, key in zip(chunk.rows(), keys, strict=True):
+            positions = np.arange(datapoints.batch_size(batch))
+            done = self.on_examples(Chunk(positions, batch, True), spread(int(key), positions))
+            batches.append(done.data if done.stacked else datapoints.stack(done.data))
+        return chunk.with_data(batches)
+
+    def on_examples(self, chunk: Chunk, keys: Keys) -> Chunk:
+        """Augments a chunk of examples: all at once if their shapes agree, else one at a time."""
+        if chunk.stacked:
+            given = {key: datapoints.get_field(chunk.data, key) for key in self.fields(chunk.data)}
+        else:
+            names = self.fields(chunk.data[0])
+            given = {key: [datapoints.get_field(row, key) for row in chunk.data] for key in names}
+        try:
+            new = self._augment(given, keys)
+            if chunk.stacked and not self.boxes:
+                arrays = {key: np.asarray(column) for key, column in new.items()}
+                return chunk.with_data(datapoints.with_fields(chunk.data, arrays), stacked=True)
+        except Ragged:
+            singles = [
+                self._augment({key: column[i : i + 1] for key, column in given.items()}, keys[[i]])
+                for i in range(len(chunk))
+            ]
+            new = {key: [single[key][0] for single in singles] for key in given}
+        if not chunk.stacked and (stack := _stacked_rows(chunk.data, new)) is not None:
+            return chunk.with_data(stack, stacked=True)
+        rows = [
+            datapoints.with_fields(row, {key: column[i] for key, column in new.items()})
+            for i, row in enumerate(chunk.rows())
+        ]
+        return chunk.with_data(rows)
+
+    def _augment(self, given: Columns, keys: Keys) -> Columns:
+        image_key = next(iter(given))
+        images = given[image_key]
+        if not isinstance(images, np.ndarray) or images.ndim == 1:
+            images = [opened(image_key, image) for image in images]
+            if len({isinstance(image, EncodedImage) for image in images}) > 1:
+                raise Ragged
+        if isinstance(images[0], EncodedImage):
+            crop = self.augmentors[0] if self.augmentors else None
+            if isinstance(crop, GoogleNetRandomCropAndResize) and not (self.masks or self.points):
+                boxes = self._parsed_boxes(given, [image.shape for image in images])
+                sample = crop._run_encoded(images, boxes, subkeys(keys, 1)[0])
+                done = run_all(self.augmentors, sample, keys, first=1)
+                return {image_key: done.images, **self._kept_boxes(given, done)}
+            if len(images) > 1:
+                raise Ragged
+            images = images[0].decode()[None]
+        planes = {image_key: images, **{key: given[key] for key in self.masks}}
+        stacks = {key: _stacked(key, column, key == image_key) for key, column in planes.items()}
+        image, *masks = (s if s.ndim == 4 else s[..., None] for s in stacks.values())
+        for key, mask in zip(self.masks, masks, strict=True):
+            if mask.shape[1:3] != image.shape[1:3]:
+                raise ValueError(
+                    f"The mask {key!r} is {mask.shape[1:3]}, but its image is {image.shape[1:3]}."
+                )
+        points = [[_points(key, xy) for xy in given[key]] for key in self.points]
+        boxes = self._parsed_boxes(given, [image.shape[1:3]] * len(image))
+        done = run_all(self.augmentors, Sample(image, masks, points, boxes), keys)
+        new: Columns = dict(zip(self.points, done.points, strict=True))
+        for (key, stack), result in zip(stacks.items(), [done.images, *done.masks], strict=True):
+            new[key] = result[..., 0] if stack.ndim == 3 and result.shape[3] == 1 else result
+        return {**new, **self._kept_boxes({**given, **new}, done)}
+
+    def _parsed_boxes(self, given: Columns, shapes: list[tuple[int, int]]) -> list[list[Array]]:
+        return [
+            [parsed(key, rows, shape) for rows, shape in zip(given[key], shapes, strict=True)]
+            for key in self.boxes
+        ]
+
+    def _kept_boxes(self, columns: Columns, done: Sample) -> Columns:
+        """Returns the boxes that are still visible, and their labels and other entries."""
+        new: Columns = {}
+        for (key, others), boxes in zip(self.boxes.items(), done.boxes, strict=True):
+            # The margin keeps a box that only rounding has made overhang, as after a resize.
+            keeps = [rows[:, 4] > max(0, self.min_visible - 1e-6) for rows in boxes]
+            pairs = zip(boxes, keeps, strict=True)
+            new[key] = [rows[keep, :4].astype(np.float32) for rows, keep in pairs]
+            for other in others:
+                entries = zip(columns[other], keeps, strict=True)
+                new[other] = [kept_entries(key, other, *pair) for pair in entries]
+        return new
+
+
+def _stacked_rows(rows: list[Any], new: Columns) -> dict[Field, Any] | None:
+    """Stacks dicts around their `new` fields, so that batching need not copy the images again.
+
+    Returns None unless the same datapoints could be taken out again: the new fields must be stacks,
+    and each other field NumPy numbers of one type, as the labels of an image folder are.
+    """
+    if not all(type(row) is dict and row.keys() == rows[0].keys() for row in rows):
+        return None
+    others = {key: [row[key] for row in rows] for key in rows[0] if key not in new}
+    kinds = [set(map(type, column)) for column in others.values()]
+    if not all(len(kind) == 1 and kind.pop() in _SCALARS for kind in kinds):
+        return None
+    if not all(isinstance(column, np.ndarray) for column in new.values()):
+        return None
+    return {key: new[key] if key in new else np.array(others[key]) for key in rows[0]}
+
+
+def opened(key: Field, image: Any) -> Any:
+    is_file = isinstance(image, bytes | bytearray)
+    return EncodedImage(bytes(image), f"in field {key!r}") if is_file else image
+
+
+def _stacked(key: Field, column: Any, picture: bool) -> Array:
+    if not isinstance(column, np.ndarray) or column.dtype == object:
+        column = [as_array((key,), image, picture) for image in column]
+        if len({(image.shape, image.dtype) for image in column}) > 1:
+            raise Ragged
+        column = column[0][None] if len(column) == 1 else np.stack(column)
+    if column.ndim not in (3, 4):
+        raise ValueError(
+            f"Field {key!r} must be an image of shape (H, W, C) or (H, W), but it has shape "
+            f"{column.shape[1:]}. Reshape it, or name the image's field with index=."
+        )
+    return np.asarray(as_array((key,), column))
+
+
+def _points(key: Field, given: Any) -> Array:
+    xy: Array = as_array((key,), given)
+    xy = xy.astype(xy.dtype if xy.dtype.kind == "f" else np.float32)
+    if xy.size and xy.shape[-1:] != (2,):
+        raise ValueError(f"Field {key!r} must hold (x, y) rows, but it has shape {xy.shape}.")
+    return xy if xy.shape[-1:] == (2,) else xy.reshape(0, 2)

@@ -1,0 +1,191 @@
+"""What augmentors work on: images of one shape, with their masks, points and boxes.
+
+While augmentors run, a box is a row `(x1, y1, x2, y2, visible)`, where `visible` is the share of
+its area that is still in the image. Rows are dropped only at the end, so until then they stay
+aligned with their labels.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...core.datapoints import Field
+from ...core.keys import Indices
+from ...core.values import as_array, as_numbers
+
+Array = NDArray[Any]
+
+Boxes = NDArray[np.float64]
+BoxFields = Mapping[Field, Field | Sequence[Field]]
+"""Maps each field of boxes to the fields that have one entry for each of its boxes."""
+
+
+class Ragged(Exception):
+    """Raised when images cannot be stacked because their shapes or dtypes differ.
+
+    `AugmentImageComponent` catches it, and augments those images one at a time.
+    """
+
+
+@dataclass(frozen=True)
+class Sample:
+    """N images of the same shape, with the masks, points and boxes that move with them.
+
+    Attributes:
+        images: An (N, H, W, C) array.
+        masks: One (N, H, W, C) array for each mask field.
+        points: For each point field, N arrays of (x, y) rows.
+        boxes: For each box field, N arrays of rows, as the module `boxes` describes them.
+        owned: Whether nothing else refers to these arrays, so that they may be changed in place.
+    """
+
+    images: Array
+    masks: Sequence[Array] = field(default_factory=list)
+    points: Sequence[Sequence[Array]] = field(default_factory=list)
+    boxes: Sequence[Sequence[Array]] = field(default_factory=list)
+    owned: bool = False
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.images.shape[1], self.images.shape[2]
+
+    def with_values(self, values: Array) -> "Sample":
+        """Replaces the pixel values but keeps the dtype, rounding and clipping for integers."""
+        dtype = self.images.dtype
+        if dtype.kind in "iu":
+            values = np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return self.with_images(values.astype(dtype, copy=False))
+
+    def with_images(self, images: Array) -> "Sample":
+        """Replaces the images with `images`, in whatever dtype those have."""
+        return Sample(images, self.masks, self.points, self.boxes)
+
+    def moved(
+        self,
+        pixels: Callable[[Array, bool], Array],
+        points: Callable[[int, Array], Array],
+        boxes: Callable[[int, Array], Array] | None = None,
+        *,
+        owned: bool = False,
+    ) -> "Sample":
+        """Applies one geometric change to the images, the masks, the points and the boxes.
+
+        `pixels(array, is_mask)` transforms a stack of images or masks, and `owned` says that it
+        returns new arrays. `points(index, xy)` transforms the points of the example at `index`, and
+        `boxes` its (x1, y1, x2, y2) rows, which by default follow their corners.
+        """
+        images = pixels(self.images, False)
+
+        def move_boxes(index: int, rows: Array) -> Array:
+            if not len(rows):
+                return rows
+            old = rows[:, :4]
+            new = boxes(index, old) if boxes else around_corners(old, partial(points, index))
+            return clipped(new, rows[:, 4], images.shape[1:3])
+
+        return Sample(
+            images,
+            [pixels(mask, True) for mask in self.masks],
+            [[points(i, xy).astype(xy.dtype) for i, xy in enumerate(p)] for p in self.points],
+            [[move_boxes(i, rows) for i, rows in enumerate(b)] for b in self.boxes],
+            owned,
+        )
+
+    def take(self, indices: Indices) -> "Sample":
+        return Sample(
+            self.images[indices],
+            [mask[indices] for mask in self.masks],
+            [[points[i] for i in indices] for points in self.points],
+            [[boxes[i] for i in indices] for boxes in self.boxes],
+        )
+
+
+def _chained(fields: Sequence[Sequence[Sequence[Array]]]) -> list[list[Array]]:
+    """Joins several samples' points or boxes, field by field."""
+    return [[rows for part in parts for rows in part] for parts in zip(*fields, strict=True)]
+
+
+def merge(parts: Sequence[tuple[Indices, Sample]]) -> Sample:
+    """Joins samples, putting the examples of each at the given indices."""
+    samples = [sample for _, sample in parts]
+    if len({(sample.images.shape[1:], sample.images.dtype) for sample in samples}) > 1:
+        raise Ragged
+    if len(samples) == 1:
+        return samples[0]
+    joined = Sample(
+        np.concatenate([sample.images for sample in samples]),
+        [np.concatenate(masks) for masks in zip(*(s.masks for s in samples), strict=True)],
+        _chained([sample.points for sample in samples]),
+        _chained([sample.boxes for sample in samples]),
+    )
+    return joined.take(np.argsort(np.concatenate([indices for indices, _ in parts])))
+
+
+def parsed(key: Field, given: Any, shape: tuple[int, int]) -> Boxes:
+    """Checks the boxes of an image of `shape`, and clips them to it."""
+    boxes = as_numbers(as_array((key,), given))
+    boxes = boxes.reshape(0, 4) if boxes.shape == (0,) else boxes
+    if boxes.shape[1:] != (4,) or (boxes.size and boxes.dtype.kind not in "iuf"):
+        raise ValueError(
+            f"Field {key!r} must hold one (x1, y1, x2, y2) row for each box, but it is "
+            f"{boxes.dtype} of shape {boxes.shape}. Give [] for no box and [[...]] for one, and "
+            "keep labels in a field of their own."
+        )
+    boxes, size = boxes.astype(np.float64), np.array(shape[::-1])
+    starts, ends = boxes[:, :2], boxes[:, 2:]
+    fractions = (boxes > 0) & (boxes < 1) & (boxes <= 1).all()
+    problems = {
+        "is not finite. Remove it": ~np.isfinite(boxes),
+        "seems to be in fractions of the image. Multiply x by the width and y by the height, and "
+        "if it is a centre and a size, as in YOLO, convert it to corners": fractions,
+        "ends before it starts. If it is (x, y, width, height), as in COCO, convert it with "
+        "boxes[:, 2:] += boxes[:, :2]": ends < starts,
+        f"lies outside its image, which is {size[0]} wide and {size[1]} high. Check that x comes "
+        "before y, and that the image was not resized without it": (starts > size) | (ends < 0),
+    }
+    for problem, wrong in problems.items():
+        if wrong.any():
+            raise ValueError(
+                f"Field {key!r} must hold (x1, y1, x2, y2) in pixels, but the box "
+                f"{boxes[wrong.any(axis=1)][0].tolist()} {problem}."
+            )
+    inside = clipped(boxes, np.ones(len(boxes)), shape)
+    inside[:, 4] = inside[:, 4] > 0  # what overhangs in the annotation does not count as cropped
+    return inside
+
+
+def around_corners(boxes: Boxes, move_points: Callable[[Any], Any]) -> Boxes:
+    """Moves the four corners of each box, and returns the upright boxes that enclose them."""
+    corners = move_points(boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 2)).reshape(-1, 4, 2)
+    return np.hstack([corners.min(axis=1), corners.max(axis=1)])
+
+
+def clipped(boxes: Boxes, visible: Any, shape: tuple[int, int]) -> Boxes:
+    """Clips (x1, y1, x2, y2) rows to an image, and appends what is left of each `visible`."""
+    inside = boxes.clip(0, shape[::-1] * 2)
+    before, after = boxes[:, 2:] - boxes[:, :2], inside[:, 2:] - inside[:, :2]
+    # An edge that cuts a box must leave at least a pixel of it.
+    left = (after > 0) & ((after >= 1) | (after == before))
+    share = np.divide(after, before, out=np.zeros_like(after), where=left).prod(axis=1)
+    return np.column_stack([inside, visible * share])
+
+
+def kept_entries(box_key: Field, key: Field, entries: Any, keep: NDArray[np.bool_]) -> Any:
+    """Selects the labels, or other entries, of the boxes that are kept. A list stays a list."""
+    entries = entries if isinstance(entries, list) else as_array((key,), entries)
+    count = len(entries) if isinstance(entries, list) or entries.ndim else "no list of"
+    if count != len(keep):
+        raise ValueError(
+            f"Field {key!r} must have one entry for each box of {box_key!r}, but an image has "
+            f"{len(keep)} boxes and {count} entries."
+        )
+    if isinstance(entries, list):
+        return [entry for entry, kept in zip(entries, keep, strict=True) if kept]
+    return entries[keep]
