@@ -41,14 +41,15 @@ class Combined(Anchored):
     def _gather(self, ctx: Context, positions: Indices) -> Chunk:
         """Fetches each position from its segment, and returns the datapoints in the order asked."""
         segments, places = self.locate(ctx, positions)
+        numbers = sorted(set(segments.tolist()))
+        if len(numbers) == 1:
+            node, inner = self.segment(ctx, numbers[0])
+            return node.fetch(inner, places).at(positions)
         rows: list[Any] = [None] * len(positions)
-        for number in np.unique(segments).tolist():
+        for number in numbers:
             (where,) = np.nonzero(segments == number)
             node, inner = self.segment(ctx, number)
-            chunk = node.fetch(inner, places[where])
-            if len(where) == len(positions):
-                return chunk.at(positions)
-            for index, row in zip(where, chunk.rows(), strict=True):
+            for index, row in zip(where, node.fetch(inner, places[where]).rows(), strict=True):
                 rows[index] = row
         return Chunk(positions, rows)
 

@@ -14,7 +14,9 @@ from .keys import Indices, fold
 from .warn import logger
 
 WHOLE = Share()
-_CHUNK_BYTES = 1 << 20  # of batches: enough to hide Python's overhead, and to stay in the cache
+# Of batches. Copying a chunk evicts the interpreter from the CPU's cache, so each chunk costs about
+# 0.1 ms of Python, and more beside a busy core. Larger chunks fall out of the cache themselves.
+_CHUNK_BYTES = 1 << 21
 
 
 class Arrays(NamedTuple):
