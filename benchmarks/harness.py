@@ -3,32 +3,82 @@
 import json
 import os
 import platform
+import signal
 import statistics
 import subprocess
 import sys
+import tempfile
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 HERE = Path(__file__).parent
+CASE_SECONDS = 3600
 
 
-def measure(script, *args, python=sys.executable, timeout=None, **env):
+def run_limited(command, timeout=CASE_SECONDS, env=None, **options):
+    """Runs a command and returns its exit status. Past the limit, it is killed with its children.
+
+    Raises:
+        subprocess.TimeoutExpired: If it has not ended within `timeout` seconds.
+    """
+    env = {**os.environ, **(env or {})}
+    process = subprocess.Popen(command, env=env, process_group=0, **options)
+    try:
+        return process.wait(timeout)
+    finally:
+        if process.returncode is None:  # also after Ctrl-C, which its own group does not get
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def measure(script, *args, python=sys.executable, timeout=CASE_SECONDS, **env):
     """The JSON that `script` prints after "result:"."""
     command = [python, HERE / script, *map(str, args)]
-    done = subprocess.run(
-        command, capture_output=True, text=True, timeout=timeout, env={**os.environ, **env}
-    )
-    if done.returncode:
-        raise RuntimeError(f"{script} {args} failed:\n{done.stderr[-3000:]}")
-    return json.loads(done.stdout.rpartition("result:")[2].splitlines()[0])
+    # Files and not pipes, which a child that was left behind could hold open for ever.
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        status = run_limited(
+            command, timeout, env, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr
+        )
+        stdout.seek(0)
+        stderr.seek(0)
+        if status:
+            raise RuntimeError(f"{script} {args} failed:\n{stderr.read()[-3000:]}")
+        return json.loads(stdout.read().rpartition("result:")[2].splitlines()[0])
+
+
+class Peer:
+    """Measures another library's case. After one hang or failure, it is not run again.
+
+    Attributes:
+        problem: Why it has no result, or None.
+    """
+
+    def __init__(self, name, *case, python, timeout):
+        self.name, self.problem = name, None
+        self._measure = partial(measure, *case, python=python, timeout=timeout)
+
+    def __call__(self):
+        """The case's result, or None if there is a `problem`."""
+        if self.problem:
+            return None
+        try:
+            return self._measure()
+        except subprocess.TimeoutExpired as error:
+            self.problem = f"given up after {error.timeout:g} s"
+            print(f"\n{self.name}: {self.problem}", flush=True)
+        except RuntimeError as error:
+            self.problem = "does not run here"
+            print(f"\n{self.name} {self.problem}: {str(error).splitlines()[-1]}", flush=True)
+        return None
 
 
 def interleave(contestants, rounds):
     """Each function's results. Taking turns spreads a noisy machine's slow spells over all."""
     results = {name: [] for name in contestants}
     for _ in range(rounds):
-        for name, run in contestants.items():
-            results[name].append(run())
+        for name, contestant in contestants.items():
+            results[name].append(contestant())
     return results
 
 

@@ -12,11 +12,13 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import HERE, describe_machine, interleave, measure, summary, table
+from harness import HERE, Peer, describe_machine, interleave, measure, run_limited, summary, table
 from step_common import MODELS
 
 from flowtrain.dataflow import BatchData, dataset
 
+ARRAY_WORKS = "arrays", "augment"
+DATAFLOW_SECONDS, PEER_STEP_SECONDS = 120, 900  # after which a case is given up
 TRANSFORMER_STEPS = [(1, 1, "fp32"), (1, 4, "fp32"), (1, 1, "bf16"), (2, 1, "fp32"), (2, 4, "bf16")]
 
 
@@ -30,45 +32,57 @@ def dataflow_table(args, work, data, libraries):
     """`libraries` maps each library to the numbers of workers to try."""
     contestants = {}
     for library, counts in libraries.items():
-        python = sys.executable if library in ("flowtrain", "packed") else args.peers
         for workers in counts:
             case = "dataflow_case.py", library, work, workers, data
-            contestants[library, workers] = partial(measure, *case, python=python)
+            if library in ("flowtrain", "packed"):
+                contestant = partial(measure, *case, timeout=DATAFLOW_SECONDS)
+            else:
+                contestant = Peer(library, *case, python=args.peers, timeout=DATAFLOW_SECONDS)
+            contestants[library, workers] = contestant
     results = interleave(contestants, args.rounds)
-    medians = {name: statistics.median(values) for name, values in results.items()}
+    medians = {name: statistics.median(runs) for name, runs in results.items() if None not in runs}
     bests = [
-        max(median for (library, _), median in medians.items() if library == reference)
+        max((median for (library, _), median in medians.items() if library == reference), default=0)
         for reference in ("tensorpack", "flowtrain")
     ]
-    rows = [
-        [*name, summary(values), *(f"{medians[name] / best:.2f}" for best in bests)]
-        for name, values in results.items()
-    ]
+    rows = []
+    for name, runs in results.items():
+        if name in medians:
+            over = [f"{medians[name] / best:.2f}" if best else "" for best in bests]
+            rows.append([*name, summary(runs), *over])
+        else:
+            rows.append([*name, contestants[name].problem, "", ""])
     header = ["Library", "Workers", "Examples/s", "Over Tensorpack's best", "Over flowtrain's"]
     table(f"Dataflow: {work}", header, rows)
 
 
 def dataflow(args, scratch):
     arrays, usual = fashion_mnist(scratch), ["flowtrain", "tensorpack", "pytorch", "grain"]
-    works = "arrays", "augment"
-    for work in works:
+    for work in ARRAY_WORKS:
         dataflow_table(args, work, arrays, {**dict.fromkeys(usual, (0, 2)), "numpy": (0,)})
-    paired = [measure("dataflow_case.py", "paired", work, 0, arrays) for work in works]
-    table("Dataflow: over NumPy, in turns in one process", works, [[summary(x, 2) for x in paired]])
     if args.jpegs is None:
         print("\nNo JPEG benchmark: pass --jpegs with a folder of ImageNet files.")
         return
     libraries = [*usual, "spdl", "spdl_opencv", "dali", "packed"]
-    try:
-        measure("dataflow_case.py", "spdl", "jpeg", 2, args.jpegs, python=args.peers)
-    except RuntimeError as error:
-        print(f"\nSPDL's decoder does not run here: {str(error).splitlines()[-1]}", flush=True)
-        libraries.remove("spdl")
     dataflow_table(args, "jpeg", args.jpegs, dict.fromkeys(libraries, (2,)))
 
 
+def over_numpy(args, scratch):
+    """Over several processes, since the ratio follows the machine's load from minute to minute."""
+    arrays = fashion_mnist(scratch)
+    contestants = {
+        work: partial(measure, "dataflow_case.py", "paired", work, 0, arrays)
+        for work in ARRAY_WORKS
+    }
+    row = [
+        summary(np.concatenate(runs), 2) for runs in interleave(contestants, args.rounds).values()
+    ]
+    table("Dataflow: over NumPy, in turns in one process", ARRAY_WORKS, [row])
+
+
 def packing(args, scratch):
-    subprocess.run([sys.executable, HERE / "packing_case.py"], check=True)
+    if run_limited([sys.executable, HERE / "packing_case.py"]):
+        raise RuntimeError("packing_case.py failed, as printed above.")
 
 
 def memory(args, scratch):
@@ -141,14 +155,6 @@ def ratios(times):
     return [ours / bare for ours, bare in zip(times["flowtrain"], times["bare"], strict=True)]
 
 
-def peer_times(peer, where, python):
-    try:
-        return measure("peer_case.py", peer, *where, python=python)
-    except RuntimeError as error:
-        print(f"{peer} does not run here: {str(error).splitlines()[-1]}", flush=True)
-        return {}
-
-
 def steps(args, scratch):
     where = fashion_mnist(scratch), scratch / "run"
     own = partial(measure, "step_case.py", "models", *where)
@@ -157,10 +163,11 @@ def steps(args, scratch):
         ", 2 CPU devices": partial(own, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu"),
     }
     for peer in ("keras", "lightning", "redco"):
-        contestants[peer] = partial(peer_times, peer, where, args.peers)
+        case = "peer_case.py", peer, *where
+        contestants[peer] = Peer(peer, *case, python=args.peers, timeout=PEER_STEP_SECONDS)
     times, paired = defaultdict(lambda: defaultdict(list)), defaultdict(lambda: defaultdict(list))
     for who, runs in interleave(contestants, args.rounds).items():
-        for key, found in (item for run in runs for item in run.items()):
+        for key, found in (item for run in runs if run for item in run.items()):
             if who.isalpha():
                 for model, value in found.items():
                     times[f"{who}, {key}"][model].append(value)
@@ -335,6 +342,7 @@ SUITES = {
         overheads,
         million,
         dataflow,
+        over_numpy,
         packing,
         memory,
         buckets,
@@ -355,9 +363,16 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     describe_machine()
+    given_up = []
     for name in args.only:
         with tempfile.TemporaryDirectory() as scratch:
-            SUITES[name](args, Path(scratch))
+            try:
+                SUITES[name](args, Path(scratch))
+            except subprocess.TimeoutExpired as error:
+                print(f"\n{name}: given up after {error.timeout:g} s", flush=True)
+                given_up.append(name)
+    if given_up:
+        sys.exit(f"A case ran out of time in: {', '.join(given_up)}.")
 
 
 if __name__ == "__main__":
