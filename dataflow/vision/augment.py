@@ -9,13 +9,13 @@ from ..core import datapoints
 from ..core.chunk import Chunk
 from ..core.datapoints import Field, listed
 from ..core.flow import Stage, node_of
-from ..core.keys import Keys, spread
+from ..core.keys import Indices, Keys, spread
 from ..core.node import Files, Node
 from ..core.primitives import Transform
 from ..core.values import as_array
 from .augmentors.base import Augmentor, ImageAugmentor, as_list, run_all, subkeys
 from .augmentors.resampling import GoogleNetRandomCropAndResize
-from .augmentors.stack import Array, BoxFields, Ragged, Sample, kept_entries, parsed
+from .augmentors.stack import Array, BoxFields, Sample, kept_entries, parsed
 from .decoding import EncodedImage
 
 Columns = dict[Field, Any]
@@ -163,62 +163,93 @@ class Recipe:
 
     def on_examples(self, chunk: Chunk, keys: Keys) -> Chunk:
         """Augments a chunk of examples: all at once if their shapes agree, else one at a time."""
-        if chunk.stacked:
-            given = {key: datapoints.get_field(chunk.data, key) for key in self.fields(chunk.data)}
+        given = self._columns(chunk)
+        if self._can_stack(given):
+            parts = self._augment(given, keys)
         else:
-            names = self.fields(chunk.data[0])
-            given = {key: [datapoints.get_field(row, key) for row in chunk.data] for key in names}
-        try:
-            new = self._augment(given, keys)
-            if chunk.stacked and not self.boxes:
-                arrays = {key: np.asarray(column) for key, column in new.items()}
-                return chunk.with_data(datapoints.with_fields(chunk.data, arrays), stacked=True)
-        except Ragged:
-            singles = [
-                self._augment({key: column[i : i + 1] for key, column in given.items()}, keys[[i]])
-                for i in range(len(chunk))
-            ]
-            new = {key: [single[key][0] for single in singles] for key in given}
-        if not chunk.stacked and (stack := _stacked_rows(chunk.data, new)) is not None:
-            return chunk.with_data(stack, stacked=True)
+            parts = []
+            for i in range(len(chunk)):
+                one = {key: column[i : i + 1] for key, column in given.items()}
+                ((_, columns),) = self._augment(one, keys[[i]])
+                parts.append((np.array([i]), columns))
+        new = _joined(parts, len(chunk))
+        if chunk.stacked and len(parts) == 1 and not self.boxes:
+            arrays = {key: np.asarray(column) for key, column in new.items()}
+            return chunk.with_data(datapoints.with_fields(chunk.data, arrays), stacked=True)
+        if not chunk.stacked and (batch := _stacked_rows(chunk.data, new)) is not None:
+            return chunk.with_data(batch, stacked=True)
         rows = [
             datapoints.with_fields(row, {key: column[i] for key, column in new.items()})
             for i, row in enumerate(chunk.rows())
         ]
         return chunk.with_data(rows)
 
-    def _augment(self, given: Columns, keys: Keys) -> Columns:
+    def _columns(self, chunk: Chunk) -> Columns:
+        """The fields that are changed, starting with the image's."""
+        if chunk.stacked:
+            given = {key: datapoints.get_field(chunk.data, key) for key in self.fields(chunk.data)}
+        else:
+            names = self.fields(chunk.data[0])
+            given = {key: [datapoints.get_field(row, key) for row in chunk.data] for key in names}
         image_key = next(iter(given))
-        images = given[image_key]
-        if not isinstance(images, np.ndarray) or images.ndim == 1:
-            images = [opened(image_key, image) for image in images]
-            if len({isinstance(image, EncodedImage) for image in images}) > 1:
-                raise Ragged
-        if isinstance(images[0], EncodedImage):
-            crop = self.augmentors[0] if self.augmentors else None
-            if isinstance(crop, GoogleNetRandomCropAndResize) and not (self.masks or self.points):
-                boxes = self._parsed_boxes(given, [image.shape for image in images])
-                sample = crop._run_encoded(images, boxes, subkeys(keys, 1)[0])
-                done = run_all(self.augmentors, sample, keys, first=1)
-                return {image_key: done.images, **self._kept_boxes(given, done)}
-            if len(images) > 1:
-                raise Ragged
-            images = images[0].decode()[None]
-        planes = {image_key: images, **{key: given[key] for key in self.masks}}
-        stacks = {key: _stacked(key, column, key == image_key) for key, column in planes.items()}
-        image, *masks = (s if s.ndim == 4 else s[..., None] for s in stacks.values())
+        for key in (image_key, *self.masks):
+            given[key] = _as_images(key, given[key], picture=key == image_key)
+        return given
+
+    def _can_stack(self, given: Columns) -> bool:
+        image_key = next(iter(given))
+        for key in (image_key, *self.masks):
+            if isinstance(given[key], np.ndarray):
+                continue
+            is_encoded = [isinstance(image, EncodedImage) for image in given[key]]
+            if any(is_encoded):
+                return all(is_encoded) and self._header_crop() is not None
+            if len({(image.shape, image.dtype) for image in given[key]}) > 1:
+                return False
+        return True
+
+    def _header_crop(self) -> GoogleNetRandomCropAndResize | None:
+        """The first augmentor, if it can choose its crop from a file's header and decode that."""
+        first = self.augmentors[0] if self.augmentors else None
+        if isinstance(first, GoogleNetRandomCropAndResize) and not (self.masks or self.points):
+            return first
+        return None
+
+    def _augment(self, given: Columns, keys: Keys) -> list[tuple[Indices, Columns]]:
+        """Augments examples that can be stacked. Returns a part for each shape that comes out."""
+        image_key, every = next(iter(given)), np.arange(len(keys))
+        images, is_flat, first = given[image_key], set(), 0
+        if isinstance(images[0], EncodedImage) and (crop := self._header_crop()):
+            boxes = self._parsed_boxes(given, [image.shape for image in images])
+            stack, first = crop._run_encoded(images, boxes, subkeys(keys, 1)[0]), 1
+        else:
+            if isinstance(images[0], EncodedImage):
+                given = {**given, image_key: [image.decode() for image in images]}
+            planes = {key: _stacked(key, given[key]) for key in (image_key, *self.masks)}
+            is_flat = {key for key, plane in planes.items() if plane.ndim == 3}
+            stack = self._image_stack(planes, given)
+        parts = []
+        for indices, done in run_all(self.augmentors, [(every, stack)], keys, first):
+            new: Columns = dict(zip(self.points, done.points, strict=True))
+            for key, plane in zip(
+                (image_key, *self.masks), (done.images, *done.masks), strict=True
+            ):
+                new[key] = plane[..., 0] if key in is_flat and plane.shape[3] == 1 else plane
+            entries = {key: [given[key][i] for i in indices] for key in self.of_boxes}
+            parts.append((indices, new | self._kept_boxes(entries | new, done)))
+        return parts
+
+    def _image_stack(self, planes: dict[Field, Array], given: Columns) -> Sample:
+        """`planes` has the stacked images and then each field of masks."""
+        images, *masks = (x if x.ndim == 4 else x[..., None] for x in planes.values())
+        shape = images.shape[1:3]
         for key, mask in zip(self.masks, masks, strict=True):
-            if mask.shape[1:3] != image.shape[1:3]:
+            if mask.shape[1:3] != shape:
                 raise ValueError(
-                    f"The mask {key!r} is {mask.shape[1:3]}, but its image is {image.shape[1:3]}."
+                    f"The mask {key!r} is {mask.shape[1:3]}, but its image is {shape}."
                 )
         points = [[_points(key, xy) for xy in given[key]] for key in self.points]
-        boxes = self._parsed_boxes(given, [image.shape[1:3]] * len(image))
-        done = run_all(self.augmentors, Sample(image, masks, points, boxes), keys)
-        new: Columns = dict(zip(self.points, done.points, strict=True))
-        for (key, stack), result in zip(stacks.items(), [done.images, *done.masks], strict=True):
-            new[key] = result[..., 0] if stack.ndim == 3 and result.shape[3] == 1 else result
-        return {**new, **self._kept_boxes({**given, **new}, done)}
+        return Sample(images, masks, points, self._parsed_boxes(given, [shape] * len(images)))
 
     def _parsed_boxes(self, given: Columns, shapes: list[tuple[int, int]]) -> list[list[Array]]:
         return [
@@ -262,11 +293,16 @@ def opened(key: Field, image: Any) -> Any:
     return EncodedImage(bytes(image), f"in field {key!r}") if is_file else image
 
 
-def _stacked(key: Field, column: Any, picture: bool) -> Array:
-    if not isinstance(column, np.ndarray) or column.dtype == object:
-        column = [as_array((key,), image, picture) for image in column]
-        if len({(image.shape, image.dtype) for image in column}) > 1:
-            raise Ragged
+def _as_images(key: Field, column: Any, picture: bool) -> Any:
+    """A field of images or masks as one array, or as a list of arrays and of unread files."""
+    if isinstance(column, np.ndarray) and column.dtype != object and column.ndim > 1:
+        return column
+    images = [opened(key, image) for image in column] if picture else column
+    return [x if isinstance(x, EncodedImage) else as_array((key,), x, picture) for x in images]
+
+
+def _stacked(key: Field, column: Any) -> Array:
+    if isinstance(column, list):
         column = column[0][None] if len(column) == 1 else np.stack(column)
     if column.ndim not in (3, 4):
         raise ValueError(
@@ -274,6 +310,18 @@ def _stacked(key: Field, column: Any, picture: bool) -> Array:
             f"{column.shape[1:]}. Reshape it, or name the image's field with index=."
         )
     return np.asarray(as_array((key,), column))
+
+
+def _joined(parts: list[tuple[Indices, Columns]], count: int) -> Columns:
+    """The columns of all `count` examples, in order. Those of several parts are lists."""
+    if len(parts) == 1:
+        return parts[0][1]
+    joined: Columns = {key: [None] * count for key in parts[0][1]}
+    for indices, columns in parts:
+        for key, column in columns.items():
+            for index, value in zip(indices, column, strict=True):
+                joined[key][index] = value
+    return joined
 
 
 def _points(key: Field, given: Any) -> Array:

@@ -7,9 +7,9 @@ import numpy as np
 
 from flowtrain._util import checks
 
-from ...core.keys import Indices, Keys, generator, spread, uniform
+from ...core.keys import Keys, generator, spread, uniform
 from ...core.values import as_array
-from .stack import Array, Sample, around_corners, merge
+from .stack import Array, Parts, Sample, around_corners, merge_alike, split_by
 
 
 class Augmentor:
@@ -17,10 +17,15 @@ class Augmentor:
 
     The result for example i must depend only on that example and on `keys[i]`, its random key.
     Otherwise the data would change with how the examples happen to be grouped.
+
+    A subclass defines `_run`, or `_run_parts` if images of one shape may come out in several.
     """
 
     def _run(self, sample: Sample, keys: Keys) -> Sample:
         raise NotImplementedError
+
+    def _run_parts(self, parts: Parts, keys: Keys) -> Parts:
+        return [(indices, self._run(stack, keys[indices])) for indices, stack in parts]
 
 
 def subkeys(keys: Keys, count: int) -> Keys:
@@ -29,12 +34,12 @@ def subkeys(keys: Keys, count: int) -> Keys:
     return spread(keys, np.arange(1 << 32, (1 << 32) + count)[:, None])
 
 
-def run_all(augmentors: Sequence[Augmentor], sample: Sample, keys: Keys, first: int = 0) -> Sample:
+def run_all(augmentors: Sequence[Augmentor], parts: Parts, keys: Keys, first: int = 0) -> Parts:
     """Applies the augmentors in order, starting at index `first`."""
     own_keys = subkeys(keys, len(augmentors))
     for number in range(first, len(augmentors)):
-        sample = augmentors[number]._run(sample, own_keys[number])
-    return sample
+        parts = augmentors[number]._run_parts(parts, own_keys[number])
+    return parts
 
 
 def as_list(augmentors: Augmentor | Sequence[Augmentor]) -> list[Augmentor]:
@@ -52,12 +57,6 @@ def probability(value: float) -> float:
     if not 0 <= value <= 1:
         raise ValueError(f"prob must be between 0 and 1, but it is {value}.")
     return value
-
-
-def by_group(groups: Array, run: Callable[[int, Indices], Sample]) -> Sample:
-    """Calls `run(group, indices)` for each distinct group, and merges the results back in order."""
-    members = {group: np.flatnonzero(groups == group) for group in np.unique(groups).tolist()}
-    return merge([(indices, run(group, indices)) for group, indices in members.items()])
 
 
 class ImageAugmentor(Augmentor):
@@ -146,32 +145,33 @@ class ImageAugmentor(Augmentor):
             )
         return around_corners(new, lambda xy: xy)  # puts the corners in order
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
-        def run(index: int, indices: Indices) -> Sample:
-            one = sample.take(indices)
-            drawn = self.draw(one.images[0], generator(keys[index]))
+    def _run_parts(self, parts: Parts, keys: Keys) -> Parts:
+        singles = split_by(np.arange(len(keys)), parts)
+        return merge_alike([(indices, self._run_one(one, keys[i])) for i, indices, one in singles])
 
-            def pixels(array: Array, is_mask: bool) -> Array:
-                apply = self.apply_mask if is_mask else self.apply
-                if (result := apply(array[0], drawn)) is None:
-                    raise TypeError(f"{type(self).__name__} returned None. Return the new image.")
-                new: Array = as_array(("image",), result, picture=not is_mask)
-                return np.atleast_3d(new)[None]
+    def _run_one(self, one: Sample, key: np.uint64) -> Sample:
+        drawn = self.draw(one.images[0], generator(key))
 
-            done = one.moved(
-                pixels,
-                lambda _, xy: np.asarray(self.apply_points(xy.copy(), drawn)),
-                lambda _, boxes: self._moved_boxes(boxes, drawn),
+        def pixels(array: Array, is_mask: bool) -> Array:
+            apply = self.apply_mask if is_mask else self.apply
+            if (result := apply(array[0], drawn)) is None:
+                raise TypeError(f"{type(self).__name__} returned None. Return the new image.")
+            new: Array = as_array(("image",), result, picture=not is_mask)
+            return np.atleast_3d(new)[None]
+
+        done = one.moved(
+            pixels,
+            lambda _, xy: np.asarray(self.apply_points(xy.copy(), drawn)),
+            lambda _, boxes: self._moved_boxes(boxes, drawn),
+        )
+        moves_pixels = done.shape != one.shape or self._defines("apply_mask")
+        moves_boxes = self._defines("apply_points") or self._defines("apply_boxes")
+        if one.boxes and moves_pixels and not moves_boxes:
+            raise ValueError(
+                f"{type(self).__name__} moves pixels, but would leave the boxes where they "
+                "were. Define apply_points or apply_boxes in a subclass of ImageAugmentor."
             )
-            moves = done.shape != one.shape or self._defines("apply_mask")
-            if one.boxes and moves and not any(map(self._defines, ("apply_points", "apply_boxes"))):
-                raise ValueError(
-                    f"{type(self).__name__} moves pixels, but would leave the boxes where they "
-                    "were. Define apply_points or apply_boxes in a subclass of ImageAugmentor."
-                )
-            return done
-
-        return by_group(np.arange(len(sample)), run)
+        return done
 
 
 class MapImage(ImageAugmentor):
@@ -224,11 +224,11 @@ class RandomApplyAug(Augmentor):
     def __init__(self, aug: Augmentor | Sequence[Augmentor], prob: float) -> None:
         self._augmentors, self._prob = as_list(aug), probability(prob)
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
-        def run(chosen: int, indices: Indices) -> Sample:
-            return run_all(self._augmentors if chosen else [], sample.take(indices), keys[indices])
-
-        return by_group(uniform(keys, 1)[0] < self._prob, run)
+    def _run_parts(self, parts: Parts, keys: Keys) -> Parts:
+        done: Parts = []
+        for is_chosen, indices, stack in split_by(uniform(keys, 1)[0] < self._prob, parts):
+            done += run_all(self._augmentors if is_chosen else [], [(indices, stack)], keys)
+        return merge_alike(done)
 
 
 class RandomOrderAug(Augmentor):
@@ -252,12 +252,11 @@ class RandomOrderAug(Augmentor):
     def __init__(self, augs: Sequence[Augmentor]) -> None:
         self._augmentors = as_list(augs)
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
+    def _run_parts(self, parts: Parts, keys: Keys) -> Parts:
         own_keys = subkeys(keys, len(self._augmentors))
-
-        def run(number: int, indices: Indices) -> Sample:
-            return self._augmentors[number]._run(sample.take(indices), own_keys[number, indices])
-
         for turn in np.argsort(uniform(keys, len(self._augmentors)), axis=0):
-            sample = by_group(turn, run)
-        return sample
+            done: Parts = []
+            for number, indices, stack in split_by(turn, parts):
+                done += self._augmentors[number]._run_parts([(indices, stack)], own_keys[number])
+            parts = merge_alike(done)
+        return parts

@@ -6,11 +6,11 @@ import numpy as np
 
 from flowtrain._util import checks
 
-from ...core.keys import Indices, Keys, uniform
-from .base import Augmentor, by_group, subkeys
+from ...core.keys import Keys, uniform
+from .base import Augmentor, subkeys
 from .geometry import check_fills
 from .resampling import rotation, warped
-from .stack import Array, Sample
+from .stack import Array, Sample, merge, split_by
 
 _MOVES = ("shear_x", "shear_y", "translate_x", "translate_y", "rotate")
 _ENHANCERS = {
@@ -106,18 +106,20 @@ class RandAugment(Augmentor):
         return sample
 
     def _one_operation(self, sample: Sample, keys: Keys) -> Sample:
-        choices, signs = uniform(keys, 2)
+        draws, signs = uniform(keys, 2)
+        choices = (draws * len(_OPERATIONS)).astype(int)
+        levels = np.where(signs < 0.5, -self._level, self._level)
+        done = [
+            (indices, self._apply(_OPERATIONS[choice], part, levels[indices].tolist()))
+            for choice, indices, part in split_by(choices, [(np.arange(len(sample)), sample)])
+        ]
+        return merge(done)[1]
 
-        def run(choice: int, indices: Indices) -> Sample:
-            operation, part = _OPERATIONS[choice], sample.take(indices)
-            levels = np.where(signs[indices] < 0.5, -self._level, self._level).tolist()
-            if operation in _MOVES:
-                return warped(
-                    part, [_matrix(operation, x, part.shape) for x in levels], self._fills
-                )
-            if operation != "identity":
-                for image, level in zip(part.images, levels, strict=True):  # `take` made a copy
-                    image[...] = _recoloured(operation, level, image)
-            return part
-
-        return by_group((choices * len(_OPERATIONS)).astype(int), run)
+    def _apply(self, operation: str, part: Sample, levels: list[float]) -> Sample:
+        """Applies one operation to a copy of some images, which it may change in place."""
+        if operation in _MOVES:
+            return warped(part, [_matrix(operation, x, part.shape) for x in levels], self._fills)
+        if operation != "identity":
+            for image, level in zip(part.images, levels, strict=True):
+                image[...] = _recoloured(operation, level, image)
+        return part

@@ -5,7 +5,7 @@ its area that is still in the image. Rows are dropped only at the end, so until 
 aligned with their labels.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -22,13 +22,6 @@ Array = NDArray[Any]
 Boxes = NDArray[np.float64]
 BoxFields = Mapping[Field, Field | Sequence[Field]]
 """Maps each field of boxes to the fields that have one entry for each of its boxes."""
-
-
-class Ragged(Exception):
-    """Raised when images cannot be stacked because their shapes or dtypes differ.
-
-    `AugmentImageComponent` catches it, and augments those images one at a time.
-    """
 
 
 @dataclass(frozen=True)
@@ -112,20 +105,40 @@ def _chained(fields: Sequence[Sequence[Sequence[Array]]]) -> list[list[Array]]:
     return [[rows for part in parts for rows in part] for parts in zip(*fields, strict=True)]
 
 
-def merge(parts: Sequence[tuple[Indices, Sample]]) -> Sample:
-    """Joins samples, putting the examples of each at the given indices."""
-    samples = [sample for _, sample in parts]
-    if len({(sample.images.shape[1:], sample.images.dtype) for sample in samples}) > 1:
-        raise Ragged
-    if len(samples) == 1:
-        return samples[0]
+Parts = list[tuple[Indices, Sample]]
+"""Some examples as one stack for each shape, each with its examples' indices in rising order."""
+
+
+def merge(parts: Parts) -> tuple[Indices, Sample]:
+    """Joins parts whose shapes and dtypes agree."""
+    if len(parts) == 1:
+        return parts[0]
+    indices, stacks = np.concatenate([part[0] for part in parts]), [part[1] for part in parts]
     joined = Sample(
-        np.concatenate([sample.images for sample in samples]),
-        [np.concatenate(masks) for masks in zip(*(s.masks for s in samples), strict=True)],
-        _chained([sample.points for sample in samples]),
-        _chained([sample.boxes for sample in samples]),
+        np.concatenate([stack.images for stack in stacks]),
+        [np.concatenate(masks) for masks in zip(*(stack.masks for stack in stacks), strict=True)],
+        _chained([stack.points for stack in stacks]),
+        _chained([stack.boxes for stack in stacks]),
     )
-    return joined.take(np.argsort(np.concatenate([indices for indices, _ in parts])))
+    order = np.argsort(indices)
+    return indices[order], joined.take(order)
+
+
+def merge_alike(parts: Parts) -> Parts:
+    """Joins the parts into as few as their shapes and dtypes allow."""
+    alike: dict[Any, Parts] = {}
+    for indices, stack in parts:
+        form = tuple((array.shape[1:], array.dtype) for array in (stack.images, *stack.masks))
+        alike.setdefault(form, []).append((indices, stack))
+    return [merge(group) for group in alike.values()]
+
+
+def split_by(choices: Array, parts: Parts) -> Iterator[tuple[Any, Indices, Sample]]:
+    """Yields each distinct choice with copies of the examples that have it, part by part."""
+    for indices, stack in parts:
+        for choice in np.unique(choices[indices]).tolist():
+            rows = np.flatnonzero(choices[indices] == choice)
+            yield choice, indices[rows], stack.take(rows)
 
 
 def parsed(key: Field, given: Any, shape: tuple[int, int]) -> Boxes:
