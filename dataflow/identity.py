@@ -1,4 +1,12 @@
-"""Recognising a dataflow's data: between a run and its resume, and between two dataflows."""
+"""Recognising a dataflow's data: between a run and its resume, and between two dataflows.
+
+What a source holds in memory is digested in full. What lies on disk may be too large to read at
+each launch, so it is spot-checked: a difference proves a change, and agreement proves nothing. No
+code of the user's is run. A source of theirs may declare a `data_version` instead.
+
+Checkpoints store the digests. Each has a key that says what it covers, and only digests with the
+same key are compared. So a digest that is computed differently needs another key.
+"""
 
 import contextlib
 import dataclasses
@@ -7,9 +15,7 @@ import itertools
 import math
 import mmap
 import os
-import random
-import time
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -17,18 +23,17 @@ import numpy as np
 from flowtrain._util.text import some
 
 from .core import datapoints
-from .core.checksums import _positions, sample
+from .core.checksums import evenly_spaced
 from .core.flow import Stage, UserStream, is_loader, node_of
-from .core.node import Arrays, Classes, Context, Files, Items, Node, Origin, Records
+from .core.foreign import is_a
+from .core.node import Arrays, Classes, Context, Files, Items, Node, Records
 from .core.primitives import Transform
 from .core.warn import logger
 
-_MOST_DIGESTED = 16  # sources; the others are known by their length
-
-_WHOLE_BYTES = 1 << 27  # of arrays in memory
-_SAMPLE_BYTES = 1 << 22  # of each array
-_FROM_MEMORY, _FROM_DISK, _FROM_USER = 1024, 32, 12  # positions to sample
-_USER_SECONDS = 0.75
+_DISK_SOURCES = 16  # that are spot-checked; any others on disk are known by their length and names
+_DISK_POSITIONS = 32  # rows, records or files of each
+_DISK_BYTES = 1 << 22  # of each array
+_BLOCK_BYTES = 1 << 24  # hashed at a time, so that no array is copied whole
 
 
 def sources_of(node: Node) -> Iterator[Node]:
@@ -59,23 +64,18 @@ def gives_examples(node: Node) -> bool:
 def fingerprint(ds: Any, load_items: bool = True) -> dict[str, Any]:
     """Describes which data `ds` reads, as JSON. Compare two descriptions with `differences`.
 
-    It has each source's length and digests of its content. No stage is run and no stream is read,
-    so a stream is known only by its length. Content that is not repeatable is left out.
+    It has each source's length and digests of its content. No stage is run, no stream is read and
+    no `__getitem__` of the user's is called. Content that is not repeatable is left out.
 
     Args:
         ds: A dataflow.
-        load_items: Whether a user's `__getitem__` may be called for a few items.
+        load_items: Has no effect.
     """
     sources = _sources(ds)
-    digested = sample(range(len(sources)), _MOST_DIGESTED)
+    spot_checked = evenly_spaced(range(len(sources)), _DISK_SOURCES)
     return {
         "sources": [
-            {
-                "size": _known_size(source),
-                "digests": digests(source.origin, len(digested), load_items)
-                if number in digested
-                else {},
-            }
+            {"size": _known_size(source), "digests": _digests(source, number in spot_checked)}
             for number, source in enumerate(sources)
         ]
     }
@@ -172,163 +172,169 @@ def _quoted(names: list[str]) -> str:
     return some(list(map(repr, names)), most=5)
 
 
-def digests(origin: Origin | None, sources: int, load_items: bool) -> dict[str, str]:
-    """Digests one of a pipeline's `sources`, which share the budget of bytes and time."""
-    match origin:
+def _digests(source: Node, spot_check: bool) -> dict[str, str]:
+    """The digests of one source, by key. The disk is read only if `spot_check`."""
+    match source.origin:
         case Arrays(columns):
-            return _of_arrays(datapoints.fields(columns), _WHOLE_BYTES // sources)
-        case Items(items) if type(items) in (list, tuple, range, np.ndarray) and _in_memory(items):
-            count = max(_FROM_DISK, _FROM_MEMORY // sources)
-            return {f"{count} items": _digest([_plain(x) for x in sample(items, count)])}
-        case Items(items) if load_items:
-            return _of_user_items(items, _USER_SECONDS / sources)
-        case Records(records):
-            return {"records": _digest([_plain(x) for x in sample(records, _FROM_DISK)])}
-        case Files(paths, labels, _, masks, fields):
-            of_masks = _of_files(masks, None) if masks else {}
-            columns = {
-                name: _digest([_plain(x) for x in sample(column, _FROM_MEMORY)])
-                for name, column in (fields or {}).items()
-            }
-            return {
-                **_of_files(paths, labels),
-                **{f"mask {key}": digest for key, digest in of_masks.items()},
-                **_covering("fields", columns),
-            }
-    return {}
+            return _array_digests(datapoints.fields(columns), spot_check)
+        case Items(range() as numbers):
+            return {"range": _digest(numbers)}
+        case Items(items) if isinstance(items, np.ndarray):
+            return _array_digests({(): np.asarray(items)}, spot_check)
+        case Items(items) if type(items) in (list, tuple) or _is_series(items):
+            return {"items": _digest_each(items)}
+        case Items(items):
+            return _declared_version(items)
+        case Records(records) if spot_check:
+            return {"whole records": _digest_each(evenly_spaced(records, _DISK_POSITIONS))}
+        case Files() as files:
+            return _file_digests(files, spot_check)
+    return _declared_version(source.flow) if isinstance(source, UserStream) else {}
 
 
-def _digest(plain: Any) -> str:
-    return hashlib.sha256(ascii(plain).encode()).hexdigest()[:16]
+def _is_series(items: Any) -> bool:
+    return is_a(items, "pandas.api.extensions", "ExtensionArray")
 
 
-def _plain(value: Any, depth: int = 6) -> Any:
-    """Reduces a value to builtins whose repr is repeatable, sampling it if it is large.
-
-    A path is reduced to its last part, since a folder may be moved. An unknown object gives None.
-    """
-    if value is None or type(value) in (int, float, bool):
-        return value
-    if isinstance(value, str | os.PathLike):
-        return os.fsdecode(value).rstrip("/").rpartition("/")[2][:4096]
-    if isinstance(value, bytes):
-        return len(value), hashlib.sha256(value[len(value) // 2 :][:4096]).hexdigest()
-    if not depth:
-        return None
-    if isinstance(value, np.ndarray | np.generic):
-        start = max(value.size // 2 - 2048, 0)
-        return value.shape, _hash_array(np.asarray(value).flat[start : start + 4096], depth - 1)
-    if isinstance(value, list | tuple):
-        return len(value), [_plain(item, depth - 1) for item in sample(value, 32)]
-    if isinstance(value, Mapping):
-        return sorted(ascii(_plain(item, depth - 1)) for item in value.items())
-    if isinstance(value, Set):
-        return sorted(ascii(_plain(item, depth - 1)) for item in value)
-    if dataclasses.is_dataclass(value):
-        values = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-        return _plain(values, depth)
-    return None
+def _declared_version(dataset: Any) -> dict[str, str]:
+    version = getattr(dataset, "data_version", None)
+    if version is None:
+        return {}
+    if not isinstance(version, str | int | float):
+        raise TypeError(
+            f"{type(dataset).__name__}.data_version must be text or a number, but it is a "
+            f"{type(version).__name__}. Set it as an attribute, as in self.data_version = 'fold 2'."
+        )
+    return {"data_version": _digest(str(version))}
 
 
-def _hash_array(array: Any, depth: int = 6) -> str:
-    if array.dtype.names:  # field by field, because the padding between them is arbitrary
-        return _digest([_hash_array(array[name], depth) for name in array.dtype.names])
-    if array.dtype.kind in "OSUT":
-        return _digest([_plain(x, depth) for x in sample(array.ravel(), _FROM_MEMORY)])
-    if array.dtype.char in "gG":  # a long double has padding too
-        array = array.astype(np.complex128)
-    return hashlib.sha256(np.ascontiguousarray(array).ravel().view(np.uint8).data).hexdigest()[:16]
-
-
-def _in_memory(value: Any) -> bool:
-    while isinstance(value, np.ndarray):
-        value = value.base
-    return not isinstance(value, mmap.mmap)
-
-
-def _covering(method: str, fields: Mapping[Any, Any]) -> dict[str, str]:
-    """One digest of some fields, under a key that depends on which fields they are."""
-    pairs = sorted((ascii(_plain(path)), ascii(value)) for path, value in fields.items())
-    return {f"{method} {_digest([path for path, _ in pairs])}": _digest(pairs)} if pairs else {}
-
-
-def _of_arrays(columns: Mapping[Any, Any], budget: int) -> dict[str, str]:
-    """Samples every column, and also hashes those in memory whole, the smallest first."""
-    row_bytes = {
-        path: math.prod(column.shape[1:]) * column.dtype.itemsize
-        for path, column in columns.items()
-    }
-    samples, whole = {}, {}
-    for path in sorted(columns, key=lambda path: (row_bytes[path], ascii(_plain(path)))):
-        column, size = columns[path], columns[path].shape[0]
-        count = max(1, min(_FROM_DISK, _SAMPLE_BYTES // max(row_bytes[path], 1)))
-        samples[path] = _hash_array(column[np.array(_positions(size, count), np.int64)])
-        budget -= size * row_bytes[path]
-        if budget >= 0 and isinstance(column, np.ndarray) and _in_memory(column):
-            whole[path] = _hash_array(column)
-    return {"rows": _digest(sorted(samples.values())), **_covering("whole", whole)}
-
-
-def _of_files(paths: Any, labels: Any) -> dict[str, str]:
-    found = {"names": _digest([_plain(path) for path in sample(paths, _FROM_MEMORY)])}
-    if labels is not None:
-        found["labels"] = _hash_array(labels)
-    with contextlib.suppress(OSError):  # the read that needs the file reports it
-        found["files"] = _digest([_of_file(path) for path in sample(paths, _FROM_DISK)])
+def _array_digests(columns: Mapping[Any, Any], spot_check: bool) -> dict[str, str]:
+    """Columns in memory are spot-checked too, so that they compare with the same on disk."""
+    numeric = {path: x for path, x in columns.items() if not _has_objects(x.dtype)}
+    others = {path: x for path, x in columns.items() if path not in numeric}
+    found: dict[str, str] = {}
+    for key, group in (("whole", numeric), ("whole objects", others)):
+        in_memory = {path: _digest_array(x) for path, x in group.items() if _is_in_memory(x)}
+        found |= _digest_fields(key, in_memory)
+    if spot_check:
+        rows = sorted(_digest_array(_some_rows(column)) for column in columns.values())
+        found["rows with objects" if others else "rows"] = _digest(rows)
     return found
 
 
-def _of_file(path: str) -> tuple[int, str]:
+def _some_rows(column: Any) -> Any:
+    count = min(_DISK_POSITIONS, _rows_within(_DISK_BYTES, column))
+    return column[np.array(evenly_spaced(range(column.shape[0]), count), np.int64)]
+
+
+def _rows_within(size: int, column: Any) -> int:
+    """How many rows fit in `size` bytes, or 1 if none does."""
+    row_bytes: int = math.prod(column.shape[1:]) * column.dtype.itemsize
+    return max(1, size // max(row_bytes, 1))
+
+
+def _file_digests(files: Files, spot_check: bool) -> dict[str, str]:
+    found = {}
+    for prefix, paths in (("", files.paths), ("mask ", files.masks)):
+        if paths is None:
+            continue
+        found[f"{prefix}all names"] = _digest([os.path.basename(path) for path in paths])
+        if spot_check:
+            with contextlib.suppress(OSError):  # the read that needs the file reports it
+                heads = [_size_and_head(path) for path in evenly_spaced(paths, _DISK_POSITIONS)]
+                found[f"{prefix}files"] = _digest(heads)
+    if files.labels is not None:
+        key = "label objects" if _has_objects(files.labels.dtype) else "labels"
+        found[key] = _digest_array(files.labels)
+    fields = {name: _digest_each(column) for name, column in (files.fields or {}).items()}
+    return found | _digest_fields("whole fields", fields)
+
+
+def _size_and_head(path: str) -> tuple[int, str]:
     with open(path, "rb") as file:
         return os.path.getsize(path), hashlib.sha256(file.read(1 << 16)).hexdigest()
 
 
-def _of_user_items(items: Any, seconds: float) -> dict[str, str]:
-    """Loads a few items several times, and digests the fields that never vary.
+def _digest(builtins: Any) -> str:
+    return hashlib.sha256(ascii(builtins).encode()).hexdigest()[:16]
 
-    `__getitem__` may augment at random. If it is slow or raises an error, there is no digest.
+
+def _digest_each(values: Iterable[Any], depth: int = 6) -> str:
+    digest = hashlib.sha256()
+    for value in values:
+        digest.update(b"%a," % (_as_builtins(value, depth),))
+    return digest.hexdigest()[:16]
+
+
+def _digest_fields(method: str, fields: Mapping[Any, str]) -> dict[str, str]:
+    """One digest of the fields' digests, under a key that depends on which fields they are."""
+    pairs = sorted((ascii(_as_builtins(path)), ascii(value)) for path, value in fields.items())
+    return {f"{method} {_digest([path for path, _ in pairs])}": _digest(pairs)} if pairs else {}
+
+
+def _digest_array(array: Any, depth: int = 6) -> str:
+    if array.dtype.names:  # field by field, because the padding between them is arbitrary
+        return _digest([_digest_array(array[name], depth) for name in array.dtype.names])
+    if _has_objects(array.dtype):
+        return _digest_each(array.ravel().tolist(), depth)
+    if array.dtype.char in "gG":  # a long double has padding too
+        array = array.astype(np.complex128)
+    digest, rows = hashlib.sha256(), np.atleast_1d(array)
+    step = _rows_within(_BLOCK_BYTES, rows)
+    for start in range(0, len(rows), step):
+        digest.update(rows[start : start + step].ravel().view(np.uint8).data)
+    return digest.hexdigest()[:16]
+
+
+def _as_builtins(value: Any, depth: int = 6) -> Any:
+    """Reduces a value to builtins whose repr is the same in every launch.
+
+    Text may be a path, and a folder may be moved, so only what follows the last slash counts. An
+    object of an unknown type gives None.
     """
-    positions = _positions(len(items), _FROM_USER)
-    seen: dict[Any, dict[int, set[str]]] = {}
-    deadline = time.monotonic() + seconds
-    with _random_state_kept(items):
-        for position in positions * math.ceil(3 * _FROM_USER / max(len(positions), 1)):
-            try:
-                fields = datapoints.fields(items[position])
-            except Exception:  # the read that needs the item reports it
-                return {}
-            if time.monotonic() > deadline:
-                return {}
-            for path, value in fields.items():
-                seen.setdefault(path, {}).setdefault(position, set()).add(_digest(_plain(value)))
-    steady = {
-        path: list(values.values())
-        for path, values in seen.items()
-        if len(values) == len(positions) and all(len(one) == 1 for one in values.values())
-    }
-    return _covering("fields", steady)
+    if value is None or type(value) in (int, float, bool):
+        return value
+    if isinstance(value, str | os.PathLike):
+        return os.fsdecode(value).rstrip("/").rpartition("/")[2]
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    if not depth:
+        return None
+    if isinstance(value, list | tuple):
+        if set(map(type, value)) <= {int, float}:
+            return len(value), list(value)
+        return len(value), [_as_builtins(item, depth - 1) for item in value]
+    if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+        return value.item()
+    if isinstance(value, np.ndarray | np.generic):
+        array = np.asarray(value)
+        return array.shape, _digest_array(array, depth - 1) if _is_in_memory(array) else None
+    if isinstance(value, Mapping):
+        pairs = [(_as_builtins(k, depth - 1), _as_builtins(x, depth - 1)) for k, x in value.items()]
+        return sorted(map(ascii, pairs))
+    if isinstance(value, Set):
+        return sorted(ascii(_as_builtins(item, depth - 1)) for item in value)
+    if dataclasses.is_dataclass(value):
+        values = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+        return _as_builtins(values, depth)
+    return None
 
 
-@contextlib.contextmanager
-def _random_state_kept(owner: Any) -> Iterator[None]:
-    """Rewinds the global generators and those that `owner` holds, so later draws do not change."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        for value in _held(owner, depth=4):
-            if isinstance(value, np.random.Generator):
-                stack.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
-            elif isinstance(value, np.random.RandomState):
-                stack.callback(value.set_state, value.get_state(legacy=False))
-            elif type(value) is random.Random:
-                stack.callback(value.setstate, value.getstate())
-        yield
+def _has_objects(dtype: np.dtype[Any]) -> bool:
+    """Whether its values are text or Python objects, and not numbers."""
+    if dtype.names:
+        return any(_has_objects(dtype[name].base) for name in dtype.names)
+    return dtype.kind in "OSUT"
 
 
-def _held(owner: Any, depth: int) -> Iterator[Any]:
-    """Yields the attributes of `owner` and the items of its short lists, and theirs in turn."""
-    listed = isinstance(owner, list | tuple)
-    values = owner if listed else getattr(owner, "__dict__", {}).values()
-    for value in list(values) if depth and len(values) <= 64 else ():
-        yield value
-        yield from _held(value, depth - 1)
+def _is_in_memory(array: Any) -> bool:
+    """False for a memory map, and for a view such as sliding windows, which may be of any size."""
+    if not isinstance(array, np.ndarray):
+        return False
+    if not array.flags.forc:
+        low, high = np.lib.array_utils.byte_bounds(array)
+        if array.nbytes > high - low:
+            return False
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return not isinstance(array, mmap.mmap)

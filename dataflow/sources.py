@@ -11,7 +11,7 @@ from flowtrain._util import checks
 from .core import datapoints
 from .core.chunk import Chunk, Cursor
 from .core.columns import named_columns, table_of
-from .core.flow import DataFlow, Stage, UserStream, _enclosing, indexable, node_of
+from .core.flow import DataFlow, Stage, UserStream, indexable, is_inside_user_stream, node_of
 from .core.foreign import ForeignStream, is_foreign
 from .core.keys import Indices, Keys, generator, spread
 from .core.node import Context, Node, Place
@@ -314,24 +314,24 @@ class _Live(Node):
     def __init__(self, fn: Callable[[np.random.Generator], Any], example: Any) -> None:
         super().__init__()
         self.fn, self.example, self.work = fn, example, self._work
-        self._is_probing = False
+        self._is_making_example = False
 
     def _work(self, ctx: Context, positions: Indices) -> Chunk:
-        if _enclosing.get(None) is not None:  # a user's stream is looping over it
+        if is_inside_user_stream():
             raise TypeError(_ONLY_MAPS)
-        make = self._probe if ctx.for_shapes else self.fn
+        make = self._example_batch if ctx.for_shapes else self.fn
         batches = [make(generator(key)) for key in spread(ctx.key(self.salt), positions)]
         if any(batch is None for batch in batches):
             raise TypeError("LiveData's function returned None. It must return a batch.")
         # A step may still be reading its batch when a callback next writes to the replay buffer.
         return Chunk(positions, [datapoints.private_copy(batch) for batch in batches])
 
-    def _probe(self, rng: np.random.Generator) -> Any:
+    def _example_batch(self, rng: np.random.Generator) -> Any:
         if self.example is not None:
             return self.example
-        if self._is_probing:
+        if self._is_making_example:
             raise RuntimeError("LiveData's function uses the trainer, which has no model yet.")
-        self._is_probing = True
+        self._is_making_example = True
         try:
             return self.fn(rng)
         except Exception as error:
@@ -342,7 +342,7 @@ class _Live(Node):
             )
             raise
         finally:
-            self._is_probing = False
+            self._is_making_example = False
 
 
 class LiveData(Stage):

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,11 +31,20 @@ def map_batch(fn: Callable[[Path, Any], Any], batch: Any, path: Path = ()) -> An
 
 def _holds_fields(items: list[Any]) -> bool:
     """True for a list of arrays that differ in shape or type, or of containers of arrays."""
-    if items and all(getattr(item, "ndim", 0) for item in items):
+    if _are_arrays(items):
         return len({(item.shape, item.dtype) for item in items}) > 1
-    first = items[0] if items else None
-    inside = first.values() if isinstance(first, Mapping) else first
-    return isinstance(first, Mapping | tuple) and all(getattr(x, "ndim", 0) for x in inside or [0])
+    return bool(items) and all(map(_contains_arrays, items))
+
+
+def _contains_arrays(item: Any) -> bool:
+    if isinstance(item, Mapping):
+        return _are_arrays(item.values())
+    return isinstance(item, tuple) and _are_arrays(item)
+
+
+def _are_arrays(values: Collection[Any]) -> bool:
+    """Whether there are values, and each has an axis."""
+    return len(values) > 0 and all(getattr(value, "ndim", 0) for value in values)
 
 
 def fields_of(batch: Any) -> dict[Path, Any]:

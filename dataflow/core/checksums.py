@@ -45,12 +45,7 @@ def _parts(value: Any) -> Iterator[bytes]:
         yield type(value).__name__.encode()
 
 
-def sample(items: Any, count: int) -> list[Any]:
-    """At most `count` evenly spread items."""
-    return [items[position] for position in _positions(len(items), count)]
-
-
-def _positions(size: int, count: int) -> list[int]:
-    """At most `count` evenly spread positions, including the first and the last."""
-    count = min(size, count)
-    return [number * (size - 1) // max(count - 1, 1) for number in range(count)]
+def evenly_spaced(items: Any, count: int) -> list[Any]:
+    """At most `count` items, including the first and the last."""
+    size, count = len(items), min(len(items), count)
+    return [items[number * (size - 1) // max(count - 1, 1)] for number in range(count)]

@@ -162,17 +162,14 @@ class Window(Combined):
         return np.divmod(positions + ctx.pass_num * self.size, length)
 
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
-        """The saved state is how many datapoints were given, and the place in the input.
-
-        A user's `state_dict` is left out: released programs need not have one that can be saved.
-        """
+        """The saved state is how many datapoints were given, and the place in the input."""
         given, *place = state or (0,)
         placed = itertools.islice(self._endless(ctx, place), self.size - given)
         while group := list(itertools.islice(placed, width)):
             given += len(group)
             _, number, cursor = group[-1]
             rows = [row for row, _, _ in group]
-            yield Chunk(np.arange(len(rows)), rows), (given, number, (cursor.position, None))
+            yield Chunk(np.arange(len(rows)), rows), (given, number, tuple(cursor))
 
     def _endless(self, ctx: Context, place: list[Any]) -> Iterator[tuple[Any, int, Cursor]]:
         """Yields the input's datapoints for ever, each with its pass and the cursor after it."""

@@ -122,14 +122,6 @@ def private_copy(point: Any) -> Any:
     return map_fields(lambda _, x: x.copy() if isinstance(x, np.ndarray | list) else x, point)
 
 
-def equal(first: Any, second: Any) -> bool:
-    try:
-        np.testing.assert_equal(fields(first), fields(second))
-    except AssertionError:
-        return False
-    return True
-
-
 def stack(points: Sequence[Any]) -> Any:
     """The default collation: each field gains a leading batch axis."""
     return map_fields(_stack_field, *points)
@@ -143,8 +135,9 @@ def _stack_field(path: Path, *values: Any) -> Any:
 
 def check_batched(batch: Any) -> None:
     """Refuses a batch of datapoints whose fields `stack` could not find, such as dataclasses."""
-    if isinstance(batch, np.ndarray) and batch.dtype == object and batch.ndim == 1 and batch.size:
-        point = batch[0]
+    if not (isinstance(batch, np.ndarray) and batch.dtype == object and batch.ndim == 1):
+        return
+    for point in batch:
         if not (point is None or isinstance(point, _SINGLE_FIELDS) or hasattr(point, "dtype")):
             raise TypeError(
                 f"Cannot batch datapoints of type {type(point).__name__}: a datapoint must be a "

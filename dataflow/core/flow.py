@@ -5,7 +5,6 @@ import contextvars
 import copy
 import itertools
 import sys
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from functools import cached_property
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from . import datapoints
+from .checksums import checksum
 from .chunk import Chunk
 from .columns import is_frame, named_columns, table_of
 from .foreign import ForeignStream, is_foreign
@@ -21,6 +21,7 @@ from .keys import Indices, generator
 from .node import Context, Items, Node, Stream, in_chunks
 from .pool import Pools
 from .primitives import Table
+from .warn import warn_once
 
 # A user's `__iter__` may loop over other dataflows. While it runs, this gives each such loop a
 # context derived from the outer seed and pass, so that the inner data is reproducible too.
@@ -40,6 +41,9 @@ class DataFlow:
     - Define `__iter__`, which yields one pass, if the data can only be read in order. This is
       called a stream. It may also define `__len__`. Take random numbers from `self.rng`, so that
       the run can be reproduced.
+
+    A resume notices that such a source has another length, or gives another first batch. To have it
+    notice any other change, set an attribute `data_version` to a name for the data.
 
     A resumed run reads a stream's current pass again up to the saved position. To avoid that,
     define `state_dict()` and `load_state_dict(state)`, and update the state before each `yield`.
@@ -187,7 +191,6 @@ class UserStream(Stream):
         self.salt = 1
         self.finite = has_length(flow.__len__) if hasattr(flow, "__len__") else False
         self.resumable = hasattr(flow, "state_dict")
-        self.tried = False
         if self.resumable != hasattr(flow, "load_state_dict"):
             raise TypeError(
                 f"{type(flow).__name__} must define both state_dict and load_state_dict, or "
@@ -198,50 +201,61 @@ class UserStream(Stream):
         return len(self.flow)
 
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
-        if self.resumable and not self.tried:
-            self.tried = True
-            self._try_resuming(ctx)
-        return self._run(ctx, state, width)
+        """Runs one pass on a copy of the user's object, from `state` if one is given.
 
-    def _try_resuming(self, ctx: Context) -> None:
-        """Warns at the start of a run if restoring `state_dict` gives the wrong next datapoint."""
-        start = list(itertools.islice(self._run(ctx, None, 1), 2))
-        if len(start) < 2:
+        A state has a checksum of the datapoint that follows it, which a resume must arrive at.
+        """
+        flow = self._copy_at(ctx, state)
+        points = _read_in_scope(flow, ctx)
+        if not self.resumable:
+            yield from in_chunks(points, width)
             return
-        resumed = next(self._run(ctx, start[0][1], 1), None)
-        if resumed is None or not datapoints.equal(resumed[0].data[0], start[1][0].data[0]):
-            warnings.warn(
-                f"{type(self.flow).__name__} does not go on with its second datapoint from the "
-                "state_dict taken after its first, so a resumed run would read other data. Update "
-                "the state before each yield, and keep in it what was drawn from self.rng earlier.",
-                stacklevel=2,
+        ahead = list(itertools.islice(points, 1))
+        if state is not None and "next" in state and state["next"] != checksum(ahead):
+            warn_once(
+                f"{type(flow).__name__} does not go on from its state_dict with the datapoint that "
+                "came next, so the resumed run reads other data. Update the state before each "
+                "yield, and keep in it what was drawn from self.rng earlier."
             )
+        while ahead:
+            rows, after = [*ahead, *itertools.islice(points, width - 1)], None
+            # A short chunk means that the stream has ended. It may then have reset itself for the
+            # next pass, so its state is not saved.
+            if len(rows) == width:
+                own = copy.deepcopy(flow.state_dict())
+                after = {"rng": flow.rng.bit_generator.state, "flow": own}
+            ahead = list(itertools.islice(points, 1))
+            if after is not None:
+                after["next"] = checksum(ahead)
+            yield Chunk(np.arange(len(rows)), rows), after
 
-    def _run(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
-        """Runs one pass on a copy of the user's object, from `state` if one is given."""
+    def _copy_at(self, ctx: Context, state: Any) -> Any:
         flow = copy.copy(self.flow)
-        vars(flow).update({name: _own(value) for name, value in vars(flow).items()})
+        vars(flow).update({name: _copy_for_pass(value) for name, value in vars(flow).items()})
         flow.rng = generator(ctx.key(self.salt))
         if state is not None:
             flow.rng.bit_generator.state = state["rng"]
             flow.load_state_dict(copy.deepcopy(state["flow"]))
-        scope = contextvars.Context()
-        inner = Context(ctx.seed, ctx.pass_num)
-        scope.run(_enclosing.set, (inner.branch(number) for number in itertools.count()))
-        scope.run(_enclosing_rng.set, flow.rng)
-        # Copy each datapoint at once, since a generator may refill and yield the same buffer.
-        chunks = in_chunks(map(datapoints.private_copy, scope.run(iter, flow)), width)
-        for chunk, _ in iter(lambda: scope.run(next, chunks, None), None):
-            # A short chunk means that the stream has ended. It may then have reset itself for the
-            # next pass, so its state is not saved.
-            if self.resumable and len(chunk) == width:
-                own = copy.deepcopy(flow.state_dict())
-                yield chunk, {"rng": flow.rng.bit_generator.state, "flow": own}
-            else:
-                yield chunk, None
+        return flow
 
 
-def _own(value: Any) -> Any:
+def _read_in_scope(flow: Any, ctx: Context) -> Iterator[Any]:
+    """Yields a stream's datapoints. The dataflows that it loops over get their seeds from `ctx`."""
+    scope = contextvars.Context()
+    inner = Context(ctx.seed, ctx.pass_num)
+    scope.run(_enclosing.set, (inner.branch(number) for number in itertools.count()))
+    scope.run(_enclosing_rng.set, flow.rng)
+    points, end = scope.run(iter, flow), object()
+    while (point := scope.run(next, points, end)) is not end:
+        yield datapoints.private_copy(point)  # at once, as a generator may refill one buffer
+
+
+def is_inside_user_stream() -> bool:
+    """Whether the caller runs within the `__iter__` of a user's stream."""
+    return _enclosing.get(None) is not None
+
+
+def _copy_for_pass(value: Any) -> Any:
     """Copies an attribute for one pass, so that changing it in place cannot affect other passes.
 
     Memory maps and large arrays cost too much to copy, so they become read-only views instead.

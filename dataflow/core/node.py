@@ -133,6 +133,9 @@ class Node:
     For example, the tasks of an image source are arrays of positions, and its `work` decodes those
     files. A map on top of it passes the tasks through and adds its function to `work`.
 
+    The name of a token cache depends on its nodes' class names and on their attributes `size`,
+    `times` and `settings`. Renaming any of those makes users tokenise their corpora again.
+
     Attributes:
         parents: Its inputs. A source has none.
         origin: What a source reads from, if it can say.

@@ -69,9 +69,7 @@ def unwrapped(path: Path, value: Any, picture: bool | None = None) -> Any:
 def stacked(path: Path, values: Sequence[Any], picture: bool | None = None) -> Any:
     """Stacks one field's values along a new first axis."""
     kinds = set(map(type, values))
-    # A nested list is judged by its first item, since looking at every token would be slow.
-    plain = kinds <= _PLAIN or (kinds == {list} and all(map(_starts_plain, values)))
-    if not plain:
+    if not _all_plain(values, kinds):
         values = [x if type(x) in _PLAIN else _converted(path, x, picture) for x in values]
     try:
         array = np.array(values)
@@ -91,10 +89,11 @@ def _converted(path: Path, value: Any, picture: bool | None) -> Any:
     return array[()] if array.dtype == object and not array.ndim else array
 
 
-def _starts_plain(values: list[Any]) -> bool:
-    if values and type(values[0]) is list:
-        return _starts_plain(values[0])
-    return not values or type(values[0]) in _PLAIN
+def _all_plain(values: Sequence[Any], kinds: set[type]) -> bool:
+    """Whether `np.array` reads `values` rightly, at every depth. `kinds` are their types."""
+    if kinds == {list}:
+        return all(_all_plain(inner, set(map(type, inner))) for inner in values)
+    return kinds <= _PLAIN
 
 
 def _explain_shapes(path: Path, values: Sequence[Any]) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from flowtrain._util.checks import optional_import
 from flowtrain._util.text import some
 
-from ..core.checksums import sample
+from ..core.checksums import evenly_spaced
 from ..core.columns import is_frame, named_columns
 from ..core.files import StrPath
 from ..core.node import Classes
@@ -146,7 +146,7 @@ class _Table:
 
     def files(self, column: str, folder: Path) -> list[str]:
         paths = [os.path.join(folder, str(name)) for name in self._column(column)]
-        for path in sample(paths, _FILES_CHECKED):
+        for path in evenly_spaced(paths, _FILES_CHECKED):
             if not os.path.isfile(path):
                 raise FileNotFoundError(
                     f"There is no file {path}, which is listed in {self.name}. Give the images' "

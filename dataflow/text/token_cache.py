@@ -29,7 +29,7 @@ import numpy as np
 from flowtrain._util import durable
 
 from ..core import datapoints
-from ..core.checksums import checksum, sample
+from ..core.checksums import checksum, evenly_spaced
 from ..core.chunk import START, Chunk
 from ..core.keys import Indices
 from ..core.node import Arrays, Context, Files, Items, Node
@@ -236,7 +236,7 @@ def _stages(node: Node) -> Any:
 
 def _spread(node: Node) -> Iterator[Any]:
     """Yields datapoints from all over an indexed node, even if only the first few are taken."""
-    positions = sample(range(node.count(Context())), _SAMPLED)
+    positions = evenly_spaced(range(node.count(Context())), _SAMPLED)
     for number in sorted(range(len(positions)), key=lambda number: f"{number:010b}"[::-1]):
         yield node.fetch(Context(), np.array([positions[-1 - number]])).rows()[0]
 

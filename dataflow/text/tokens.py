@@ -1,6 +1,7 @@
 """Tokenising a corpus once, into a cache on disk with random access."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -22,6 +23,7 @@ from . import token_cache
 
 _FORMAT = 1  # of the cache. It is part of the folder's name
 _WIDTH = 64  # documents that are tokenised together
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _STORED = {"b": np.dtype("?"), "i": np.dtype("<i4"), "u": np.dtype("<i4"), "f": np.dtype("<f4")}
 
 
@@ -41,23 +43,38 @@ def _texts(node: Node, key: str | int) -> Node:
 
 def _encoded(node: Node, tokenizer: Any, eos: int | None) -> Node:
     def encode(chunk: Chunk, _: None) -> Chunk:
-        inputs = chunk.rows()
-        if not callable(tokenizer):
-            with contextlib.suppress(TypeError):  # the loop below finds the text that it refuses
-                return chunk.with_data(
-                    [_fields(x.ids, eos) for x in tokenizer.encode_batch(inputs)]
-                )
-        documents = []
-        for position, one in zip(chunk.positions, inputs, strict=True):
-            try:
-                result = tokenizer(one) if callable(tokenizer) else tokenizer.encode(one).ids
-                documents.append(_fields(result, eos))
-            except Exception as error:
-                error.add_note(f"TokenizeData was at document {position}: {one!r:.200}")
-                raise
-        return chunk.with_data(documents)
+        numbered = list(zip(chunk.positions.tolist(), chunk.rows(), strict=True))
+        if callable(tokenizer):
+            return chunk.with_data([_call(tokenizer, *document, eos) for document in numbered])
+        for position, text in numbered:
+            _check_text(position, text)
+        return chunk.with_data([_fields(x.ids, eos) for x in tokenizer.encode_batch(chunk.rows())])
 
     return Transform(node, encode)
+
+
+def _call(fn: Callable[[Any], Any], position: int, document: Any, eos: int | None) -> Any:
+    try:
+        return _fields(fn(document), eos)
+    except Exception as error:
+        error.add_note(f"TokenizeData was at document {position}: {document!r:.200}")
+        raise
+
+
+def _check_text(position: int, document: Any) -> None:
+    """Refuses what a `Tokenizer` would, since its own error does not say which document it was."""
+    where = f"TokenizeData was at document {position}"
+    for text in document if isinstance(document, tuple | list) else [document]:
+        if not isinstance(text, str):
+            raise TypeError(
+                f"{where}, which is {document!r:.200}. A Tokenizer takes text: name its field with "
+                "key=, or pass a function."
+            )
+        if not text.isascii() and (surrogate := _SURROGATE.search(text)):
+            raise TypeError(
+                f"{where}, which has the lone surrogate {surrogate[0]!a} and so is not valid text. "
+                "Mend it in a MapData, as with text.encode(errors='replace').decode()."
+            )
 
 
 def _fields(result: Any, eos: int | None) -> dict[str, Any]:

@@ -175,3 +175,10 @@ class Spy:
     def __getitem__(self, index):
         self.asked.append(index)
         return {"id": index, "draw": 0.0}
+
+
+class Picky(Exception):
+    """An exception that cannot be unpickled."""
+
+    def __init__(self, one, two):
+        super().__init__(f"{one} and {two}")

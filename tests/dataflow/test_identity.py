@@ -1,11 +1,11 @@
 import json
 import os
-import random
 import shutil
 import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -22,6 +22,7 @@ from flowtrain.dataflow import (
     DataFromPasses,
     FixedSizeData,
     ImageFolder,
+    ImageFromFile,
     JoinData,
     LocallyShuffleData,
     MapData,
@@ -48,14 +49,14 @@ def folder(root, classes, shade=0):
 
 
 class Indexed(DataFlow):
-    def __init__(self, labels, noise=lambda: 0):
-        self.labels, self.noise = labels, noise
+    def __init__(self, labels):
+        self.labels, self.data_version = labels, str(labels)
 
     def __len__(self):
         return len(self.labels)
 
     def __getitem__(self, index):
-        return {"x": np.ones(3) + self.noise(), "y": self.labels[index], "handle": object()}
+        raise AssertionError("An item was loaded.")
 
 
 @pytest.mark.parametrize(
@@ -135,28 +136,57 @@ def test_hash_randomisation_and_addresses_do_not_matter():
     assert len(outputs) == 1
 
 
-@pytest.mark.parametrize("size", [1, 3, 50])
-def test_random_fields_are_left_out(size):
-    rng = np.random.default_rng(0)
+def test_a_users_source_is_known_by_its_length_and_by_what_it_declares():
+    undeclared = Indexed([3, 4])
+    del undeclared.data_version
+    assert changes(Indexed([1, 2]), undeclared) == []
+    assert changes(Indexed([1]), undeclared) == ["its source has 2 examples, and had 1"]
+    undeclared.data_version = lambda: "new"
+    with pytest.raises(TypeError, match=r"Indexed\.data_version must be text or a number"):
+        fingerprint(undeclared)
 
-    def flipping(start):
-        return Indexed(range(start, start + size), lambda: rng.random() < 0.5)
 
-    assert not any(changes(flipping(0), flipping(0)) for _ in range(20))
-    assert changes(flipping(0), flipping(1)) == OTHER
+@pytest.mark.parametrize(
+    "source",
+    [
+        list,
+        pd.Series,
+        np.array,
+        lambda texts: [{"words": texts}],
+        lambda texts: DataFromArrays({"text": texts}),
+        lambda texts: ImageFromFile(texts),
+        lambda texts: ImageFromFile(["a.png"] * len(texts), labels=texts),
+        lambda texts: ImageFromFile(["a.png"] * len(texts), fields={"caption": texts}),
+    ],
+)
+def test_one_changed_item_of_thousands_is_seen(source):
+    texts = [str(number) for number in range(3000)]
+    assert changes(source(texts), source(texts.copy())) == []
+    assert changes(source(texts), source([texts[0], "other", *texts[2:]])) == OTHER
 
 
-def test_later_reads_are_not_disturbed():
-    def read(look):
-        random.seed(0)
-        np.random.seed(0)
-        ds = Indexed(range(3), lambda: ds.rng.random() + random.random() + np.random.rand())
-        ds.rng, once = np.random.default_rng(0), iter(range(3))
-        both = ConcatData([ds, DataFromGenerator(lambda: ({"x": [n]} for n in once))])
-        look(both)
-        return [point["x"][0] for point in both]
+def test_sliding_windows_are_not_read_in_full():
+    def windows(start):
+        series = np.arange(start, start + 2_000_000, dtype=np.int32)
+        return DataFromArrays({"x": np.lib.stride_tricks.sliding_window_view(series, 500_000)})
 
-    assert read(fingerprint) == read(id)
+    assert changes(windows(0), windows(1)) == OTHER
+
+
+def test_the_digests_of_arrays_are_those_that_checkpoints_hold():
+    arrays = {"x": np.arange(600, dtype="<f4").reshape(100, 6), "y": np.arange(100, dtype="<i4")}
+    (source,) = fingerprint(DataFromArrays(arrays))["sources"]
+    assert source["digests"] == {
+        "rows": "9488520eb57e3400",
+        "whole 1446d2332f800d8d": "078ce78928b109dd",
+    }
+
+
+def test_a_stream_is_not_read():
+    once = iter(range(3))
+    ds = DataFromGenerator(lambda: once)
+    fingerprint(ds)
+    assert list(ds) == [0, 1, 2]
 
 
 def test_folders_must_give_a_class_one_label(tmp_path):

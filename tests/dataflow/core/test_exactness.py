@@ -187,24 +187,30 @@ def test_a_trillion_examples_need_no_index():
     assert 10**11 < max(batch["id"]) < 10**12
 
 
-def test_a_stream_with_a_state_dict_resumes_without_replay():
+@pytest.mark.parametrize("stage", [lambda ds: ds, lambda ds: FixedSizeData(ds, 900)])
+def test_a_stream_with_a_state_dict_resumes_without_replay(stage, caplog):
     source = Counting(1000)
-    ds = BatchData(RandomMapData(source, draw), 4)
+    ds = BatchData(stage(RandomMapData(source, draw)), 4)
     *_, (_, position), expected = read(ds, 100)
     source.made.clear()
     assert read(ds, 1, start=position) == [expected]
-    assert source.made == [396, 397, 398, 399]
+    assert 384 <= source.made[0] <= 396
+    assert len(source.made) <= 33
+    assert not caplog.text
 
 
-def test_a_state_dict_that_cannot_resume_is_reported_at_once():
+def test_a_state_dict_that_leads_to_other_data_is_reported_at_the_resume(caplog):
     class Late(Counting):
         def __iter__(self):
             while self.next < self.size:
                 yield {"id": self.next}
                 self.next += 1
 
-    with pytest.warns(UserWarning, match="before each yield"):
-        read(BatchData(Late(9), 2), 1)
+    ds = BatchData(Late(9), 2)
+    ((_, position),) = read(ds, 1)
+    assert not caplog.text
+    read(ds, 1, start=position)
+    assert "before each yield" in caplog.text
 
 
 def test_each_host_reads_only_its_share():

@@ -315,3 +315,9 @@ def test_endless_data_is_known_at_any_depth():
             check_ends(ds)
     with pytest.raises(ValueError, match="for ever"):
         check_ends(BatchData(grain.MapDataset.range(3).repeat(), 2))
+
+
+def test_a_masked_value_is_seen_anywhere_in_a_nested_list():
+    rows = [[1.0, 2.0], np.ma.masked_equal([3.0, -1.0], -1)]
+    with pytest.raises(ValueError, match="masked values in field 'x'"):
+        list(BatchData([{"x": rows}], 1))

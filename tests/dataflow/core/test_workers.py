@@ -22,6 +22,7 @@ from flowtrain.dataflow import (
     PrefetchData,
     RepeatedData,
 )
+from tests.dataflow.pipelines import Picky
 from tests.helpers import is_alive, wait_until
 
 
@@ -31,11 +32,6 @@ def pids(processes=True):
 
 def open_files():
     return len(os.listdir("/proc/self/fd"))
-
-
-class Picky(Exception):
-    def __init__(self, one, two):
-        super().__init__(f"{one} and {two}")
 
 
 @pytest.mark.parametrize("processes", [False, True])

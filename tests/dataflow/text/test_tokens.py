@@ -14,12 +14,18 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from flowtrain.dataflow import (
+    CacheData,
+    ConcatData,
     DataFromArrays,
     DataFromGenerator,
+    DataFromList,
     DataFromText,
     FixedSizeData,
+    JoinData,
+    LocallyShuffleData,
     MapData,
     PrefetchData,
+    RandomChooseData,
     RepeatedData,
     TokenizeData,
     identity,
@@ -271,3 +277,11 @@ REFUSED = {
 def test_mistakes_are_refused_with_the_fix(message):
     with pytest.raises((KeyError, TypeError, ValueError), match=message):
         REFUSED[message]()
+
+
+def test_a_cache_keeps_the_name_that_it_was_stored_under():
+    """The name depends on the class names of the nodes."""
+    texts = DataFromList([{"text": text} for text in ("a", "bc", "def")], shuffle=True)
+    mixed = RandomChooseData([(RepeatedData(texts, 2), 1), (ConcatData([texts, texts]), 1)])
+    ds = CacheData(LocallyShuffleData(MapData(JoinData([mixed]), dict), 2))
+    assert TokenizeData(ds, str.encode).folder.name == "0c4edaeaae38fa8cc9e989ca8167501a"
