@@ -25,7 +25,7 @@ from flowtrain._util.text import some
 from .core import datapoints
 from .core.checksums import evenly_spaced
 from .core.flow import Stage, UserStream, is_loader, node_of
-from .core.foreign import is_a
+from .core.foreign import is_library_instance
 from .core.node import Arrays, Classes, Context, Files, Items, Node, Records
 from .core.primitives import Transform
 from .core.warn import logger
@@ -96,7 +96,8 @@ def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     if not before or not after:
         return []
     if len(before) != len(after):
-        return [f"it has {len(after)} source{'s' * (len(after) > 1)}, and had {len(before)}"]
+        sources = "sources" if len(after) > 1 else "source"
+        return [f"it has {len(after)} {sources}, and had {len(before)}"]
     found = []
     for number, (old, new) in enumerate(zip(before, after, strict=True), start=1):
         name = f"its source {number} of {len(after)}" if len(after) > 1 else "its source"
@@ -127,7 +128,9 @@ def check_same_classes(train_ds: Any, other_ds: Any) -> None:
                 raise ValueError(problem)
             logger.warning("%s Ignore this if your own stage maps the labels.", problem)
     known = {name for folder in trained for name in folder.names}
-    for folder in others if trained else ():
+    if not trained:
+        return
+    for folder in others:
         if unknown := [name for name in folder.names if name not in known]:
             logger.warning(
                 "%s has classes that the training folder %s lacks: %s. Check their spelling.",
@@ -143,7 +146,7 @@ def _folders(ds: Any) -> list[Classes]:
 
 
 def _has_users_code(node: Node) -> bool:
-    is_users = isinstance(node, UserStream) or (isinstance(node, Transform) and node.by_user)
+    is_users = isinstance(node, UserStream) or (isinstance(node, Transform) and node.runs_user_code)
     return is_users or any(map(_has_users_code, node.parents))
 
 
@@ -155,17 +158,16 @@ def _disagreement(train: Classes, other: Classes) -> str | None:
     name, label = moved[0]
     missing = sorted(labels.keys() - set(other.names))
     extra = sorted(set(other.names) - labels.keys())
-    return (
+    message = (
         f"The images of {train.folder} and {other.folder} disagree on their classes: {name!r} "
         f"has label {labels[name]} in the first and {label} in the second. "
-        + (f"Only the first has {_quoted(missing)}. " if missing else "")
-        + (f"Only the second has {_quoted(extra)}. " if extra else "")
-        + (
-            "Give both one list of all the classes, as classes=[...]."
-            if extra
-            else "Give the second the training set's, as classes=train.classes."
-        )
     )
+    if missing:
+        message += f"Only the first has {_quoted(missing)}. "
+    if extra:
+        message += f"Only the second has {_quoted(extra)}. "
+        return message + "Give both one list of all the classes, as classes=[...]."
+    return message + "Give the second the training set's, as classes=train.classes."
 
 
 def _quoted(names: list[str]) -> str:
@@ -193,7 +195,7 @@ def _digests(source: Node, spot_check: bool) -> dict[str, str]:
 
 
 def _is_series(items: Any) -> bool:
-    return is_a(items, "pandas.api.extensions", "ExtensionArray")
+    return is_library_instance(items, "pandas.api.extensions", "ExtensionArray")
 
 
 def _declared_version(dataset: Any) -> dict[str, str]:

@@ -21,7 +21,7 @@ from .core.checksums import checksum
 from .core.chunk import Cursor
 from .core.datapoints import Share
 from .core.flow import has_length, is_loader
-from .core.foreign import is_a
+from .core.foreign import is_library_instance
 from .core.node import WHOLE
 from .core.values import NUMBERS
 from .core.warn import logger, warn_once
@@ -55,7 +55,7 @@ def digest_of(batch: Any) -> str:
     return checksum(batches.fields_of(batch).values())
 
 
-class _Place(NamedTuple):
+class _LoaderPlace(NamedTuple):
     """Where a batch is: its pass, its number in that, and what takes a loader there.
 
     Attributes:
@@ -76,7 +76,7 @@ class _Link:
     been trained on is freed.
     """
 
-    def __init__(self, place: _Place, batch: Any, read: Callable[[], "_Link"]) -> None:
+    def __init__(self, place: _LoaderPlace, batch: Any, read: Callable[[], "_Link"]) -> None:
         self.place, self.batch, self._read = place, batch, read
         self._lock = threading.Lock()
         self._next: _Link | None = None
@@ -97,8 +97,8 @@ class _Link:
     def saved(self) -> dict[str, Any]:
         return {
             "tag": _TAG,
-            "state": _packed_state(self.place.state),
-            "shuffling": _packed_state(self.place.shuffling),
+            "state": _pack_state(self.place.state),
+            "shuffling": _pack_state(self.place.shuffling),
             "digest": None if self.is_last else digest_of(self.batch),
         }
 
@@ -115,7 +115,9 @@ class LoaderReader(Reader):
         self._beginning: dict[str, Any] = {}  # what `saved` gave for the very first batch
         self._passes_begun = 0
         self._reading = threading.Lock()
-        self._current: Iterator[tuple[_Place, Any]] | None = None  # what the newest chain reads
+        self._current: Iterator[tuple[_LoaderPlace, Any]] | None = (
+            None  # what the newest chain reads
+        )
 
     def close(self) -> None:
         """The loader is the user's, and keeps its place."""
@@ -143,9 +145,9 @@ class LoaderReader(Reader):
         if training in self._first:
             return self._first[training]
         if training:
-            self._unread = link = self._chain(_Place(0, 0))
+            self._unread = link = self._chain(_LoaderPlace(0, 0))
             if link.is_last:
-                raise _empty(self._loader) if isinstance(link.batch, RanOut) else link.batch
+                raise _empty_error(self._loader) if isinstance(link.batch, RanOut) else link.batch
             first, self._beginning = link.batch, link.saved()
         else:
             first = next(self.evaluation_batches())
@@ -158,16 +160,16 @@ class LoaderReader(Reader):
         loader, generator = self._loader, _generator_of(self._loader)
         methods = None if self._is_iterator else _state_methods(loader)
         with _OPENING if generator else contextlib.nullcontext():
-            shuffling = generator and generator.get_state()
-            state = methods and copy.deepcopy(methods[0]())
+            shuffling = generator.get_state() if generator else None
+            state = copy.deepcopy(methods[0]()) if methods else None
             iterator = iter(loader)
             first = list(itertools.islice(iterator, 1))
             if generator:
                 generator.set_state(shuffling)
         if not first:
-            raise _empty(loader)
+            raise _empty_error(loader)
         try:
-            yield from map(_own_copy, itertools.chain(first, iterator))
+            yield from map(_copy_batch, itertools.chain(first, iterator))
         finally:
             if methods:
                 methods[1](state)
@@ -185,17 +187,18 @@ class LoaderReader(Reader):
         self._unread = None  # or it would hold every batch that is skipped
         if link is not None and link.place[:2] == goal == (0, 0):
             return link
-        saved = self._beginning if start == BEGINNING else _saved_of(start)
-        state, shuffling = _unpacked(saved.get("state")), _unpacked(saved.get("shuffling"))
+        saved = self._beginning if start == BEGINNING else _saved_state(start)
+        state, shuffling = _unpack_state(saved.get("state")), _unpack_state(saved.get("shuffling"))
         is_on_the_way = (
             link is not None
-            and link.place.pass_num == goal[0]
+            and link.place.pass_num == start.pass_num
+            and link.place.number <= start.taken
             and (shuffling is None or np.array_equal(shuffling, link.place.shuffling))
         )
         if state is not None:
-            link = self._chain(_Place(*goal, state))
-        elif not self._is_iterator and not (link and is_on_the_way and link.place[:2] <= goal):
-            link = self._chain(_Place(start.pass_num, 0, None, shuffling))
+            link = self._chain(_LoaderPlace(*goal, state))
+        elif not self._is_iterator and not is_on_the_way:
+            link = self._chain(_LoaderPlace(start.pass_num, 0, None, shuffling))
         assert link is not None
         if link.place[:2] < goal:
             logger.info("Reading the %s forward to its batch %d.", self._name, start.taken + 1)
@@ -214,10 +217,10 @@ class LoaderReader(Reader):
     def _name(self) -> str:
         return type(self._loader).__name__
 
-    def _chain(self, start: _Place) -> _Link:
+    def _chain(self, start: _LoaderPlace) -> _Link:
         """Ends the earlier chain, along which a thread may still be reading ahead."""
         with self._reading:
-            self._current = placed = self._placed(start)
+            self._current = placed = self._read_passes(start)
 
         def read() -> _Link:
             with self._reading:
@@ -226,7 +229,7 @@ class LoaderReader(Reader):
 
         return read()
 
-    def _placed(self, place: _Place) -> Iterator[tuple[_Place, Any]]:
+    def _read_passes(self, place: _LoaderPlace) -> Iterator[tuple[_LoaderPlace, Any]]:
         """Yields each batch from `place` on, pass after pass, and then what has ended them."""
         restored, may_be_empty = place.state, place.state is not None
         try:
@@ -239,26 +242,27 @@ class LoaderReader(Reader):
                 iterator, get_state, place = self._open(place, restored)
                 first_number, restored = place.number, None
                 for batch in iterator:
-                    batch, state = _own_copy(batch), copy.deepcopy(get_state())
+                    batch, state = _copy_batch(batch), copy.deepcopy(get_state())
                     yield place, batch
                     place = place._replace(number=place.number + 1, state=state)
                 if self._is_iterator or (place.number == first_number and not may_be_empty):
                     raise RanOut
                 # A state from a pass's end may lead to that end, or to the next pass's beginning.
-                place = _Place(place.pass_num + (place.number > 0), 0, place.state)
+                pass_num = place.pass_num + 1 if place.number else place.pass_num
+                place = _LoaderPlace(pass_num, 0, place.state)
                 may_be_empty = False
         except Exception as error:
             yield place, error
 
     def _open(
-        self, place: _Place, restored: Any
-    ) -> tuple[Iterator[Any], Callable[[], Any], _Place]:
+        self, place: _LoaderPlace, restored: Any
+    ) -> tuple[Iterator[Any], Callable[[], Any], _LoaderPlace]:
         """Begins a pass. The state is the loader's if it has one, and otherwise its iterator's."""
         loader, generator = self._loader, _generator_of(self._loader)
         with _OPENING if generator else contextlib.nullcontext():
             if generator and place.shuffling is not None:
                 generator.set_state(place.shuffling)
-            place = place._replace(shuffling=generator and generator.get_state())
+            place = place._replace(shuffling=generator.get_state() if generator else None)
             owner = loader if _state_methods(loader) else iter(loader)
             get_state, set_state = _state_methods(owner) or (lambda: None, lambda state: None)
             if restored is not None:
@@ -282,7 +286,7 @@ def _link_of(position: Position) -> _Link | None:
     return mark if isinstance(mark, _Link) else None
 
 
-def _saved_of(position: Position) -> dict[str, Any]:
+def _saved_state(position: Position) -> dict[str, Any]:
     mark = position.cursor.anchor and position.cursor.anchor[1]
     return mark if isinstance(mark, dict) and mark.get("tag") == _TAG else {}
 
@@ -296,26 +300,28 @@ def _state_methods(owner: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]
 
 def _generator_of(loader: Any) -> Any:
     """The random generator from which a PyTorch DataLoader draws its order, or else None."""
-    if not is_a(loader, "torch.utils.data", "DataLoader"):
+    if not is_library_instance(loader, "torch.utils.data", "DataLoader"):
         return None
     return loader.generator or sys.modules["torch"].default_generator
 
 
-def _own_copy(batch: Any) -> Any:
+def _copy_batch(batch: Any) -> Any:
     """The batch in NumPy arrays of its own, since a loader may refill and yield one buffer."""
 
     def copied(path: Any, value: Any) -> Any:
         if isinstance(value, list):  # one of arrays is a node of the pytree, and not a field
             has_arrays = bool(value) and all(getattr(item, "ndim", 0) for item in value)
             return tuple(copied(path, item) for item in value) if has_arrays else [*value]
-        if is_a(value, "torch", "Tensor") or is_a(value, "tensorflow", "Tensor"):
+        if is_library_instance(value, "torch", "Tensor") or is_library_instance(
+            value, "tensorflow", "Tensor"
+        ):
             value = np.asarray(value)
         return value.copy() if isinstance(value, np.ndarray) else value
 
     return batches.map_batch(copied, batch)
 
 
-def _packed_state(state: Any) -> Any:
+def _pack_state(state: Any) -> Any:
     """The state in a checkpoint's types. If it has others, a resume must read forward."""
     others: list[Any] = []
 
@@ -326,7 +332,7 @@ def _packed_state(state: Any) -> Any:
             return type(value)(map(packed, value))
         if isinstance(value, bytes):
             return _TAG, "bytes", np.frombuffer(value, np.uint8)
-        if is_a(value, "torch", "Tensor"):
+        if is_library_instance(value, "torch", "Tensor"):
             return _TAG, "tensor", np.asarray(value)
         if not isinstance(value, (str, np.ndarray, type(None), *NUMBERS)):
             others.append(value)
@@ -341,20 +347,20 @@ def _packed_state(state: Any) -> Any:
     return None if others else result
 
 
-def _unpacked(value: Any) -> Any:
+def _unpack_state(value: Any) -> Any:
     match value:
         case (str(tag), "bytes", array) if tag == _TAG:
             return array.tobytes()
         case (str(tag), "tensor", array) if tag == _TAG:
             return sys.modules["torch"].from_numpy(array)
         case dict():
-            return {key: _unpacked(item) for key, item in value.items()}
+            return {key: _unpack_state(item) for key, item in value.items()}
         case list() | tuple():
-            return type(value)(map(_unpacked, value))
+            return type(value)(map(_unpack_state, value))
     return value
 
 
-def _empty(loader: Any) -> ValueError:
+def _empty_error(loader: Any) -> ValueError:
     return ValueError(
         f"The {type(loader).__name__} gave no batch. If it is an iterator, it can be read only "
         "once: make a new one, or pass what it iterates over."

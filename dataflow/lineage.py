@@ -31,29 +31,31 @@ def trace(ds: Any, seed: int, before: Position, after: Position, row: int) -> li
         return []
     root = node_of(ds)
     ctx = Context(seed, after.pass_num, full_batches=True)
-    roots = _roots(root)
+    sources = _source_nodes(root)
     anchor = before.cursor.anchor if before.pass_num == after.pass_num else None
-    ends = _ends(Place(root, ctx, after.cursor.position - 1, row, anchor))
-    return [_source(place, roots) for place in ends]
+    ends = _source_places(Place(root, ctx, after.cursor.position - 1, row, anchor))
+    return [_describe(place, sources) for place in ends]
 
 
-def _roots(node: Node) -> list[Node]:
+def _source_nodes(node: Node) -> list[Node]:
     """The sources, each once. A split's list of rows is one of its `parents`, but no source."""
     parents = node.parents[:1] if isinstance(node, Subset) else node.parents
-    return list(dict.fromkeys(root for parent in parents for root in _roots(parent))) or [node]
+    return list(dict.fromkeys(root for parent in parents for root in _source_nodes(parent))) or [
+        node
+    ]
 
 
-def _ends(place: Place) -> list[Place]:
-    return [end for one in place.node.made_from(place) for end in _ends(one)] or [place]
+def _source_places(place: Place) -> list[Place]:
+    return [end for one in place.node.made_from(place) for end in _source_places(one)] or [place]
 
 
-def _source(place: Place, roots: list[Node]) -> Source:
+def _describe(place: Place, sources: list[Node]) -> Source:
     node, ctx, position, row, _ = place
     if isinstance(node, FileStream):
         return Source(*node.describe(place))
     inside = "" if row is None else f"row {row} of "
-    numbers = [str(roots.index(one) + 1) for one in _roots(node) if one in roots]
-    of = f" of source {' or '.join(numbers)}" if 0 < len(numbers) < len(roots) else ""
+    numbers = [str(sources.index(one) + 1) for one in _source_nodes(node) if one in sources]
+    of = f" of source {' or '.join(numbers)}" if 0 < len(numbers) < len(sources) else ""
     if not isinstance(node, Table):
         what = "datapoint" if row is None else "batch"
         return Source(f"{inside}{what} {position} in pass {ctx.pass_num}{of}", None)
@@ -68,7 +70,7 @@ def may_move_rows(ds: Any) -> bool:
     """True if a user's function gets whole batches, whose rows `trace` takes it to leave alone."""
 
     def check(node: Node) -> bool:
-        is_users = isinstance(node, Transform) and node.by_user and node.batched
+        is_users = isinstance(node, Transform) and node.runs_user_code and node.batched
         return is_users or any(map(check, node.parents))
 
     return not is_loader(ds) and check(node_of(ds))

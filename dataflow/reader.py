@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from .core import batches, datapoints
 from .core.chunk import START, Cursor
 from .core.flow import DataFlow, is_loader, node_of
-from .core.node import WHOLE, Context, placed_rows
+from .core.node import WHOLE, Context, rows_with_cursors
 from .core.pool import Pools
 from .identity import gives_examples
 from .sources import is_live
@@ -136,10 +136,10 @@ class Reader:
             training: Whether to skip short batches, as `training_batches` does.
         """
         if training not in self._first:
-            ctx = self._context(0, training)._replace(pools=None, for_shapes=training)
+            ctx = self._context(0, training)._replace(pools=None, only_for_shapes=training)
             chunk = next(filter(len, self._node.read(ctx, START, 1)), None)
             if chunk is None:
-                raise _empty(training)
+                raise _empty_error(training)
             if gives_examples(self._node):
                 datapoints.batch_size(chunk.rows()[0])  # which asks for BatchData
             self._first[training] = chunk.rows()[0]
@@ -152,12 +152,14 @@ class Reader:
         ctx = self._context(0, training=True)
         count = self._node.count(ctx)
         if self._node.indexed and self._skips_tail and count:
-            count -= self._is_short(next(self._node.rows(ctx, Cursor(count - 1))))
+            last = next(self._node.rows(ctx, Cursor(count - 1)))
+            if self._is_short(last):
+                return count - 1
         return count
 
     def evaluation_batches(self) -> Generator[Any, None, None]:
         """Yields every batch of pass 0, including short ones."""
-        for batch, _ in placed_rows(self._node, self._context(0, training=False), START, 1):
+        for batch, _ in rows_with_cursors(self._node, self._context(0, training=False), START, 1):
             yield batch
 
     def training_batches(
@@ -173,13 +175,13 @@ class Reader:
         width = max(width, self._node.width) if self._node.vectorised else 1
         for pass_num in itertools.count(start.pass_num):
             _, begin, taken = start if pass_num == start.pass_num else BEGINNING
-            rows = placed_rows(self._node, self._context(pass_num, True), begin, width)
+            rows = rows_with_cursors(self._node, self._context(pass_num, True), begin, width)
             cursor = START
             for batch, cursor in self._without_tail(rows) if self._skips_tail else rows:
                 taken += 1
                 yield batch, Position(pass_num, cursor, taken)
             if cursor is START and not begin.position:
-                raise _empty(training=True, pass_num=pass_num)
+                raise _empty_error(training=True, pass_num=pass_num)
 
     def _without_tail(self, rows: Iterator[tuple[Any, Cursor]]) -> Iterator[tuple[Any, Cursor]]:
         """Drops a short last batch, for a dataflow that makes its own batches.
@@ -213,7 +215,7 @@ def check_ends(ds: Any) -> None:
         )
 
 
-def _empty(training: bool, pass_num: int = 0) -> ValueError:
+def _empty_error(training: bool, pass_num: int = 0) -> ValueError:
     what = "full batch, and training skips a short one" if training else "batch"
     return ValueError(
         f"The dataflow is empty: pass {pass_num} gave no {what}. Check that the source has at "

@@ -10,10 +10,10 @@ from flowtrain._util import checks
 
 from .core import datapoints
 from .core.chunk import Chunk, Cursor
-from .core.columns import named_columns, table_of
-from .core.flow import DataFlow, Stage, UserStream, indexable, is_inside_user_stream, node_of
+from .core.columns import named_columns, node_of_columns
+from .core.flow import DataFlow, Stage, UserStream, is_inside_user_stream, node_of, node_of_items
 from .core.foreign import ForeignStream, is_foreign
-from .core.keys import Indices, Keys, generator, spread
+from .core.keys import Indices, Keys, generator, split_key
 from .core.node import Context, Node, Place
 from .core.primitives import Table, Transform, shuffled
 
@@ -53,7 +53,7 @@ class DataFromArrays(Stage):
                 f"{type(arrays).__name__}. "
                 'Name each array: DataFromArrays({"image": images, "label": labels}).'
             )
-        super().__init__(shuffled(table_of(arrays), shuffle))
+        super().__init__(shuffled(node_of_columns(arrays), shuffle))
 
 
 class DataFromList(Stage):
@@ -78,7 +78,7 @@ class DataFromList(Stage):
     """
 
     def __init__(self, items: Any, shuffle: bool = False, *, drops: bool = False) -> None:
-        node = shuffled(indexable(items, allow_none=drops), shuffle)
+        node = shuffled(node_of_items(items, allow_none=drops), shuffle)
         super().__init__(Transform(node, lambda chunk, _: chunk, drops=True) if drops else node)
 
 
@@ -218,12 +218,12 @@ class FakeData(Stage):
     ) -> None:
         names = list(shapes) if isinstance(shapes, Mapping) else range(len(shapes))
 
-        def of(setting: Any, name: Any) -> Any:
+        def for_field(setting: Any, name: Any) -> Any:
             return setting[name] if isinstance(setting, Mapping | list) else setting
 
         if not all(
             isinstance(pair, Sized) and len(pair) == 2
-            for pair in (of(domain, name) for name in names)
+            for pair in (for_field(domain, name) for name in names)
         ):
             raise TypeError(
                 "FakeData's domain must be a tuple such as (0, 1), or a dict or list with one such "
@@ -232,7 +232,9 @@ class FakeData(Stage):
 
         def draw(rng: np.random.Generator) -> Any:
             values = {
-                name: _random_array(rng, shapes[name], of(dtype, name), *of(domain, name))
+                name: _random_array(
+                    rng, shapes[name], for_field(dtype, name), *for_field(domain, name)
+                )
                 for name in names
             }
             return values if isinstance(shapes, Mapping) else list(values.values())
@@ -319,8 +321,8 @@ class _Live(Node):
     def _work(self, ctx: Context, positions: Indices) -> Chunk:
         if is_inside_user_stream():
             raise TypeError(_ONLY_MAPS)
-        make = self._example_batch if ctx.for_shapes else self.fn
-        batches = [make(generator(key)) for key in spread(ctx.key(self.salt), positions)]
+        make = self._example_batch if ctx.only_for_shapes else self.fn
+        batches = [make(generator(key)) for key in split_key(ctx.key(self.salt), positions)]
         if any(batch is None for batch in batches):
             raise TypeError("LiveData's function returned None. It must return a batch.")
         # A step may still be reading its batch when a callback next writes to the replay buffer.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .datapoints import Part, Placeholder, rebuilt
+from .datapoints import Part, Placeholder, rebuild_like
 from .values import NUMBERS, Path, field_name
 
 
@@ -20,7 +20,7 @@ def map_batch(fn: Callable[[Path, Any], Any], batch: Any, path: Path = ()) -> An
     if isinstance(batch, list) and path and not _holds_fields(batch):
         return fn(path, batch)
     if isinstance(batch, tuple | list):
-        return rebuilt(batch, [map_batch(fn, x, (*path, i)) for i, x in enumerate(batch)])
+        return rebuild_like(batch, [map_batch(fn, x, (*path, i)) for i, x in enumerate(batch)])
     jax = sys.modules.get("jax")  # a class can be a pytree only once JAX has been imported
     if not jax or isinstance(batch, Placeholder | None) or jax.tree_util.all_leaves([batch]):
         return fn(path, batch)

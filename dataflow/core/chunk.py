@@ -55,7 +55,8 @@ class Chunk:
     def split(self, count: int) -> tuple["Chunk", "Chunk"]:
         """Returns the first `count` datapoints and the rest. The last nonempty part is anchored."""
         head, tail = self._part(slice(count)), self._part(slice(count, None))
-        (tail if len(tail) else head).anchor = self.anchor
+        last = tail if len(tail) else head
+        last.anchor = self.anchor
         return head, tail
 
     def _part(self, part: slice) -> "Chunk":

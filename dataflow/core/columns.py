@@ -11,7 +11,7 @@ from . import datapoints
 from .keys import Indices
 from .node import Arrays
 from .primitives import Table
-from .values import Path, as_array, as_numbers, field_name, in_order
+from .values import Path, as_array, as_numbers, field_name, require_ordered
 
 
 def named_columns(table: Any) -> dict[Any, Any] | None:
@@ -29,9 +29,9 @@ def is_frame(value: Any) -> bool:
     return hasattr(value, "iloc") and hasattr(value, "columns")
 
 
-def table_of(arrays: Any) -> Table:
+def node_of_columns(arrays: Any) -> Table:
     """The node that reads the rows of a dict, list or tuple of columns."""
-    columns = datapoints.map_fields(_column, arrays)
+    columns = datapoints.map_fields(_as_column, arrays)
     flat = datapoints.fields(columns)
     shapes = {path: array.shape for path, array in flat.items()}
     sizes = {shape[:1] for shape in shapes.values()}
@@ -40,7 +40,7 @@ def table_of(arrays: Any) -> Table:
         raise ValueError(f"The arrays must have one row for each example, but {found}.")
 
     def load(rows: Indices) -> Any:
-        return datapoints.map_fields(lambda _, column: _gathered(column, rows), columns)
+        return datapoints.map_fields(lambda _, column: _take_rows(column, rows), columns)
 
     table = Table(sizes.pop()[0], load, Arrays(columns), stacked=True)
     if all(isinstance(x, np.ndarray) for x in flat.values()):  # others gain nothing by large reads
@@ -48,15 +48,15 @@ def table_of(arrays: Any) -> Table:
     return table
 
 
-def _gathered(column: Any, rows: Indices) -> Any:
+def _take_rows(column: Any, rows: Indices) -> Any:
     """`take` is quicker than indexing, but would first copy all of a non-contiguous array."""
     is_plain = type(column) is np.ndarray and column.flags.c_contiguous and column.flags.aligned
     return column.take(rows, axis=0) if is_plain else column[rows]
 
 
-def _column(path: Path, array: Any) -> Any:
+def _as_column(path: Path, array: Any) -> Any:
     """Returns an object with `shape` and `dtype` that gives a new array for an array of rows."""
-    in_order(f"The rows of {field_name(path)}", array)
+    require_ordered(f"The rows of {field_name(path)}", array)
     if hasattr(array, "tocsr"):
         return _Sparse(array)
     h5py = sys.modules.get("h5py")  # whoever has one of its datasets has imported it
@@ -95,11 +95,11 @@ class _OnDisk:
         self._path, self._array = path, array
         self.shape, self.dtype = tuple(array.shape), array.dtype
 
-    def _opened(self) -> Any:
+    def _open_array(self) -> Any:
         return self._array
 
     def __getitem__(self, rows: Indices) -> Any:
-        array = self._opened()
+        array = self._open_array()
         wanted, order = np.unique(rows, return_inverse=True)
         runs = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
         spans = [(int(run[0]), int(run[-1]) + 1) for run in runs if len(run)] or [(0, 0)]
@@ -115,7 +115,7 @@ class _InHdf5(_OnDisk):
         self._file, self._name = os.path.abspath(dataset.file.filename), dataset.name
         self._locking: bool | None = None
 
-    def _opened(self) -> Any:
+    def _open_array(self) -> Any:
         if not self._array:  # h5py's test of whether it is open
             file = importlib.import_module("h5py").File(self._file, "r", locking=self._locking)
             self._array = file[self._name]

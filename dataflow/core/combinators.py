@@ -12,7 +12,7 @@ import numpy as np
 
 from .chunk import START, Chunk, Cursor
 from .keys import Indices
-from .node import Anchored, Context, Node, Place, Stream, in_chunks, placed_rows
+from .node import Anchored, Context, Node, Place, Stream, in_chunks, rows_with_cursors
 
 
 class Combined(Anchored):
@@ -23,7 +23,7 @@ class Combined(Anchored):
     access, and `produce` for reading in order.
     """
 
-    for_ever = False  # whether the segments never run out
+    repeats_for_ever = False  # whether the segments never run out
 
     def __init__(self, *parents: Node) -> None:
         super().__init__(*parents)
@@ -54,20 +54,22 @@ class Combined(Anchored):
         return Chunk(positions, rows)
 
     def made_from(self, place: Place) -> list[Place]:
-        number, (after, anchor) = self._located(place) if self.indexed else self._streamed(place)
+        number, (after, anchor) = (
+            self._segment_by_index(place) if self.indexed else self._segment_by_state(place)
+        )
         return [Place(*self.segment(place.ctx, number), after - 1, place.row, anchor)]
 
-    def _located(self, place: Place) -> tuple[int, Cursor]:
+    def _segment_by_index(self, place: Place) -> tuple[int, Cursor]:
         """A datapoint's segment, and the cursor after it in there."""
         number, index = (int(x[0]) for x in self.locate(place.ctx, np.array([place.position])))
         return number, Cursor(index + 1)
 
-    def _streamed(self, place: Place) -> tuple[int, Cursor]:
+    def _segment_by_state(self, place: Place) -> tuple[int, Cursor]:
         """The same from the stream's state, which by default ends with those two."""
         *_, number, cursor = self.state_after(place)
         return number, Cursor(*cursor)
 
-    def _in_turn(
+    def _read_in_turn(
         self, ctx: Context, numbers: Callable[[int], Iterable[int]], state: Any, width: int
     ) -> Iterator[tuple[Chunk, Any]]:
         """Reads the segments `numbers(first)` one after another, as `produce` does.
@@ -80,7 +82,7 @@ class Combined(Anchored):
             for chunk in node.read(inner, cursor, width):
                 cursor = cursor.after(chunk)
                 yield chunk, (number, tuple(cursor))
-            if not cursor.position and self.for_ever:
+            if not cursor.position and self.repeats_for_ever:
                 return  # the input is empty, so repeating it would loop for ever
             cursor = START
 
@@ -105,7 +107,7 @@ class Concat(Combined):
         return segments, positions - starts[segments]
 
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
-        return self._in_turn(ctx, lambda first: range(first, len(self.parents)), state, width)
+        return self._read_in_turn(ctx, lambda first: range(first, len(self.parents)), state, width)
 
 
 class Repeat(Combined):
@@ -115,8 +117,8 @@ class Repeat(Combined):
         super().__init__(parent)
         self.times, self.shareable = times, parent.shareable
         self.finite &= times is not None
-        self.for_ever = times is None
-        self.endless |= self.for_ever
+        self.repeats_for_ever = times is None
+        self.endless |= self.repeats_for_ever
 
     def count(self, ctx: Context) -> int:
         return (self.times or 0) * self.parents[0].count(ctx)
@@ -130,11 +132,13 @@ class Repeat(Combined):
 
     def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
         if not (length := self.parents[0].count(ctx)):
-            raise nothing_to_draw()
+            raise empty_input_error()
         return np.divmod(positions, length)
 
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
-        return self._in_turn(ctx, lambda first: range(first, self.times or 1 << 62), state, width)
+        return self._read_in_turn(
+            ctx, lambda first: range(first, self.times or 1 << 62), state, width
+        )
 
 
 class Window(Combined):
@@ -158,20 +162,20 @@ class Window(Combined):
 
     def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
         if not (length := self.parents[0].count(ctx)):
-            raise nothing_to_draw()
+            raise empty_input_error()
         return np.divmod(positions + ctx.pass_num * self.size, length)
 
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
         """The saved state is how many datapoints were given, and the place in the input."""
         given, *place = state or (0,)
-        placed = itertools.islice(self._endless(ctx, place), self.size - given)
+        placed = itertools.islice(self._read_for_ever(ctx, place), self.size - given)
         while group := list(itertools.islice(placed, width)):
             given += len(group)
             _, number, cursor = group[-1]
             rows = [row for row, _, _ in group]
             yield Chunk(np.arange(len(rows)), rows), (given, number, tuple(cursor))
 
-    def _endless(self, ctx: Context, place: list[Any]) -> Iterator[tuple[Any, int, Cursor]]:
+    def _read_for_ever(self, ctx: Context, place: list[Any]) -> Iterator[tuple[Any, int, Cursor]]:
         """Yields the input's datapoints for ever, each with its pass and the cursor after it."""
         parent, first, skip, cursor = self.parents[0], ctx.pass_num * self.size, 0, START
         if place:
@@ -181,17 +185,17 @@ class Window(Combined):
             if parent.dense:
                 skip, cursor = 0, Cursor(skip)
         for number in itertools.count(first):
-            placed = placed_rows(parent, self.segment(ctx, number)[1], cursor)
+            placed = rows_with_cursors(parent, self.segment(ctx, number)[1], cursor)
             empty = not (skip or cursor.position)
             for row, after in itertools.islice(placed, skip, None):
                 empty = False
                 yield row, number, after
             if empty:
-                raise nothing_to_draw()
+                raise empty_input_error()
             skip, cursor = 0, START
 
 
-def nothing_to_draw() -> ValueError:
+def empty_input_error() -> ValueError:
     return ValueError("Cannot draw a fixed number of datapoints from an empty dataflow.")
 
 

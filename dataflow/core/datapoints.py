@@ -62,11 +62,13 @@ def map_fields(fn: Callable[..., Any], *points: Any, path: Path = ()) -> Any:
     if isinstance(first, tuple) or (isinstance(first, list) and not path):
         _check_alike(points, path, lambda p: len(p) if isinstance(p, tuple | list) else type(p))
         columns = enumerate(zip(*points, strict=True))
-        return rebuilt(first, [map_fields(fn, *values, path=(*path, i)) for i, values in columns])
+        return rebuild_like(
+            first, [map_fields(fn, *values, path=(*path, i)) for i, values in columns]
+        )
     return fn(path, *points)
 
 
-def rebuilt(sequence: Any, values: list[Any]) -> Any:
+def rebuild_like(sequence: Any, values: list[Any]) -> Any:
     """Builds a list, tuple or named tuple of the same type as `sequence`."""
     kind = type(sequence)
     return kind(*values) if hasattr(kind, "_fields") else kind(values)
@@ -114,7 +116,7 @@ def with_fields(point: Any, changes: Mapping[Field, Any]) -> Any:
     values: Any = list(point)
     for index, value in changes.items():
         values[index] = value
-    return rebuilt(point, values)
+    return rebuild_like(point, values)
 
 
 def private_copy(point: Any) -> Any:

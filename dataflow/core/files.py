@@ -28,7 +28,7 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "flowtrain" / name
 
 
-def repeatable(paths: Iterable[StrPath]) -> Iterable[StrPath]:
+def sorted_if_set(paths: Iterable[StrPath]) -> Iterable[StrPath]:
     """Sorts a set of paths, whose own order changes from one launch to the next."""
     return sorted(paths, key=os.fspath) if isinstance(paths, set | frozenset) else paths
 
@@ -106,16 +106,18 @@ class FileStream(LongStream):
         return super().count(ctx) if self.size is None else self.size
 
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
-        placed = self._placed(ctx, *(state or (0, 0)))
+        placed = self._read_files(ctx, *(state or (0, 0)))
         while group := list(itertools.islice(placed, width)):
             yield Chunk(np.arange(len(group)), [point for point, _ in group]), group[-1][1]
 
-    def _placed(self, ctx: Context, first: int, skip: int) -> Iterator[tuple[Any, tuple[int, int]]]:
-        for number, path in enumerate(self._in_order(ctx)[first:], first):
+    def _read_files(
+        self, ctx: Context, first: int, skip: int
+    ) -> Iterator[tuple[Any, tuple[int, int]]]:
+        for number, path in enumerate(self._paths_for_pass(ctx)[first:], first):
             for point, after in self.read_file(path, skip if number == first else 0):
                 yield point, (number, after)
 
-    def _in_order(self, ctx: Context) -> list[str]:
+    def _paths_for_pass(self, ctx: Context) -> list[str]:
         order = np.arange(len(self.paths))
         if self.shuffle:
             order = permute(order, len(self.paths), ctx.key(self.salt))
@@ -124,6 +126,6 @@ class FileStream(LongStream):
     def describe(self, place: Place) -> tuple[str, Any]:
         """Where a datapoint is in its file, and the datapoint. Of a paragraph, only its end."""
         number, after = self.state_after(place)
-        path = self._in_order(place.ctx)[number]
+        path = self._paths_for_pass(place.ctx)[number]
         point, _ = next(self.read_file(path, after - 1))
         return (f"{self.unit} {after} of {path}" if self.unit else path), point

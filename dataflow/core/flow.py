@@ -15,7 +15,7 @@ import numpy as np
 from . import datapoints
 from .checksums import checksum
 from .chunk import Chunk
-from .columns import is_frame, named_columns, table_of
+from .columns import is_frame, named_columns, node_of_columns
 from .foreign import ForeignStream, is_foreign
 from .keys import Indices, generator
 from .node import Context, Items, Node, Stream, in_chunks
@@ -79,7 +79,7 @@ class DataFlow:
         return generator(0)
 
     def __iter__(self) -> Iterator[Any]:
-        node = self._node if isinstance(self, Stage) else indexable(self)
+        node = self._node if isinstance(self, Stage) else node_of_items(self)
         if (enclosing := _enclosing.get(None)) is not None:
             return _one_pass(node, next(enclosing))
         self._passes += 1
@@ -137,13 +137,13 @@ def node_of(ds: Any) -> Node:
         return ds._node
     if is_foreign(ds) and not (hasattr(ds, "__len__") and hasattr(ds, "__getitem__")):
         return ForeignStream(lambda seed: ds)
-    return indexable(ds)
+    return node_of_items(ds)
 
 
-def indexable(items: Any, allow_none: bool = False) -> Table:
+def node_of_items(items: Any, allow_none: bool = False) -> Table:
     """Wraps an object with `__len__` and `__getitem__` as a node. Its items are copied."""
     if is_frame(items):
-        return table_of(named_columns(items))
+        return node_of_columns(named_columns(items))
     if hasattr(items, "iloc"):  # a Series, whose [] goes by label and not by position
         items = items.array
     if hasattr(items, "tocsr"):

@@ -12,7 +12,7 @@ import numpy as np
 from . import datapoints
 from .checksums import checksum
 from .chunk import Chunk
-from .keys import fold, spread
+from .keys import fold_in, split_key
 from .node import Context, LongStream
 from .warn import logger, warn_once
 
@@ -22,13 +22,15 @@ _COMPARED = 8  # datapoints that must be the same after a state is restored
 Blocks = Generator[tuple[list[Any], Any], None, None]
 
 
-def is_a(value: Any, module: str, name: str) -> bool:
+def is_library_instance(value: Any, module: str, name: str) -> bool:
     """An `isinstance` that imports nothing: a library must be loaded for its objects to exist."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def is_foreign(value: Any) -> bool:
-    return is_a(value, "grain", "IterDataset") or is_a(value, "datasets", "IterableDataset")
+    return is_library_instance(value, "grain", "IterDataset") or is_library_instance(
+        value, "datasets", "IterableDataset"
+    )
 
 
 def _is_cut_at_random(step: Any, is_cut: bool = False) -> bool:
@@ -37,22 +39,26 @@ def _is_cut_at_random(step: Any, is_cut: bool = False) -> bool:
     Its library has no public way to ask, so this walks the steps that the stream is made of.
     """
     module = "datasets.iterable_dataset"
-    is_cut |= any(is_a(step, module, f"{cut}ExamplesIterable") for cut in ("Skip", "Take"))
+    is_cut |= any(
+        is_library_instance(step, module, f"{cut}ExamplesIterable") for cut in ("Skip", "Take")
+    )
     held = [x for value in vars(step).values() for x in (value if type(value) is list else [value])]
     return (is_cut and any(isinstance(x, np.random.Generator) for x in held)) or any(
-        _is_cut_at_random(x, is_cut) for x in held if is_a(x, module, "_BaseExamplesIterable")
+        _is_cut_at_random(x, is_cut)
+        for x in held
+        if is_library_instance(x, module, "_BaseExamplesIterable")
     )
 
 
 @contextlib.contextmanager
-def _opened(stream: Any, epoch: int, state: Any) -> Iterator[tuple[Any, Callable[[], Any]]]:
+def _open_stream(stream: Any, epoch: int, state: Any) -> Iterator[tuple[Any, Callable[[], Any]]]:
     """Gives an iterator that starts from `state`, and the function that returns its state."""
-    if is_a(stream, "grain", "IterDataset"):
+    if is_library_instance(stream, "grain", "IterDataset"):
         with contextlib.closing(iter(stream)) as iterator:
             if state is not None:
                 iterator.set_state(copy.deepcopy(state))
             yield iterator, iterator.get_state
-    elif is_a(stream, "datasets", "IterableDataset"):
+    elif is_library_instance(stream, "datasets", "IterableDataset"):
         # The state lies in the dataset's parts, so each reader needs its own. Its dicts may be
         # shared, and one of them is a global cache that changes when it is copied.
         shared = {id(value): value for value in vars(stream).values() if isinstance(value, dict)}
@@ -102,13 +108,13 @@ class ForeignStream(LongStream):
     def _blocks(self, ctx: Context, state: Any, skip: int = 0) -> Blocks:
         """Yields each block, with the stream's state after it."""
         seed = ctx.key(self.salt) >> 33  # Grain takes 32 bits at most
-        with _opened(self.make(seed), seed if self.shuffle else ctx.pass_num, state) as opened:
+        with _open_stream(self.make(seed), seed if self.shuffle else ctx.pass_num, state) as opened:
             iterator, get_state = opened
             points = map(datapoints.private_copy, itertools.islice(iterator, skip, None))
             while block := list(itertools.islice(points, self.block)):
                 yield block, copy.deepcopy(get_state())
 
-    def _resumed(self, ctx: Context, state: Any) -> Blocks:
+    def _resume_blocks(self, ctx: Context, state: Any) -> Blocks:
         with contextlib.closing(self._blocks(ctx, state["stream"])) as blocks:
             first = next(blocks, None)
             if first and checksum(first[0][:_COMPARED]) == state["next"]:
@@ -125,20 +131,18 @@ class ForeignStream(LongStream):
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
         taken = state["taken"] if state else 0
         with contextlib.closing(
-            self._resumed(ctx, state) if state else self._blocks(ctx, None)
+            self._resume_blocks(ctx, state) if state else self._blocks(ctx, None)
         ) as blocks:
             ahead = next(blocks, None)
             while ahead:
                 (block, own), ahead = ahead, next(blocks, None)
                 if self.shuffle:
-                    keys = spread(fold(ctx.key(self.salt), taken), np.arange(len(block)))
+                    keys = split_key(fold_in(ctx.key(self.salt), taken), np.arange(len(block)))
                     block = [block[index] for index in np.argsort(keys).tolist()]
                 taken += len(block)
-                after = ahead and {
-                    "taken": taken,
-                    "stream": own,
-                    "next": checksum(ahead[0][:_COMPARED]),
-                }
+                after = None
+                if ahead:
+                    after = {"taken": taken, "stream": own, "next": checksum(ahead[0][:_COMPARED])}
                 for start in range(0, len(block), width):
                     rows, is_last = block[start : start + width], start + width >= len(block)
                     yield Chunk(np.arange(len(rows)), rows), after if is_last else None

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 Keys = NDArray[np.uint64]
@@ -30,14 +30,14 @@ def _scramble(x: Any) -> Any:
     return x ^ (x >> 31)
 
 
-def fold(key: int, *numbers: int) -> int:
+def fold_in(key: int, *numbers: int) -> int:
     """Derives a new key from `key` and the numbers, in order, like `jax.random.fold_in`."""
     for number in numbers:
         key = _scramble((_scramble((key + _GOLDEN) & _MASK) + number) & _MASK)
     return key
 
 
-def spread(key: int | Keys, counters: NDArray[np.integer]) -> Keys:
+def split_key(key: int | Keys, counters: NDArray[np.integer]) -> Keys:
     """Derives one key for each counter, such as a position. Arrays of both are broadcast."""
     keys: Keys = _scramble((counters.astype(np.uint64) + 1) * _GOLDEN + key)
     return keys
@@ -45,7 +45,7 @@ def spread(key: int | Keys, counters: NDArray[np.integer]) -> Keys:
 
 def uniform(keys: Keys, count: int) -> NDArray[np.float64]:
     """`count` numbers in [0, 1) for each key, as an array of shape (count, len(keys))."""
-    return (spread(keys, np.arange(count)[:, None]) >> 11) * 2.0**-53
+    return (split_key(keys, np.arange(count)[:, None]) >> 11) * 2.0**-53
 
 
 def generator(key: int | np.uint64) -> np.random.Generator:
@@ -70,8 +70,9 @@ def _whole_order(size: int, key: int) -> NDArray[np.int32]:
     rows, columns = _grid(size)
     ends = np.arange(rows * columns, dtype=np.int32).reshape(rows, columns)
     for table in reversed(_round_tables(rows, columns, key)):  # where each cell's index will end
-        windows = sliding_window_view(np.concatenate([ends, ends], axis=1), ends.shape[1], axis=1)
-        ends = windows[np.arange(len(table)), table].T
+        twice, (lines, length) = np.concatenate([ends, ends], axis=1), ends.shape
+        rotations = as_strided(twice, (lines, length, length), (*twice.strides, twice.strides[1]))
+        ends = rotations[np.arange(lines), table].T
     order = ends.flatten()
     outside = np.flatnonzero(order[:size] >= size)
     while len(outside):
@@ -88,9 +89,11 @@ def _grid(size: int) -> tuple[int, int]:
 @lru_cache(maxsize=_ORDERS_KEPT)
 def _round_tables(rows: int, columns: int, key: int) -> list[Indices]:
     """Returns the random shift of each column or row, for each round of `_feistel`."""
+    keys = np.array([fold_in(key, number) for number in range(_ROUNDS)], np.uint64)
+    draws = split_key(keys[:, None], np.arange(max(rows, columns)))
     shapes = [(columns, rows), (rows, columns)] * (_ROUNDS // 2)
     return [
-        (spread(fold(key, number), np.arange(length)) % modulus).astype(np.int64)
+        (draws[number, :length] % modulus).astype(np.int64)
         for number, (length, modulus) in enumerate(shapes)
     ]
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from .chunk import START, Anchor, Chunk, Cursor
-from .combinators import Combined, Repeat, Window, nothing_to_draw
-from .keys import Indices, fold, spread
-from .node import Context, Node, Place, placed_rows
+from .combinators import Combined, Repeat, Window, empty_input_error
+from .keys import Indices, fold_in, split_key
+from .node import Context, Node, Place, rows_with_cursors
 
 BLOCK = 1024  # positions of a mixture that are planned together
 
@@ -24,14 +24,14 @@ _SHORTEST, _PER_DOUBLING = 64, 1024
 _PASSES_REMEMBERED = 8
 
 
-def interleaved(sizes: Sequence[int], start: int, key: int) -> tuple[Indices, Indices]:
+def plan_interleaving(sizes: Sequence[int], start: int, key: int) -> tuple[Indices, Indices]:
     """Plans the block from `start` on of a random merge of inputs that have the given sizes.
 
     Returns, for each position of the block, its input and its position in that input.
     """
     end = min(start + BLOCK, sum(sizes))
-    before, after = _taken(sizes, start), _taken(sizes, end)
-    order = np.argsort(spread(key, np.arange(end - start)))
+    before, after = _counts_at(sizes, start), _counts_at(sizes, end)
+    order = np.argsort(split_key(key, np.arange(end - start)))
     segments = np.repeat(np.arange(len(sizes)), after - before)[order]
     places = np.empty_like(segments)
     for number in range(len(sizes)):
@@ -39,11 +39,11 @@ def interleaved(sizes: Sequence[int], start: int, key: int) -> tuple[Indices, In
     return segments, places
 
 
-def _taken(sizes: Sequence[int], position: int) -> Indices:
+def _counts_at(sizes: Sequence[int], position: int) -> Indices:
     """How many datapoints each input has given by `position`, the start of a block."""
     taken = []
     for number, size in enumerate(sizes):
-        taken.append(size and position * size // sum(sizes[number:]))
+        taken.append(position * size // sum(sizes[number:]) if size else 0)
         position -= taken[-1]
     return np.array(taken)
 
@@ -68,7 +68,7 @@ class Interleave(Combined):
         return self.parents[number], ctx.branch(number)
 
     def _block(self, ctx: Context, block: int) -> tuple[Indices, Indices]:
-        return interleaved(self.sizes, block * BLOCK, fold(ctx.key(self.salt), block))
+        return plan_interleaving(self.sizes, block * BLOCK, fold_in(ctx.key(self.salt), block))
 
     def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
         blocks, offsets = np.divmod(positions, BLOCK)
@@ -82,7 +82,9 @@ class Interleave(Combined):
         """The saved state is the position, and a cursor into each input."""
         position, saved = state or (0, [START] * len(self.parents))
         cursors = [Cursor(*cursor) for cursor in saved]
-        inputs = [placed_rows(*self.segment(ctx, i), cursor) for i, cursor in enumerate(cursors)]
+        inputs = [
+            rows_with_cursors(*self.segment(ctx, i), cursor) for i, cursor in enumerate(cursors)
+        ]
         blocks = range(position // BLOCK, -(-self.count(ctx) // BLOCK))
         plan = (number for block in blocks for number in self._block(ctx, block)[0].tolist())
         numbers = itertools.islice(plan, position % BLOCK, None)
@@ -94,8 +96,8 @@ class Interleave(Combined):
             position += len(rows)
             yield Chunk(np.arange(len(rows)), rows), (position, [*map(tuple, cursors)])
 
-    def _streamed(self, place: Place) -> tuple[int, Cursor]:
-        number, _ = self._located(place)
+    def _segment_by_state(self, place: Place) -> tuple[int, Cursor]:
+        number, _ = self._segment_by_index(place)
         return number, Cursor(*self.state_after(place)[1][number])
 
 
@@ -140,7 +142,7 @@ class Schedule:
             number = bisect.bisect_right(self._starts, drawn)
             return self._counts[number - 1], self._counts[number]
 
-    def _at(self, drawn: int) -> list[float]:
+    def _weights_at(self, drawn: int) -> list[float]:
         values = [weight(drawn) if callable(weight) else weight for weight in self._weights]
         try:
             return [float(value) for value in values]
@@ -151,7 +153,7 @@ class Schedule:
 
     def _extend(self) -> None:
         start = self._starts[-1]
-        weights = self._at(start)
+        weights = self._weights_at(start)
         if not all(math.isfinite(weight) and weight >= 0 for weight in weights) or not any(weights):
             raise ValueError(
                 f"Weights must be finite, at least 0 and not all 0, but after {start:,} datapoints "
@@ -160,7 +162,7 @@ class Schedule:
         used = [weight > 0 for weight in weights]
 
         def has_switched(offset: int) -> bool:
-            return [weight > 0 for weight in self._at(start + offset)] != used
+            return [weight > 0 for weight in self._weights_at(start + offset)] != used
 
         size = max(_SHORTEST, start // _PER_DOUBLING)
         if has_switched(size - 1):
@@ -171,7 +173,7 @@ class Schedule:
             carried + size * w / total for carried, w in zip(self._carried, weights, strict=True)
         ]
         active = [i for i, is_used in enumerate(used) if is_used]
-        shares = [max(0, math.floor(x)) * is_used for x, is_used in zip(due, used, strict=True)]
+        shares = [max(0, math.floor(x)) if i in active else 0 for i, x in enumerate(due)]
         for _ in range(size - sum(shares)):
             shares[max(active, key=lambda i: due[i] - shares[i])] += 1
         for _ in range(sum(shares) - size):
@@ -209,8 +211,8 @@ class Mixture(Combined):
     def segment(self, ctx: Context, number: int) -> tuple[Node, Context]:
         return self.parents[number], ctx.branch(number)._replace(pass_num=0)
 
-    def _streamed(self, place: Place) -> tuple[int, Cursor]:
-        number, cursor = self._located(place)
+    def _segment_by_state(self, place: Place) -> tuple[int, Cursor]:
+        number, cursor = self._segment_by_index(place)
         return number, cursor._replace(anchor=self.state_after(place)[1][number])
 
     def _block(self, ctx: Context, drawn: int) -> tuple[int, Indices, Indices]:
@@ -218,8 +220,8 @@ class Mixture(Combined):
         before, after = self.schedule.span(drawn)
         offset = (drawn - sum(before)) // BLOCK * BLOCK
         start, sizes = sum(before) + offset, [b - a for a, b in zip(before, after, strict=True)]
-        key = fold(ctx._replace(pass_num=0).key(self.salt), start)
-        segments, places = interleaved(sizes, offset, key)
+        key = fold_in(ctx._replace(pass_num=0).key(self.salt), start)
+        segments, places = plan_interleaving(sizes, offset, key)
         return start, segments, places + np.array(before)[segments]
 
     def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
@@ -252,9 +254,9 @@ class Mixture(Combined):
                 if number not in inputs:
                     anchor = anchors[number]
                     cursor = Cursor(count, anchor if anchor and anchor[0] <= count else None)
-                    inputs[number] = placed_rows(*self.segment(ctx, number), cursor)
+                    inputs[number] = rows_with_cursors(*self.segment(ctx, number), cursor)
                 if (placed := next(inputs[number], None)) is None:
-                    raise nothing_to_draw()
+                    raise empty_input_error()
                 rows.append(placed[0])
                 anchors[number] = placed[1].anchor
             position += len(rows)

@@ -10,7 +10,7 @@ import numpy as np
 
 from .chunk import START, Anchor, Chunk, Cursor
 from .datapoints import Share
-from .keys import Indices, fold
+from .keys import Indices, fold_in
 from .warn import logger
 
 WHOLE = Share()
@@ -67,7 +67,7 @@ class WorkerPool(Protocol):
 
 
 class WorkerPools(Protocol):
-    def of(self, node: Any) -> WorkerPool: ...
+    def pool_for(self, node: Any) -> WorkerPool: ...
 
 
 class Context(NamedTuple):
@@ -91,17 +91,17 @@ class Context(NamedTuple):
     share: Share = WHOLE
     pools: WorkerPools | None = None
     pool: WorkerPool | None = None
-    for_shapes: bool = False
+    only_for_shapes: bool = False
 
     def key(self, salt: int) -> int:
         """Returns the random key for this pass of the node with the given `Node.salt`."""
-        return fold(self.seed, self.pass_num, salt)
+        return fold_in(self.seed, self.pass_num, salt)
 
     def branch(self, number: int) -> "Context":
         """Returns the context for input `number`, with a seed that no other input has."""
-        return self._replace(seed=fold(self.seed, -1, number))
+        return self._replace(seed=fold_in(self.seed, -1, number))
 
-    def of_examples(self) -> "Context":
+    def for_examples(self) -> "Context":
         """Returns the context for the input of a batching stage, which must give every example."""
         return self._replace(full_batches=False, share=WHOLE)
 
@@ -199,7 +199,9 @@ class Node:
         """The number of datapoints in a chunk when the consumer does not ask for another."""
         if not self.batched:
             return 32
-        return int(max(1, min(32, _CHUNK_BYTES / (self.nbytes + 1)))) if self.vectorised else 1
+        if not self.vectorised:
+            return 1
+        return int(max(1, min(32, _CHUNK_BYTES / (self.nbytes + 1))))
 
     def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Any]:
         """Yields the inputs of `work` from `cursor` on. By default, arrays of `width` positions."""
@@ -276,7 +278,9 @@ class Stream(Node):
             if position > cursor.position:
                 anchor = None if after is None else (position, after)
                 chunk = chunk.at(np.arange(start, position), anchor)
-                yield chunk.split(cursor.position - start)[1] if start < cursor.position else chunk
+                if start < cursor.position:
+                    _, chunk = chunk.split(cursor.position - start)
+                yield chunk
 
 
 def in_chunks(rows: Iterable[Any], width: int) -> Iterator[tuple[Chunk, None]]:
@@ -298,7 +302,9 @@ class Anchored(Stream):
     tag: str | None = None
 
     def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Any]:
-        for task in super().tasks(ctx, cursor._replace(anchor=self._own(cursor.anchor)), width):
+        for task in super().tasks(
+            ctx, cursor._replace(anchor=self._unlabelled(cursor.anchor)), width
+        ):
             if not self.indexed and task.anchor:
                 task.anchor = self.labelled(*task.anchor)
             yield task
@@ -306,13 +312,15 @@ class Anchored(Stream):
     def labelled(self, position: int, state: Any) -> Anchor:
         return position, {"tag": self.tag, "state": state} if self.tag else state
 
-    def _own(self, anchor: Anchor | None) -> Anchor | None:
+    def _unlabelled(self, anchor: Anchor | None) -> Anchor | None:
         """The anchor without its label, or None if it has another stream's."""
         if not anchor:
             return None
         position, state = anchor
         tag = state.get("tag") if isinstance(state, dict) else None
-        return (position, state["state"] if tag else state) if tag == self.tag else None
+        if tag != self.tag:
+            return None
+        return position, state["state"] if tag else state
 
     def state_after(self, place: Place) -> Any:
         """The state just after a datapoint, which tells where in the input that came from."""
@@ -320,7 +328,7 @@ class Anchored(Stream):
         if not anchor or anchor[0] != after:
             start = Cursor(place.position, anchor if anchor and anchor[0] < after else None)
             anchor = next(filter(len, self.read(place.ctx, start, 1))).anchor
-        own = self._own(anchor)
+        own = self._unlabelled(anchor)
         assert own is not None
         assert own[0] == after
         return own[1]
@@ -339,7 +347,7 @@ def has_long_stream(node: Node) -> bool:
     )
 
 
-def placed_rows(
+def rows_with_cursors(
     node: Node, ctx: Context, cursor: Cursor, width: int | None = None
 ) -> Generator[tuple[Any, Cursor], None, None]:
     """Yields each datapoint from `cursor` to the end of the pass, with the cursor after it."""

@@ -50,7 +50,7 @@ serve(int(sys.argv[1]))
 os.register_at_fork(after_in_child=concurrent.futures.thread._threads_queues.clear)  # type: ignore[attr-defined]
 
 
-class _Outcomes:
+class _MappedSource:
     """Presents `map(fn, items)` as a random-access source, which Grain can read in parallel.
 
     Element i holds the results for the i-th group of items. Items are taken from the iterator in
@@ -117,9 +117,9 @@ def map_ahead(
     with root_logger_kept():
         import grain  # imported late because it imports JAX, which workers do not need
 
-    outcomes = _Outcomes(fn, items)
+    source = _MappedSource(fn, items)
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
-    iterator = iter(grain.MapDataset.source(outcomes).to_iter_dataset(options))
+    iterator = iter(grain.MapDataset.source(source).to_iter_dataset(options))
     try:
         for results, error in iterator:
             yield from results
@@ -129,7 +129,7 @@ def map_ahead(
                 return
     finally:
         iterator.close()
-        outcomes.close()
+        source.close()
 
 
 class Pool:
@@ -155,7 +155,7 @@ class Pools:
     def __init__(self) -> None:
         self._pools: dict[Prefetch, Pool] = {}
 
-    def of(self, node: "Prefetch") -> Pool:
+    def pool_for(self, node: "Prefetch") -> Pool:
         return self._pools.setdefault(node, Pool(node.workers, node.processes))
 
     def close(self) -> None:
@@ -173,7 +173,7 @@ class Prefetch(InPlace):
         self.dense, self.shareable = parent.dense, parent.shareable
 
     def _pooled(self, ctx: Context) -> Context:
-        return ctx._replace(pool=ctx.pools.of(self)) if ctx.pools else ctx
+        return ctx._replace(pool=ctx.pools.pool_for(self)) if ctx.pools else ctx
 
     def count(self, ctx: Context) -> int:
         return self.parent.count(self._pooled(ctx))
@@ -196,11 +196,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(root, np.memmap) and root.mode != "c" and obj.size:
             offset = obj.ctypes.data - root.ctypes.data + root.offset
             if root.filename is not None and os.path.exists(root.filename):
-                return _map_again, (root.filename, obj.shape, obj.dtype, offset, obj.strides)
+                return _open_memory_map, (root.filename, obj.shape, obj.dtype, offset, obj.strides)
         return super().reducer_override(obj)
 
 
-def _map_again(path: str, shape: Any, dtype: Any, offset: int, strides: Any) -> Any:
+def _open_memory_map(path: str, shape: Any, dtype: Any, offset: int, strides: Any) -> Any:
     with open(path, "rb") as file:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     return np.ndarray(shape, dtype, mapped, offset, strides)
@@ -253,10 +253,10 @@ def serve(descriptor: int) -> None:
                     functions[key] = pickle.loads(pickled)
                 _send(channel, (functions[key](*args), None))
             except Exception as error:
-                _send(channel, (None, (_portable(error), traceback.format_exc())))
+                _send(channel, (None, (_picklable_error(error), traceback.format_exc())))
 
 
-def _portable(error: Exception) -> Exception:
+def _picklable_error(error: Exception) -> Exception:
     """Returns the error if it survives pickling, or else a `RuntimeError` with its text."""
     try:
         pickle.loads(cloudpickle.dumps(error))

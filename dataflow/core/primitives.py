@@ -8,7 +8,7 @@ import numpy as np
 
 from . import datapoints
 from .chunk import START, Chunk, Cursor, join
-from .keys import Indices, Keys, generator, permute, spread
+from .keys import Indices, Keys, generator, permute, split_key
 from .node import Context, InPlace, Node, Origin, Place, Stream, in_chunks
 
 
@@ -70,7 +70,7 @@ class Transform(InPlace):
     `fn` must treat each datapoint independently, since the size of chunks varies. If `random`,
     `keys` has one random key for each datapoint, and otherwise it is None. If `drops`, `fn` may
     replace datapoints with None to remove them. `vectorised` says that `fn` has no Python loop over
-    the examples, and `by_user` that it runs a user's function, which may change any field.
+    the examples, and `runs_user_code` that it runs a user's function, which may change any field.
     """
 
     def __init__(
@@ -81,15 +81,16 @@ class Transform(InPlace):
         random: bool = False,
         drops: bool = False,
         vectorised: bool = False,
-        by_user: bool = False,
+        runs_user_code: bool = False,
     ) -> None:
         super().__init__(parent)
-        self.parent, self.drops, self.by_user = parent, drops, by_user
+        self.parent, self.drops, self.runs_user_code = parent, drops, runs_user_code
         self.indexed = parent.indexed and not drops
         self.dense = parent.dense and not drops
         self.counted |= drops
         self.vectorised &= vectorised
-        self.salt += random
+        if random:
+            self.salt += 1
         upstream, salt = parent.work, self.salt
 
         # A closure and not a method: pickling it for a worker process then sends only these
@@ -98,7 +99,7 @@ class Transform(InPlace):
             chunk: Chunk = upstream(ctx, task) if upstream else task
             if not len(chunk):
                 return chunk
-            keys: Keys | None = spread(ctx.key(salt), chunk.positions) if random else None
+            keys: Keys | None = split_key(ctx.key(salt), chunk.positions) if random else None
             return fn(chunk, keys).without_none() if drops else fn(chunk, keys)
 
         self.work = work
@@ -135,8 +136,8 @@ class Batch(Node):
         return self.remainder and not ctx.full_batches
 
     def count(self, ctx: Context) -> int:
-        full, rest = divmod(self.parent.count(ctx.of_examples()), self.size)
-        return full + (rest > 0 and self._keeps_tail(ctx))
+        full, rest = divmod(self.parent.count(ctx.for_examples()), self.size)
+        return full + 1 if rest and self._keeps_tail(ctx) else full
 
     def _collated(self, chunk: Chunk) -> Any:
         if self.collate is not None:
@@ -145,7 +146,7 @@ class Batch(Node):
 
     def _work(self, ctx: Context, positions: Indices) -> Chunk:
         """Loads the batches at `positions`, or only this process's part of each."""
-        inner, share = ctx.of_examples(), ctx.share
+        inner, share = ctx.for_examples(), ctx.share
         end = self.parent.count(inner) if self.finite else 1 << 62
         if len(positions) > 1 and self.vectorised and share.parts == 1:
             grid = positions[:, None] * self.size + np.arange(self.size)
@@ -159,10 +160,11 @@ class Batch(Node):
             start = position * self.size
             size = min(self.size, end - start)
             indices = np.arange(start, start + size)
-            whole = share.parts == 1 or size % share.multiple
-            mine = indices if whole else indices.reshape(share.parts, -1)[share.number]
-            batch = self._collated(self.parent.fetch(inner, mine))
-            batches.append(batch if whole else datapoints.Part(batch, size))
+            is_shared = share.parts > 1 and size % share.multiple == 0
+            if is_shared:
+                indices = indices.reshape(share.parts, -1)[share.number]
+            batch = self._collated(self.parent.fetch(inner, indices))
+            batches.append(datapoints.Part(batch, size) if is_shared else batch)
         return Chunk(positions, batches)
 
     def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Any]:
@@ -171,13 +173,13 @@ class Batch(Node):
             return
         scale = self.size if self.dense else 1
         start = Cursor(cursor.position * scale, cursor.anchor)
-        for group in _regroup(self.parent.read(ctx.of_examples(), start, self.size), self.size):
+        for group in _regroup(self.parent.read(ctx.for_examples(), start, self.size), self.size):
             if len(group) == self.size or self._keeps_tail(ctx):
                 position = group.positions[-1:] // scale
                 yield Chunk(position, [self._collated(group)], anchor=group.anchor)
 
     def made_from(self, place: Place) -> list[Place]:
-        ctx, last = place.ctx.of_examples(), place.position
+        ctx, last = place.ctx.for_examples(), place.position
         if place.row is None:
             return []
         if self.dense:
@@ -240,7 +242,7 @@ class Rearrange(Stream):
         return in_chunks(map(self.collate, items) if self.collate else items, width)
 
     def _inner(self, ctx: Context) -> Context:
-        return ctx.of_examples() if self.collate else ctx
+        return ctx.for_examples() if self.collate else ctx
 
     def _arranged(self, ctx: Context, rows: Iterator[Any]) -> Iterator[Any]:
         return self.fn(rows, generator(ctx.key(self.salt)), ctx)
@@ -258,6 +260,6 @@ class Rearrange(Stream):
         item = next(itertools.islice(self._arranged(place.ctx, noted()), place.position, None))
         if self.collate is None:
             return [Place(self.parent, ctx, positions[id(item)], place.row)]
-        return (
-            [] if place.row is None else [Place(self.parent, ctx, positions[id(item[place.row])])]
-        )
+        if place.row is None:
+            return []
+        return [Place(self.parent, ctx, positions[id(item[place.row])])]

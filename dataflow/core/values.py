@@ -41,7 +41,7 @@ def as_array(path: Path, value: Any, picture: bool | None = None) -> Any:
         return value
     if isinstance(value, list | tuple):
         return stacked(path, value, picture)
-    array = np.asarray(unwrapped(path, value, picture))
+    array = np.asarray(unwrap(path, value, picture))
     if array.dtype.kind == "f" and getattr(getattr(value, "dtype", None), "kind", "f") in "iu":
         warn_once(
             f"Values are missing in {field_name(path)}, so its {value.dtype} integers become "
@@ -50,11 +50,11 @@ def as_array(path: Path, value: Any, picture: bool | None = None) -> Any:
     return array
 
 
-def unwrapped(path: Path, value: Any, picture: bool | None = None) -> Any:
+def unwrap(path: Path, value: Any, picture: bool | None = None) -> Any:
     """Converts a PIL image or a masked array, which NumPy would misread. Returns others as is."""
     if is_image(value):
         named = True if path in ((), (0,)) or path[-1] == "image" else None
-        return pixels(value, field_name(path), named if picture is None else picture)
+        return _image_array(value, field_name(path), named if picture is None else picture)
     if isinstance(value, np.ma.MaskedArray):
         if np.ma.flatten_mask(value.mask).any() if value.dtype.names else value.mask.any():
             raise ValueError(
@@ -152,7 +152,7 @@ def holds_numbers(value: Any, depth: int = 4) -> bool:
     return any(holds_numbers(item, depth - 1) for item in inside)
 
 
-def in_order(name: str, values: Any) -> Any:
+def require_ordered(name: str, values: Any) -> Any:
     """Returns `values`, unless they are a set or a dict, which cannot be read by position."""
     if isinstance(values, set | frozenset | Mapping):
         raise TypeError(
@@ -167,14 +167,14 @@ def is_image(value: Any) -> bool:
     return hasattr(value, "getbands")
 
 
-def rgb(image: Any) -> Any:
+def rgb_array(image: Any) -> Any:
     """The uint8 RGB array of an image with 8 bits or fewer in each channel. Alpha is dropped."""
     if image.mode in _BY_WAY_OF:
         image = image.convert(_BY_WAY_OF[image.mode])
     return np.array(image.convert("RGB"))
 
 
-def pixels(image: Any, name: str, picture: bool | None) -> Any:
+def _image_array(image: Any, name: str, picture: bool | None) -> Any:
     """The array of a PIL image in a datapoint.
 
     Args:
@@ -190,7 +190,7 @@ def pixels(image: Any, name: str, picture: bool | None) -> Any:
             )
         array = np.asarray(image)
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-    return rgb(image)
+    return rgb_array(image)
 
 
 def checked_fill(fill: Any, dtype: np.dtype[Any], what: str) -> Any:

@@ -11,7 +11,7 @@ from flowtrain._util.checks import optional_import
 
 from ..core.files import StrPath
 from ..core.node import Classes
-from ..vision.sources import ImageFromFile, by_class, image_files, subfolders
+from ..vision.sources import ImageFromFile, image_files, list_by_class, subfolders
 from .download import split_name
 
 _DEVKIT = "ILSVRC2012_devkit_t12"
@@ -64,7 +64,7 @@ class ILSVRC12(ImageFromFile):
         folder = images / split_name(split, ("train", "val"))
         known = subfolders(images / "train") if (images / "train").is_dir() else None
         if split == "train" or subfolders(folder):
-            paths, labels, self.classes = by_class(folder, known)
+            paths, labels, self.classes = list_by_class(folder, known)
         else:
             paths, (source, truth) = image_files(folder), _validation_synsets(root)
             if not truth:

@@ -20,7 +20,7 @@ from ..core.pool import Prefetch
 from ..core.primitives import Batch, Rearrange, Transform, shuffled
 
 
-def _checked(rows: list[Any], drops: bool) -> list[Any]:
+def _refuse_none(rows: list[Any], drops: bool) -> list[Any]:
     if not drops and any(row is None for row in rows):
         raise ValueError(
             "The function returned None in a stage with drops=False. Return the datapoint, or "
@@ -51,9 +51,9 @@ class MapData(Stage):
         checks.function("MapData's fn", fn)
 
         def apply(chunk: Chunk, _: None) -> Chunk:
-            return chunk.with_data(_checked([fn(row) for row in chunk.rows()], drops))
+            return chunk.with_data(_refuse_none([fn(row) for row in chunk.rows()], drops))
 
-        super().__init__(Transform(node_of(ds), apply, drops=drops, by_user=True))
+        super().__init__(Transform(node_of(ds), apply, drops=drops, runs_user_code=True))
 
 
 class RandomMapData(Stage):
@@ -88,9 +88,11 @@ class RandomMapData(Stage):
 
         def apply(chunk: Chunk, keys: Keys) -> Chunk:
             rows = [fn(row, generator(key)) for row, key in zip(chunk.rows(), keys, strict=True)]
-            return chunk.with_data(_checked(rows, drops))
+            return chunk.with_data(_refuse_none(rows, drops))
 
-        super().__init__(Transform(node_of(ds), apply, random=True, drops=drops, by_user=True))
+        super().__init__(
+            Transform(node_of(ds), apply, random=True, drops=drops, runs_user_code=True)
+        )
 
 
 class MapDataComponent(Stage):
@@ -348,9 +350,10 @@ class PrintData(Stage):
         numbers = list(range(checks.whole_number("num", num), 0, -1))
 
         def show(chunk: Chunk, _: None) -> Chunk:
-            for point in chunk.rows() if numbers else ():
-                if numbers:
-                    print(f"{name}: datapoint {numbers.pop()}\n{_describe(point)}", flush=True)
+            if numbers:
+                for point in chunk.rows():
+                    if numbers:
+                        print(f"{name}: datapoint {numbers.pop()}\n{_describe(point)}", flush=True)
             return chunk
 
         super().__init__(Transform(node_of(ds), show))

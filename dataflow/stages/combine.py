@@ -65,10 +65,10 @@ class FixedSizeData(Stage):
 
     def __init__(self, ds: Any, size: int) -> None:
         node, size = node_of(ds), checks.whole_number("size", size)
-        is_long = has_long_stream(node)
-        super().__init__(
-            Mixture([node], FixedShares([size]), size) if is_long else Window(node, size)
-        )
+        if has_long_stream(node):
+            super().__init__(Mixture([node], FixedShares([size]), size))
+        else:
+            super().__init__(Window(node, size))
 
 
 class ConcatData(Stage):

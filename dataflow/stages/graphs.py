@@ -15,7 +15,7 @@ from ..core.node import Node, Place
 from ..core.primitives import Batch
 from ..core.values import Path, as_array, field_name
 
-_ENDS = ("senders", "receivers")
+_EDGE_ENDS = ("senders", "receivers")
 _ADDED = ("node_graph", "node_counts", "nodes_valid", "edges_valid")
 
 
@@ -75,7 +75,7 @@ class BatchGraphs(Stage):
             )
         joiner = _Joiner(_sizes(sizes), node_fields, edge_fields)
         if groups is None:
-            super().__init__(Batch(node_of(ds), size, remainder, joiner.whole))
+            super().__init__(Batch(node_of(ds), size, remainder, joiner.join))
         else:
             super().__init__(_Grouped(node_of(ds), size, remainder, joiner, size // groups))
 
@@ -95,8 +95,10 @@ def _sizes(given: Any) -> list[_Size] | None:
             "sizes must be a list of (nodes, edges), such as [(512, 1024), (1024, 2048)], but it "
             f"is {given!r}."
         )
-    whole = checks.whole_number
-    sizes = [_Size(whole("A size's nodes", n), whole("A size's edges", e, 0)) for n, e in given]
+    sizes = [
+        _Size(checks.whole_number("A size's nodes", n), checks.whole_number("A size's edges", e, 0))
+        for n, e in given
+    ]
     return sorted(sizes, key=sum)
 
 
@@ -107,14 +109,14 @@ class _Joiner:
         self.sizes = sizes
         self.node_fields = ["nodes", *datapoints.listed(node_fields)]
         self.edge_fields = datapoints.listed(edge_fields)
-        names = [*self.node_fields, "edges", *self.edge_fields, *_ENDS]
+        names = [*self.node_fields, "edges", *self.edge_fields, *_EDGE_ENDS]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(
                 f"The field {twice[0]!r} is named twice. Give node_fields and edge_fields each "
                 "further field once, and none of nodes, edges, senders and receivers."
             )
 
-    def whole(self, graphs: list[Any]) -> Any:
+    def join(self, graphs: list[Any]) -> Any:
         return datapoints.take(self.in_groups(len(graphs), graphs), 0)
 
     def in_groups(self, most: int, graphs: list[Any]) -> Any:
@@ -128,14 +130,14 @@ class _Joiner:
 
         has_edges = any("edges" in graph for graph in graphs)
         edge_fields = ["edges", *self.edge_fields] if has_edges else self.edge_fields
-        joined = {*self.node_fields, *edge_fields, *_ENDS}
+        joined = {*self.node_fields, *edge_fields, *_EDGE_ENDS}
         rest = datapoints.stack([{k: x for k, x in g.items() if k not in joined} for g in graphs])
         batch = datapoints.map_fields(lambda _, x: x.reshape(nodes.shape + x.shape[1:]), rest)
         batch |= _padded(graphs, self.node_fields, "node", nodes, nodes_valid)
         batch |= _padded(graphs, edge_fields, "edge", edges, edges_valid)
 
         shifts = np.repeat(nodes.cumsum(1) - nodes, edges.ravel())
-        for name in _ENDS:
+        for name in _EDGE_ENDS:
             batch[name] = np.full(edges_valid.shape, real_nodes, np.int32)  # the first padding node
             batch[name][edges_valid] = np.concatenate([graph[name] for graph in graphs]) + shifts
         node_graph = np.full(nodes_valid.shape, grid[1], np.int32)
@@ -189,13 +191,15 @@ def _size_of(graph: Any) -> _Size:
             "no features, give np.ones((count, 1))."
         )
     count = shapes[0][0]
-    senders, receivers = (as_array((name,), datapoints.get_field(graph, name)) for name in _ENDS)
+    senders, receivers = (
+        as_array((name,), datapoints.get_field(graph, name)) for name in _EDGE_ENDS
+    )
     if senders.ndim != 1 or senders.shape != receivers.shape:
         raise ValueError(
             "Fields 'senders' and 'receivers' need one number for each edge, but a graph's have "
             f"the shapes {senders.shape} and {receivers.shape}. Give two flat lists of one length."
         )
-    for name, ends in zip(_ENDS, (senders, receivers), strict=True):
+    for name, ends in zip(_EDGE_ENDS, (senders, receivers), strict=True):
         if ends.size and ends.dtype.kind not in "iu":
             raise TypeError(f"Field {name!r} holds {ends.dtype} values. Convert them to integers.")
         if ends.size and (ends.min() < 0 or ends.max() >= count):
@@ -219,7 +223,7 @@ def _padded(graphs: list[Any], names: Sequence[Any], unit: str, counts: Any, val
                 )
         # An empty list has no dtype or row shape, so a graph with no rows follows the others.
         filled = [array for array in arrays if len(array)]
-        filled = filled or [x for x in arrays if x.ndim > 1][:1] or _typed(path, values)
+        filled = filled or [x for x in arrays if x.ndim > 1][:1] or _first_with_dtype(path, values)
         shape, *others = dict.fromkeys(array.shape[1:] for array in filled)
         if others:
             raise ValueError(
@@ -238,7 +242,7 @@ def _padded(graphs: list[Any], names: Sequence[Any], unit: str, counts: Any, val
     return datapoints.map_fields(pad, *chosen)
 
 
-def _typed(path: Path, values: Sequence[Any]) -> list[Any]:
+def _first_with_dtype(path: Path, values: Sequence[Any]) -> list[Any]:
     """One of a field's empty values that has a dtype."""
     if arrays := [np.asarray(value) for value in values if hasattr(value, "dtype")]:
         return arrays[:1]

@@ -17,7 +17,7 @@ from ..core.checksums import evenly_spaced
 from ..core.columns import is_frame, named_columns
 from ..core.files import StrPath
 from ..core.node import Classes
-from ..core.values import in_order
+from ..core.values import require_ordered
 from ..vision.decoding import MAX_PIXELS
 from ..vision.sources import ImageFromFile
 
@@ -114,7 +114,7 @@ def _read(file: Path) -> Any:
 
 
 def _names(classes: Sequence[str]) -> list[str]:
-    names = [str(name) for name in in_order("The classes", classes)]
+    names = [str(name) for name in require_ordered("The classes", classes)]
     if len(set(names)) < len(names):
         raise ValueError(f"The classes must all differ, but they are {some(names)}.")
     return names
@@ -173,11 +173,11 @@ class _Table:
         names = sorted(set(map(str, values)))
         if values.dtype.kind in "biuf" or any(map(_LIKE_A_NUMBER.fullmatch, names)):
             return None
-        spellings = {normalize("NFKC", name).casefold().strip(" .\0"): name for name in names}
-        if len(spellings) < len(names):
+        by_normal_form = {normalize("NFKC", name).casefold().strip(" .\0"): name for name in names}
+        if len(by_normal_form) < len(names):
             self._refuse(
                 column,
-                ~values.astype(str).isin(spellings.values()),
+                ~values.astype(str).isin(by_normal_form.values()),
                 "differs from another class only in how it is typed. Spell them alike, or if they "
                 "are two classes, list all in classes=",
             )

@@ -19,15 +19,15 @@ from flowtrain._util import checks, durable
 from ..core import datapoints
 from ..core.chunk import Chunk
 from ..core.datapoints import Field
-from ..core.files import Paths, StrPath, repeatable
+from ..core.files import Paths, StrPath, sorted_if_set
 from ..core.flow import Stage, node_of
 from ..core.keys import Indices
 from ..core.node import Context, Node, Records
 from ..core.pool import Pools, map_ahead
 from ..core.primitives import Table, shuffled
 from ..core.values import Path as FieldPath
-from ..core.values import as_array, holds_numbers, unwrapped
-from ..vision.augment import Recipe, opened, with_encoded_images
+from ..core.values import as_array, holds_numbers, unwrap
+from ..vision.augment import Recipe, open_image, with_encoded_images
 from ..vision.augmentors.resampling import ShrinkToFit
 from ..vision.augmentors.stack import BoxFields
 from ..vision.decoding import EncodedImage
@@ -92,8 +92,10 @@ def write_array_record(
     with durable.replacing(target) as partial:
         writer = ArrayRecordWriter(str(partial), "group_size:1")
         with contextlib.closing(writer), contextlib.closing(Pools()) as pools:
-            rows = (with_encoded_images if packer else node_of)(ds).rows(Context(pools=pools))
-            rows = map_ahead(packer, rows, min(16, checks.usable_cores())) if packer else rows
+            node = with_encoded_images(ds) if packer else node_of(ds)
+            rows = node.rows(Context(pools=pools))
+            if packer:
+                rows = map_ahead(packer, rows, min(16, checks.usable_cores()))
             with contextlib.closing(rows):
                 for point in rows:
                     writer.write(_pack(datapoints.map_fields(_storable, point)))
@@ -129,7 +131,7 @@ class DataFromArrayRecord(Stage):
     ) -> None:
         from array_record.python.array_record_data_source import ArrayRecordDataSource
 
-        listed = [paths] if isinstance(paths, str | os.PathLike) else repeatable(paths)
+        listed = [paths] if isinstance(paths, str | os.PathLike) else sorted_if_set(paths)
         names = [str(Path(path).expanduser().resolve(strict=True)) for path in listed]
         for name in names:
             _check_readable(name)
@@ -140,7 +142,10 @@ class DataFromArrayRecord(Stage):
                 numbers = indices.tolist()
                 if decode is not None:
                     return [decode(source[number]) for number in numbers]
-                return [_opened(_unpack_own(source[number]), number, decoded) for number in numbers]
+                return [
+                    _open_packed_image(_unpack_or_explain(source[number]), number, decoded)
+                    for number in numbers
+                ]
 
             return shuffled(Table(len(source), load, Records(source)), shuffle)
 
@@ -156,7 +161,7 @@ def _storable(path: FieldPath, value: Any) -> Any:
     """Converts the PIL images and masked arrays in a field, as batching would."""
     if isinstance(value, list) and not set(map(type, value)) <= {int, float, str}:
         return [datapoints.map_fields(_storable, item, path=path) for item in value]
-    return unwrapped(path, value)
+    return unwrap(path, value)
 
 
 def _pack(value: Any) -> Any:
@@ -199,7 +204,7 @@ def _from_extension(code: int, data: bytes) -> Any:
     return flat[0] if code == _SCALAR else flat.reshape(shape)
 
 
-def _opened(point: Any, number: int, decoded: bool) -> Any:
+def _open_packed_image(point: Any, number: int, decoded: bool) -> Any:
     """Opens the image of a record that was packed with `max_side`. Others stay as they are."""
     key: Field
     if isinstance(point, dict):
@@ -222,7 +227,7 @@ def _check_readable(name: str) -> None:
         raise ValueError(f"{name} is not a whole ArrayRecord file: {error}") from error
 
 
-def _unpack_own(record: bytes) -> Any:
+def _unpack_or_explain(record: bytes) -> Any:
     try:
         return _unpack(record)
     except ValueError as error:
@@ -253,7 +258,7 @@ class ImagePacker:
 
     def __call__(self, point: Any) -> Any:
         key, *annotations = self.recipe.fields(point)
-        image = opened(key, datapoints.get_field(point, key))
+        image = open_image(key, datapoints.get_field(point, key))
         self._check_named(point, {key, *annotations, *self.unchanged})
         is_file = isinstance(image, EncodedImage)
         # Decode even a file that is kept as it is, so that damage shows now and not in training.

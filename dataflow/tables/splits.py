@@ -15,17 +15,17 @@ from flowtrain._util import checks
 
 from ..core import datapoints
 from ..core.chunk import Chunk
-from ..core.columns import table_of
+from ..core.columns import node_of_columns
 from ..core.combinators import Concat, Zip
 from ..core.flow import Stage, node_of
-from ..core.keys import Indices, fold, spread
+from ..core.keys import Indices, fold_in, split_key
 from ..core.node import Context, Node, Place
 from ..core.primitives import Shuffle, Table, Transform
-from ..core.values import as_array, as_numbers, in_order
+from ..core.values import as_array, as_numbers, require_ordered
 from ..vision.sources import ImageFromFile, SkipDamaged
 
 # What a source's own options put on top of its examples. Each part gets them again.
-_OPTIONS = (Shuffle, SkipDamaged)
+_SOURCE_OPTIONS = (Shuffle, SkipDamaged)
 
 
 def random_split(
@@ -61,7 +61,7 @@ def random_split(
         >>> len(train), [int(point["label"]) for point in validation]
         (16, [0, 0, 0, 1])
     """
-    parts = _assigned(ds, fractions, seed, stratify, groups)
+    parts = _assign_parts(ds, fractions, seed, stratify, groups)
     return [_subset(ds, parts == part) for part in range(len(fractions))]
 
 
@@ -86,7 +86,7 @@ def k_fold(
         [(6, 3), (6, 3), (6, 3)]
     """
     k = checks.whole_number("k", k, minimum=2)
-    folds = _assigned(ds, [1 / k] * k, seed, stratify, groups)
+    folds = _assign_parts(ds, [1 / k] * k, seed, stratify, groups)
     return [(_subset(ds, folds != fold), _subset(ds, folds == fold)) for fold in range(k)]
 
 
@@ -96,7 +96,7 @@ class Subset(Node):
     indexed = True
 
     def __init__(self, parent: Node, rows: Indices) -> None:
-        super().__init__(parent, table_of({"rows": rows}))
+        super().__init__(parent, node_of_columns({"rows": rows}))
         self.parent, self.rows_kept, self.work = parent, rows, self._work
 
     def count(self, ctx: Context) -> int:
@@ -111,26 +111,26 @@ class Subset(Node):
 
 def _subset(ds: Any, chosen: Any) -> Stage:
     def narrowed(node: Node) -> Node:
-        if isinstance(node, _OPTIONS):
+        if isinstance(node, _SOURCE_OPTIONS):
             return type(node)(narrowed(node.parent))
         return Subset(node, np.flatnonzero(chosen))
 
-    whole = ds if isinstance(ds, Stage) else Stage(node_of(ds))
+    source = ds if isinstance(ds, Stage) else Stage(node_of(ds))
     # An image source's `classes` hold for its parts too, unlike a corpus's `num_tokens`.
-    part = copy.copy(whole) if isinstance(whole, ImageFromFile) else Stage(whole._node)
-    part._node, part._passes = narrowed(whole._node), 0
-    part._encoded = whole._encoded and narrowed(whole._encoded)
+    part = copy.copy(source) if isinstance(source, ImageFromFile) else Stage(source._node)
+    part._node, part._passes = narrowed(source._node), 0
+    part._encoded = narrowed(source._encoded) if source._encoded else None
     part._columns = {
         name: column[chosen] if isinstance(column, np.ndarray) else [*compress(column, chosen)]
-        for name, column in whole._columns.items()
+        for name, column in source._columns.items()
     }
     return part
 
 
-def _examples(ds: Any) -> Node:
+def _unshuffled(ds: Any) -> Node:
     """The node that has each example at the same position in every pass."""
     node = node_of(ds)
-    while isinstance(node, _OPTIONS):
+    while isinstance(node, _SOURCE_OPTIONS):
         node = node.parent
     if node.endless or not (node.indexed and _keeps_order(node)):
         raise TypeError(
@@ -146,15 +146,19 @@ def _keeps_order(node: Node) -> bool:
     return fixed and all(map(_keeps_order, node.parents))
 
 
-def _assigned(ds: Any, fractions: Sequence[float], seed: int, stratify: Any, groups: Any) -> Any:
+def _assign_parts(
+    ds: Any, fractions: Sequence[float], seed: int, stratify: Any, groups: Any
+) -> Any:
     """The number of each example's part."""
-    seed, count = checks.whole_number("seed", seed, minimum=0), _examples(ds).count(Context())
+    seed, count = checks.whole_number("seed", seed, minimum=0), _unshuffled(ds).count(Context())
     shares = _shares(fractions, count)
-    classes = np.zeros(count, np.int64) if stratify is None else _codes(ds, "stratify", stratify)
+    classes = (
+        np.zeros(count, np.int64) if stratify is None else _number_values(ds, "stratify", stratify)
+    )
     if groups is None:
-        parts = of_examples(classes, shares, seed)
+        parts = _assign_examples(classes, shares, seed)
     else:
-        parts = of_groups(classes, _codes(ds, "groups", groups), shares, seed)
+        parts = _assign_groups(classes, _number_values(ds, "groups", groups), shares, seed)
     if not (sizes := np.bincount(parts, minlength=len(shares))).all():
         raise ValueError(
             f"The parts would have {sizes.tolist()} examples. There are too few "
@@ -175,10 +179,10 @@ def _shares(fractions: Sequence[float], count: int) -> Any:
     )
 
 
-def _codes(ds: Any, argument: str, given: Any) -> Indices:
+def _number_values(ds: Any, argument: str, given: Any) -> Indices:
     """Numbers the distinct values of a field or an array, in their sorted order."""
-    column = _field(ds, given) if isinstance(given, str | int) else in_order(argument, given)
-    values, count = as_numbers(as_array((argument,), column)), _examples(ds).count(Context())
+    column = _field(ds, given) if isinstance(given, str | int) else require_ordered(argument, given)
+    values, count = as_numbers(as_array((argument,), column)), _unshuffled(ds).count(Context())
     if values.shape[:1] != (count,):
         raise ValueError(
             f"{argument} must name a field, or have a value for each of the {count:,} examples, "
@@ -205,10 +209,10 @@ def _field(ds: Any, name: datapoints.Field) -> Any:
     """One field of every example. An image source knows its labels without reading its files."""
     if isinstance(ds, Stage) and name in ds._columns:
         return ds._columns[name]
-    return [datapoints.get_field(row, name) for row in _examples(ds).rows(Context())]
+    return [datapoints.get_field(row, name) for row in _unshuffled(ds).rows(Context())]
 
 
-def of_examples(classes: Indices, shares: NDArray[np.float64], seed: int) -> Indices:
+def _assign_examples(classes: Indices, shares: NDArray[np.float64], seed: int) -> Indices:
     """Lines the examples up by class, at random within each, and deals them out to the parts.
 
     Each part's turns are evenly spaced along the line, so it gets its share of every class. The
@@ -217,14 +221,18 @@ def of_examples(classes: Indices, shares: NDArray[np.float64], seed: int) -> Ind
     count = len(classes)
     sizes = np.diff(np.round(np.cumsum(shares) * count).astype(np.int64), prepend=0).tolist()
     turns = np.concatenate([(np.arange(size) + 0.5) / max(size, 1) for size in sizes])
-    line = np.lexsort((spread(fold(seed, 0), np.arange(count)), spread(fold(seed, 1), classes)))
+    line = np.lexsort(
+        (split_key(fold_in(seed, 0), np.arange(count)), split_key(fold_in(seed, 1), classes))
+    )
     dealt = np.repeat(np.arange(len(sizes)), sizes)[np.argsort(turns, kind="stable")]
     parts = np.empty(count, np.int64)
-    parts[line] = np.roll(dealt, fold(seed, 3) % max(count, 1))
+    parts[line] = np.roll(dealt, fold_in(seed, 3) % max(count, 1))
     return parts
 
 
-def of_groups(classes: Indices, groups: Indices, shares: NDArray[np.float64], seed: int) -> Indices:
+def _assign_groups(
+    classes: Indices, groups: Indices, shares: NDArray[np.float64], seed: int
+) -> Indices:
     """Takes the groups in a random order, and gives each to the part that lacks it most.
 
     That is the part whose quotas are least full: of the group's classes, and of examples in all.
@@ -235,12 +243,12 @@ def of_groups(classes: Indices, groups: Indices, shares: NDArray[np.float64], se
     bounds = np.flatnonzero(np.diff(owners, prepend=-1, append=-1))
     chosen = np.empty(len(bounds) - 1, np.int64)
     held, sizes = np.zeros((len(shares), len(totals))), np.zeros(len(shares))
-    for group in np.argsort(spread(fold(seed, 2), np.arange(len(chosen))), kind="stable"):
+    for group in np.argsort(split_key(fold_in(seed, 2), np.arange(len(chosen))), kind="stable"):
         own = slice(bounds[group], bounds[group + 1])
         kind, count, size = kinds[own], counts[own], counts[own].sum()
-        of_classes = ((held[:, kind] + count / 2) * count / totals[kind]).sum(1)
-        in_all = (sizes + size / 2) * size / len(classes)
-        chosen[group] = part = ((of_classes + in_all) / shares).argmin()
+        class_load = ((held[:, kind] + count / 2) * count / totals[kind]).sum(1)
+        total_load = (sizes + size / 2) * size / len(classes)
+        chosen[group] = part = ((class_load + total_load) / shares).argmin()
         held[part, kind] += count
         sizes[part] += size
     return chosen[groups]

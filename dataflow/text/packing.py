@@ -13,7 +13,7 @@ from ..core import datapoints
 from ..core.chunk import START, Chunk, Cursor
 from ..core.flow import Stage, node_of
 from ..core.keys import Indices
-from ..core.node import Context, LongStream, Node, Place, placed_rows
+from ..core.node import Context, LongStream, Node, Place, rows_with_cursors
 from ..core.values import checked_fill
 from ..core.warn import warn_once
 
@@ -70,7 +70,7 @@ class PackSequences(Stage):
         super().__init__(_Pack(node, length, key, fill, dict(pad or {})))
 
 
-class Layout(NamedTuple):
+class _RowPlan(NamedTuple):
     """The pieces of some documents, in order, and where each goes.
 
     Attributes:
@@ -82,14 +82,14 @@ class Layout(NamedTuple):
     rows: Indices
 
 
-def end_to_end(lengths: Indices, length: int) -> Layout:
+def _end_to_end(lengths: Indices, length: int) -> _RowPlan:
     """Lays the documents end to end, and cuts them wherever a row is full."""
     ends = np.cumsum(lengths)
     ends = np.union1d(ends, np.arange(length, ends[-1], length))
-    return Layout(np.diff(ends, prepend=0), (ends - 1) // length)
+    return _RowPlan(np.diff(ends, prepend=0), (ends - 1) // length)
 
 
-def best_fit(lengths: Indices, length: int) -> Layout:
+def _best_fit(lengths: Indices, length: int) -> _RowPlan:
     """Cuts only the documents that are longer than a row, and packs by best-fit decreasing.
 
     The rows are ordered as their longest pieces were, so they are as well shuffled as the input.
@@ -109,13 +109,13 @@ def best_fit(lengths: Indices, length: int) -> Layout:
             bisect.insort(open_rows, row)
     rows = np.empty(count, np.int64)
     rows[order] = np.unique(np.array(names) % count, return_inverse=True)[1]
-    return Layout(sizes, rows)
+    return _RowPlan(sizes, rows)
 
 
-def places(layout: Layout, length: int) -> tuple[Indices, Indices]:
+def _piece_starts(plan: _RowPlan, length: int) -> tuple[Indices, Indices]:
     """Returns where each piece starts in the rows laid end to end, and its number in its row."""
-    order = np.argsort(layout.rows, kind="stable")
-    rows, sizes = layout.rows[order], layout.sizes[order]
+    order = np.argsort(plan.rows, kind="stable")
+    rows, sizes = plan.rows[order], plan.sizes[order]
     before, first = np.cumsum(sizes) - sizes, np.searchsorted(rows, rows)
     found = np.empty((2, len(order)), np.int64)
     found[:, order] = rows * length + before - before[first], np.arange(len(order)) - first + 1
@@ -138,7 +138,7 @@ class _Pack(LongStream):
 
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
         cursor, used, given = state or (START, 0, 0)
-        for columns, lengths, start in self._groups(ctx.of_examples(), Cursor(*cursor), used):
+        for columns, lengths, start in self._groups(ctx.for_examples(), Cursor(*cursor), used):
             packed = self._packed(columns, lengths)
             count = len(packed[self.key])
             if _GROUP_ROWS <= lengths.sum() / self.length < 0.9 * count:
@@ -155,24 +155,24 @@ class _Pack(LongStream):
     def made_from(self, place: Place) -> list[Place]:
         """The documents of a row's segments, in their order."""
         start, used, given = self.state_after(place)
-        ctx, cursor = place.ctx.of_examples(), Cursor(*start)
+        ctx, cursor = place.ctx.for_examples(), Cursor(*start)
         _, lengths, _ = next(self._groups(ctx, cursor, used))
-        layout = self._layout(lengths)
-        documents = np.searchsorted(np.cumsum(lengths), np.cumsum(layout.sizes))
-        placed = enumerate(placed_rows(self.parent, ctx, cursor))
+        plan = self._plan_rows(lengths)
+        documents = np.searchsorted(np.cumsum(lengths), np.cumsum(plan.sizes))
+        placed = enumerate(rows_with_cursors(self.parent, ctx, cursor))
         nonempty = (at for n, (point, at) in placed if len(point[self.key]) > (0 if n else used))
         ends = list(itertools.islice(nonempty, len(lengths)))
-        in_row = (ends[number] for number in documents[layout.rows == given - 1])
+        in_row = (ends[number] for number in documents[plan.rows == given - 1])
         return [Place(self.parent, ctx, end.position - 1, None, end.anchor) for end in in_row]
 
-    def _layout(self, lengths: Indices) -> Layout:
-        return (end_to_end if self.fill else best_fit)(lengths, self.length)
+    def _plan_rows(self, lengths: Indices) -> _RowPlan:
+        return (_end_to_end if self.fill else _best_fit)(lengths, self.length)
 
     def _groups(
         self, ctx: Context, cursor: Cursor, used: int
     ) -> Iterator[tuple[Columns, Indices, Any]]:
         """Yields each group's documents by field, their lengths, and where it starts."""
-        room = whole = _GROUP_ROWS * self.length
+        room = capacity = _GROUP_ROWS * self.length
         held: Columns = {}
         start = None
         for chunk in self.parent.read(ctx, cursor, _READ_WIDTH):
@@ -198,14 +198,14 @@ class _Pack(LongStream):
                         break
                     yield *_without_empty(held, self.key), start
                     start = (int(chunk.positions[last]), cursor.anchor), cut
-                    held, room, first, used = {name: [] for name in held}, whole, last, cut
+                    held, room, first, used = {name: [] for name in held}, capacity, last, cut
             cursor = cursor.after(chunk)
-        if room < whole:
+        if room < capacity:
             yield *_without_empty(held, self.key), start
 
     def _columns(self, points: list[Any], like: Columns) -> tuple[Columns, Indices]:
         """Returns the documents by field, and their lengths, if every field is per token."""
-        names = list(like) or self._names(points[0])
+        names = list(like) or self._checked_names(points[0])
         try:
             columns = {name: [point[name] for point in points] for name in names}
             lengths = [list(map(len, column)) for column in columns.values()]
@@ -214,14 +214,14 @@ class _Pack(LongStream):
             aligned = False
         if not aligned:
             for point in points:
-                if set(own := self._names(point)) != set(names):
+                if set(own := self._checked_names(point)) != set(names):
                     raise ValueError(
                         f"Cannot pack documents with the fields {names} together with one that has "
                         f"{own}. Give all the same fields."
                     )
         return columns, np.array(lengths[0])
 
-    def _names(self, point: Any) -> list[str]:
+    def _checked_names(self, point: Any) -> list[str]:
         """Checks one document, and returns the names of its fields."""
         if not isinstance(point, Mapping):
             raise TypeError(
@@ -230,7 +230,7 @@ class _Pack(LongStream):
             )
         size = _tokens_in(datapoints.get_field(point, self.key))
         if size is None:
-            raise TypeError(_not_ids(self.key, f"a {type(point[self.key]).__name__}"))
+            raise TypeError(_not_ids_message(self.key, f"a {type(point[self.key]).__name__}"))
         for name, value in point.items():
             if name in _ADDED:
                 raise ValueError(f"PackSequences adds the field {name!r}, but it is there already.")
@@ -240,14 +240,15 @@ class _Pack(LongStream):
                     f"Cannot pack field {name!r}: it {what}, in a document of {size} tokens. Give "
                     "it one entry for each token, or leave it out with SelectComponent."
                 )
-        for name in self.pad.keys() - point.keys():
+        if missing := [name for name in self.pad if name not in point]:
+            name = missing[0]
             raise ValueError(f"There is no field {name!r} to pad. {checks.choices(name, point)}")
         return list(point)
 
     def _packed(self, columns: Columns, lengths: Indices) -> dict[str, Any]:
-        layout = self._layout(lengths)
-        starts, segments = places(layout, self.length)
-        sizes, count = layout.sizes, int(layout.rows.max()) + 1
+        plan = self._plan_rows(lengths)
+        starts, segments = _piece_starts(plan, self.length)
+        sizes, count = plan.sizes, int(plan.rows.max()) + 1
         positions = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
         targets = np.repeat(starts, sizes) + positions
         fields = {name: self._joined(name, column) for name, column in columns.items()}
@@ -275,7 +276,9 @@ class _Pack(LongStream):
                 )
             return values
         if values.dtype.kind not in "iu" or values.ndim != 1:
-            raise TypeError(_not_ids(name, f"a {values.ndim}-dimensional array of {values.dtype}"))
+            raise TypeError(
+                _not_ids_message(name, f"a {values.ndim}-dimensional array of {values.dtype}")
+            )
         ids = values.astype(np.int32, copy=False)
         if ids is not values and not np.array_equal(ids, values):
             raise ValueError(f"Field {name!r} has token ids that do not fit in int32.")
@@ -287,7 +290,7 @@ def _tokens_in(value: Any) -> int | None:
     return len(value) if is_sequence else None
 
 
-def _not_ids(key: str, what: str) -> str:
+def _not_ids_message(key: str, what: str) -> str:
     return (
         f"Field {key!r} must be the token ids of one document, but it is {what}. Put PackSequences "
         "after TokenizeData and before BatchData."

@@ -89,7 +89,10 @@ def write(folder: Path, chunks_from: Callable[[int], Iterator[Chunk]]) -> None:
     progress = folder / "progress.json"
     extent = _read_extent(progress) if progress.exists() else Extent()
     try:
-        with _opened(folder / "tokens.bin") as tokens, _opened(folder / "offsets.bin") as offsets:
+        with (
+            _open_for_update(folder / "tokens.bin") as tokens,
+            _open_for_update(folder / "offsets.bin") as offsets,
+        ):
             _append(folder, extent, chunks_from(extent.position), tokens, offsets)
             _save(folder / "complete.json", extent, tokens, offsets)
     except Exception:
@@ -99,7 +102,7 @@ def write(folder: Path, chunks_from: Callable[[int], Iterator[Chunk]]) -> None:
     progress.unlink(missing_ok=True)
 
 
-def _opened(path: Path) -> BinaryIO:
+def _open_for_update(path: Path) -> BinaryIO:
     path.touch()
     return path.open("r+b")
 
@@ -182,7 +185,7 @@ def _damaged(path: Path) -> ValueError:
     )
 
 
-class TokenStore:
+class TokenCache:
     """Reads documents from a complete folder.
 
     It reads and does not map the files, so the process's memory does not grow as it goes through
@@ -221,27 +224,33 @@ class TokenStore:
 
 def pipeline_key(node: Node, root: Path) -> list[Any]:
     """Describes the sources and the stages of `node`, and samples what comes out of it."""
-    sampled = [_bounded(row for chunk in node.read(Context(), START, 1) for row in chunk.rows())]
+    sampled = [
+        _checksum_of_first(row for chunk in node.read(Context(), START, 1) for row in chunk.rows())
+    ]
     if node.indexed:
-        sampled.append(_bounded(_spread(node)))
-    return [[_of_source(source, root) for source in sources_of(node)], _stages(node), sampled]
+        sampled.append(_checksum_of_first(_spaced_datapoints(node)))
+    return [
+        [_source_checksum(source, root) for source in sources_of(node)],
+        _describe_stages(node),
+        sampled,
+    ]
 
 
-def _stages(node: Node) -> Any:
+def _describe_stages(node: Node) -> Any:
     if isinstance(node, Prefetch):
-        return _stages(node.parent)
+        return _describe_stages(node.parent)
     settings = [getattr(node, name, None) for name in ("size", "times", "settings")]
-    return type(node).__name__, settings, [_stages(parent) for parent in node.parents]
+    return type(node).__name__, settings, [_describe_stages(parent) for parent in node.parents]
 
 
-def _spread(node: Node) -> Iterator[Any]:
+def _spaced_datapoints(node: Node) -> Iterator[Any]:
     """Yields datapoints from all over an indexed node, even if only the first few are taken."""
     positions = evenly_spaced(range(node.count(Context())), _SAMPLED)
     for number in sorted(range(len(positions)), key=lambda number: f"{number:010b}"[::-1]):
         yield node.fetch(Context(), np.array([positions[-1 - number]])).rows()[0]
 
 
-def _bounded(points: Iterator[Any]) -> str:
+def _checksum_of_first(points: Iterator[Any]) -> str:
     """The checksum of the first points, up to a limit on their number and on their size."""
     taken, size = [], 0
     for point in points:
@@ -256,19 +265,23 @@ def _is_long(value: Any) -> bool:
     return isinstance(value, str | bytes | list) or bool(getattr(value, "ndim", 0))
 
 
-def _of_source(source: Node, root: Path) -> str | None:
+def _source_checksum(source: Node, root: Path) -> str | None:
     match source.origin:
         case Files(paths, labels, _):
-            return checksum([_of_files(paths, root), labels])
+            return checksum([_files_checksum(paths, root), labels])
         case Items(items) if isinstance(items, list | tuple | np.ndarray):
             are_files = all(isinstance(x, Path) and x.is_file() for x in items)
-            return checksum([_of_files([*items], root)] if are_files else items)
+            return checksum([_files_checksum([*items], root)] if are_files else items)
         case Arrays(columns) if {*map(type, datapoints.fields(columns).values())} == {np.ndarray}:
             return checksum([columns])
-    return _bounded(_spread(source)) if source.indexed and not source.endless else None
+    return (
+        _checksum_of_first(_spaced_datapoints(source))
+        if source.indexed and not source.endless
+        else None
+    )
 
 
-def _of_files(paths: Sequence[Any], root: Path) -> str:
+def _files_checksum(paths: Sequence[Any], root: Path) -> str:
     """The checksum of all their bytes, which is noted down until a file's size or times change."""
     stats = [(x.st_size, x.st_mtime_ns, x.st_ctime_ns, x.st_ino) for x in map(os.stat, paths)]
     note = root / "files" / checksum([[os.fspath(path) for path in paths], stats])
@@ -276,13 +289,13 @@ def _of_files(paths: Sequence[Any], root: Path) -> str:
         return note.read_text()
     changed = max((stat[2] for stat in stats), default=0) / 1e9
     if time.time() < changed + _SETTLED_SECONDS or not os.access(root, os.W_OK):
-        return checksum(map(_of_file, paths))
+        return checksum(map(_file_checksum, paths))
     with locked(note):
         if not note.exists():
-            durable.write(note, checksum(map(_of_file, paths)).encode())
+            durable.write(note, checksum(map(_file_checksum, paths)).encode())
     return note.read_text()
 
 
-def _of_file(path: Any) -> bytes:
+def _file_checksum(path: Any) -> bytes:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").digest()

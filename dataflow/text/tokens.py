@@ -41,21 +41,23 @@ def _texts(node: Node, key: str | int) -> Node:
     return Transform(node, pick)
 
 
-def _encoded(node: Node, tokenizer: Any, eos: int | None) -> Node:
+def _tokenized(node: Node, tokenizer: Any, eos: int | None) -> Node:
     def encode(chunk: Chunk, _: None) -> Chunk:
         numbered = list(zip(chunk.positions.tolist(), chunk.rows(), strict=True))
         if callable(tokenizer):
             return chunk.with_data([_call(tokenizer, *document, eos) for document in numbered])
         for position, text in numbered:
             _check_text(position, text)
-        return chunk.with_data([_fields(x.ids, eos) for x in tokenizer.encode_batch(chunk.rows())])
+        return chunk.with_data(
+            [_document_fields(x.ids, eos) for x in tokenizer.encode_batch(chunk.rows())]
+        )
 
     return Transform(node, encode)
 
 
 def _call(fn: Callable[[Any], Any], position: int, document: Any, eos: int | None) -> Any:
     try:
-        return _fields(fn(document), eos)
+        return _document_fields(fn(document), eos)
     except Exception as error:
         error.add_note(f"TokenizeData was at document {position}: {document!r:.200}")
         raise
@@ -77,24 +79,24 @@ def _check_text(position: int, document: Any) -> None:
             )
 
 
-def _fields(result: Any, eos: int | None) -> dict[str, Any]:
+def _document_fields(result: Any, eos: int | None) -> dict[str, Any]:
     """Converts what the tokenizer gave for one document into arrays as they are stored."""
     if not isinstance(result, Mapping):
-        ids = _stored("ids", result, kinds="iu")
+        ids = _as_stored("ids", result, kinds="iu")
         return {"ids": ids if eos is None else np.concatenate([ids, [eos]], dtype=ids.dtype)}
     if eos is not None:
         raise ValueError(
             "eos= cannot tell what to add to each field of a dict. Add the last token in your "
             "function, or return only the ids."
         )
-    fields = {name: _stored(name, values, kinds="biuf") for name, values in result.items()}
+    fields = {name: _as_stored(name, values, kinds="biuf") for name, values in result.items()}
     if len({len(array) for array in fields.values()}) != 1:
         lengths = {name: len(array) for name, array in fields.items()}
         raise ValueError(f"Each field needs one entry for each token, but they have {lengths}.")
     return fields
 
 
-def _stored(name: str, values: Any, kinds: str) -> Any:
+def _as_stored(name: str, values: Any, kinds: str) -> Any:
     array = np.frombuffer(values, np.uint8) if isinstance(values, bytes) else np.asarray(values)
     if array.shape == (0,):
         return array.astype(_STORED["i"])
@@ -204,7 +206,7 @@ class TokenizeData(Stage):
         root = Path(cache_dir or cache_folder("tokens")).expanduser().absolute()
         root.mkdir(parents=True, exist_ok=True)
         texts = node if key is None else _texts(node, key)
-        encoded = _encoded(texts, tokenizer, eos)
+        encoded = _tokenized(texts, tokenizer, eos)
 
         def name_now() -> str:
             pipeline = token_cache.pipeline_key(texts if definition else encoded, root)
@@ -215,7 +217,7 @@ class TokenizeData(Stage):
         self.folder = root / name_now()
         if not token_cache.is_complete(self.folder):
             _build(self.folder, Prefetch(encoded, workers, True) if workers else encoded, name_now)
-        store = token_cache.TokenStore(self.folder)
-        self.num_tokens = store.extent.tokens
-        origin = Items([store.extent.tokens, store.extent.crc])
-        super().__init__(shuffled(Table(store.extent.documents, store.load, origin), shuffle))
+        cache = token_cache.TokenCache(self.folder)
+        self.num_tokens = cache.extent.tokens
+        origin = Items([cache.extent.tokens, cache.extent.crc])
+        super().__init__(shuffled(Table(cache.extent.documents, cache.load, origin), shuffle))

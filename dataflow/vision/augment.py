@@ -9,13 +9,13 @@ from ..core import datapoints
 from ..core.chunk import Chunk
 from ..core.datapoints import Field, listed
 from ..core.flow import Stage, node_of
-from ..core.keys import Indices, Keys, spread
+from ..core.keys import Indices, Keys, split_key
 from ..core.node import Files, Node
 from ..core.primitives import Transform
 from ..core.values import as_array
-from .augmentors.base import Augmentor, ImageAugmentor, as_list, run_all, subkeys
+from .augmentors.base import Augmentor, ImageAugmentor, as_augmentors, run_all, subkeys
 from .augmentors.resampling import GoogleNetRandomCropAndResize
-from .augmentors.stack import Array, BoxFields, Sample, kept_entries, parsed
+from .augmentors.stack import Array, BoxFields, ImageStack, parse_boxes, select_entries
 from .decoding import EncodedImage
 
 Columns = dict[Field, Any]
@@ -77,14 +77,14 @@ class AugmentImageComponent(Stage):
         min_visible: float = 0,
     ) -> None:
         node = with_encoded_images(ds) if index in (None, "image") else node_of(ds)
-        recipe = Recipe(as_list(augmentors), index, masks, points, boxes, min_visible)
+        recipe = Recipe(as_augmentors(augmentors), index, masks, points, boxes, min_visible)
         if boxes and node.batched:
             raise ValueError(
                 "Boxes must be augmented before batching, since their number changes. Put "
                 "AugmentImageComponent first, and PaddedBatchData after it."
             )
         if index in (None, "image") and not node.batched:
-            recipe.annotations = _annotations(node)
+            recipe.annotations = _fields_tied_to_pixels(node)
         apply = recipe.on_batches if node.batched else recipe.on_examples
         stock = not any(isinstance(each, ImageAugmentor) for each in recipe.augmentors)
         super().__init__(Transform(node, apply, random=True, vectorised=stock and not boxes))
@@ -93,16 +93,24 @@ class AugmentImageComponent(Stage):
 def with_encoded_images(ds: Any) -> Node:
     """Returns the node of `ds`, which leaves the "image" field undecoded if its source can."""
     node = node_of(ds)
-    return ds._encoded or node if isinstance(ds, Stage) and node is ds._node else node
+    if isinstance(ds, Stage) and node is ds._node and ds._encoded:
+        return ds._encoded
+    return node
 
 
-def _annotations(node: Node) -> set[str]:
+def _fields_tied_to_pixels(node: Node) -> set[str]:
     """The fields that an image source ties to its pixels, unless a user's function came since."""
     if isinstance(origin := node.origin, Files):
-        given = {*(origin.fields or ()), *["mask"] * (origin.masks is not None)}
+        given = set(origin.fields or ())
+        if origin.masks is not None:
+            given.add("mask")
         return given & HOW_TO_NAME.keys()
-    by_user = isinstance(node, Transform) and node.by_user
-    return set() if by_user else {key for parent in node.parents for key in _annotations(parent)}
+    runs_user_code = isinstance(node, Transform) and node.runs_user_code
+    return (
+        set()
+        if runs_user_code
+        else {key for parent in node.parents for key in _fields_tied_to_pixels(parent)}
+    )
 
 
 class Recipe:
@@ -129,9 +137,9 @@ class Recipe:
         self.augmentors, self.index, self.min_visible = augmentors, index, min_visible
         self.masks, self.points = listed(masks), listed(points)
         self.boxes = {key: listed(entries) for key, entries in (boxes or {}).items()}
-        self.of_boxes = [name for key, entries in self.boxes.items() for name in (key, *entries)]
-        for name in self.of_boxes:
-            uses = [*self.of_boxes, *self.masks].count(name)
+        self.box_fields = [name for key, entries in self.boxes.items() for name in (key, *entries)]
+        for name in self.box_fields:
+            uses = [*self.box_fields, *self.masks].count(name)
             if uses > 1 or name in self.boxes.keys() & self.points:
                 raise ValueError(
                     f"Field {name!r} is named twice in boxes, masks and points. Only a box's "
@@ -143,7 +151,7 @@ class Recipe:
         """Returns the fields of a datapoint that are changed, starting with the image's."""
         named = isinstance(point, Mapping)
         image = ("image" if named else 0) if self.index is None else self.index
-        fields = [image, *self.masks, *self.points, *self.of_boxes]
+        fields = [image, *self.masks, *self.points, *self.box_fields]
         for key in self.annotations:
             if named and key in point and key not in fields:
                 raise ValueError(
@@ -157,7 +165,7 @@ class Recipe:
         batches = []
         for batch, key in zip(chunk.rows(), keys, strict=True):
             positions = np.arange(datapoints.batch_size(batch))
-            done = self.on_examples(Chunk(positions, batch, True), spread(int(key), positions))
+            done = self.on_examples(Chunk(positions, batch, True), split_key(int(key), positions))
             batches.append(done.data if done.stacked else datapoints.stack(done.data))
         return chunk.with_data(batches)
 
@@ -235,11 +243,11 @@ class Recipe:
                 (image_key, *self.masks), (done.images, *done.masks), strict=True
             ):
                 new[key] = plane[..., 0] if key in is_flat and plane.shape[3] == 1 else plane
-            entries = {key: [given[key][i] for i in indices] for key in self.of_boxes}
+            entries = {key: [given[key][i] for i in indices] for key in self.box_fields}
             parts.append((indices, new | self._kept_boxes(entries | new, done)))
         return parts
 
-    def _image_stack(self, planes: dict[Field, Array], given: Columns) -> Sample:
+    def _image_stack(self, planes: dict[Field, Array], given: Columns) -> ImageStack:
         """`planes` has the stacked images and then each field of masks."""
         images, *masks = (x if x.ndim == 4 else x[..., None] for x in planes.values())
         shape = images.shape[1:3]
@@ -249,15 +257,15 @@ class Recipe:
                     f"The mask {key!r} is {mask.shape[1:3]}, but its image is {shape}."
                 )
         points = [[_points(key, xy) for xy in given[key]] for key in self.points]
-        return Sample(images, masks, points, self._parsed_boxes(given, [shape] * len(images)))
+        return ImageStack(images, masks, points, self._parsed_boxes(given, [shape] * len(images)))
 
     def _parsed_boxes(self, given: Columns, shapes: list[tuple[int, int]]) -> list[list[Array]]:
         return [
-            [parsed(key, rows, shape) for rows, shape in zip(given[key], shapes, strict=True)]
+            [parse_boxes(key, rows, shape) for rows, shape in zip(given[key], shapes, strict=True)]
             for key in self.boxes
         ]
 
-    def _kept_boxes(self, columns: Columns, done: Sample) -> Columns:
+    def _kept_boxes(self, columns: Columns, done: ImageStack) -> Columns:
         """Returns the boxes that are still visible, and their labels and other entries."""
         new: Columns = {}
         for (key, others), boxes in zip(self.boxes.items(), done.boxes, strict=True):
@@ -267,7 +275,7 @@ class Recipe:
             new[key] = [rows[keep, :4].astype(np.float32) for rows, keep in pairs]
             for other in others:
                 entries = zip(columns[other], keeps, strict=True)
-                new[other] = [kept_entries(key, other, *pair) for pair in entries]
+                new[other] = [select_entries(key, other, *pair) for pair in entries]
         return new
 
 
@@ -288,7 +296,7 @@ def _stacked_rows(rows: list[Any], new: Columns) -> dict[Field, Any] | None:
     return {key: new[key] if key in new else np.array(others[key]) for key in rows[0]}
 
 
-def opened(key: Field, image: Any) -> Any:
+def open_image(key: Field, image: Any) -> Any:
     is_file = isinstance(image, bytes | bytearray)
     return EncodedImage(bytes(image), f"in field {key!r}") if is_file else image
 
@@ -297,7 +305,7 @@ def _as_images(key: Field, column: Any, picture: bool) -> Any:
     """A field of images or masks as one array, or as a list of arrays and of unread files."""
     if isinstance(column, np.ndarray) and column.dtype != object and column.ndim > 1:
         return column
-    images = [opened(key, image) for image in column] if picture else column
+    images = [open_image(key, image) for image in column] if picture else column
     return [x if isinstance(x, EncodedImage) else as_array((key,), x, picture) for x in images]
 
 

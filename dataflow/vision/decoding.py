@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from flowtrain._util.checks import optional_import
 
-from ..core.values import rgb
+from ..core.values import rgb_array
 
 MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
@@ -107,15 +107,15 @@ class EncodedImage:
         bits = tags.get(_BITS, (16,))[0]
         if image.mode == "F" or bits > 16 or tags.get(_SAMPLE_FORMAT, (1,))[0] != 1:
             if image.mode == "F" and _is_8_bit(np.asarray(image)):
-                return rgb(image.convert("L"))
+                return rgb_array(image.convert("L"))
             raise ValueError(
                 "its pixels are floats, signed or 32-bit integers, so the file does not say which "
                 "values are black and white. Save it with 8 or 16 unsigned bits, or load and "
                 "scale it in a MapData"
             )
         if not image.mode.startswith("I"):
-            return rgb(image)
-        grey = (np.asarray(image) >> bits - 8).astype(np.uint8)  # Pillow would clip it at 255
+            return rgb_array(image)
+        grey = (np.asarray(image) >> (bits - 8)).astype(np.uint8)  # Pillow would clip it at 255
         grey = 255 - grey if tags.get(_PHOTOMETRIC) == 0 else grey  # "white is zero"
         return np.repeat(grey[..., None], 3, axis=2)
 
@@ -133,8 +133,12 @@ class EncodedMask(EncodedImage):
         with self._errors_named():
             ids = self._stored_ids()
         own = self._orientation
-        turns = {"upright": own, "stored": image._orientation if own == 1 else own}
-        views = [_upright(ids, turn) for turn in {turns[x] for x in turns if drawn_on in (x, None)}]
+        turns = set()
+        if drawn_on != "stored":
+            turns.add(own)
+        if drawn_on != "upright":
+            turns.add(image._orientation if own == 1 else own)
+        views = [_upright(ids, turn) for turn in turns]
         fitting = [view for view in views if view.shape == image.shape]
         if not fitting:
             raise ValueError(

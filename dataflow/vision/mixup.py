@@ -13,7 +13,7 @@ from ..core import datapoints
 from ..core.chunk import Chunk, Cursor
 from ..core.datapoints import Field, Part
 from ..core.flow import Stage, node_of
-from ..core.keys import Indices, generator, spread
+from ..core.keys import Indices, generator, split_key
 from ..core.node import Context, InPlace, Node
 from ..core.values import as_array, field_name
 from .augmentors.base import probability
@@ -57,7 +57,7 @@ class _Mixer:
         index = index if self.index is None else self.index
         label = label if self.label is None else self.label
         images = as_array((index,), datapoints.get_field(batch, index))
-        labels = self._soft(label, as_array((label,), datapoints.get_field(batch, label)))
+        labels = self._soft_labels(label, as_array((label,), datapoints.get_field(batch, label)))
         _check_no_masks(batch, index)
 
         # Draw for the whole batch, so that a part gets the same numbers on any number of hosts.
@@ -75,7 +75,7 @@ class _Mixer:
         mixed = datapoints.with_fields(batch, {index: images, label: labels.astype(np.float32)})
         return Part(mixed, total) if isinstance(given, Part) else mixed
 
-    def _soft(self, name: Field, labels: Array) -> Array:
+    def _soft_labels(self, name: Field, labels: Array) -> Array:
         if labels.shape[1:] == (self.classes,) and labels.dtype.kind in "biuf":
             return labels
         if labels.ndim != 1 or labels.dtype.kind not in "biu":
@@ -123,7 +123,7 @@ def _paste(images: Array, partners: Indices, weights: Array, places: Array) -> t
     return result, 1 - (ends - starts).prod(axis=1) / size.prod()
 
 
-def _in_pairs(ctx: Context) -> Context:
+def _keep_pairs_together(ctx: Context) -> Context:
     """Asks for a whole batch where a host's part of it would separate two partners."""
     multiple = math.lcm(ctx.share.multiple, 2 * ctx.share.parts)
     return ctx._replace(share=ctx.share._replace(multiple=multiple))
@@ -140,8 +140,8 @@ class _Mixed(InPlace):
         upstream, salt = parent.work, self.salt
 
         def work(ctx: Context, task: Any) -> Chunk:
-            chunk: Chunk = upstream(_in_pairs(ctx), task) if upstream else task
-            batches = zip(chunk.rows(), spread(ctx.key(salt), chunk.positions), strict=True)
+            chunk: Chunk = upstream(_keep_pairs_together(ctx), task) if upstream else task
+            batches = zip(chunk.rows(), split_key(ctx.key(salt), chunk.positions), strict=True)
             return chunk.with_data([mixer(batch, key, ctx.share.number) for batch, key in batches])
 
         self.work = work
@@ -151,7 +151,7 @@ class _Mixed(InPlace):
 
     def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Any]:
         source = self.parent.tasks if self.parent.work else self.parent.read
-        return source(_in_pairs(ctx), cursor, width)
+        return source(_keep_pairs_together(ctx), cursor, width)
 
 
 class Mixup(Stage):

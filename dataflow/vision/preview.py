@@ -201,7 +201,7 @@ def _tile(
 def _grid(tiles: list[Any], captions: list[str]) -> Any:
     columns = math.ceil(math.sqrt(len(tiles)))
     width = max(tile.width for tile in tiles) + _GAP
-    height = max(tile.height for tile in tiles) + _GAP + _LINE * any(captions)
+    height = max(tile.height for tile in tiles) + _GAP + (_LINE if any(captions) else 0)
     size = columns * width + _GAP, math.ceil(len(tiles) / columns) * height + _GAP
     picture = _pillow("Image").new("RGB", size, "white")
     draw = _pillow("ImageDraw").Draw(picture)

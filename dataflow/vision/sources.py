@@ -9,12 +9,12 @@ import numpy as np
 
 from ..core import datapoints
 from ..core.chunk import Chunk, Cursor
-from ..core.files import StrPath, is_visible, repeatable, visible_files
+from ..core.files import StrPath, is_visible, sorted_if_set, visible_files
 from ..core.flow import Stage
 from ..core.keys import Indices
 from ..core.node import Classes, Context, Files, InPlace, Node
 from ..core.primitives import Table, shuffled
-from ..core.values import as_array, as_numbers, in_order
+from ..core.values import as_array, as_numbers, require_ordered
 from ..core.warn import logger
 from .decoding import MAX_PIXELS, EncodedImage, EncodedMask, ImageError
 
@@ -101,16 +101,16 @@ class ImageFromFile(Stage):
             raise ValueError(f"masks_drawn_on is 'upright' or 'stored', not {masks_drawn_on!r}.")
         paired = labels is not None or masks is not None or fields
         if paired and isinstance(paths, set | frozenset):
-            in_order("Paths with labels", paths)
+            require_ordered("Paths with labels", paths)
         targets = None
         if labels is not None:
-            targets = as_numbers(as_array(("label",), in_order("The labels", labels)))
+            targets = as_numbers(as_array(("label",), require_ordered("The labels", labels)))
             if not targets.ndim:
                 raise TypeError(f"labels must be a list or an array, not {type(labels).__name__}.")
-        names = [os.path.abspath(path) for path in repeatable(paths)]
+        names = [os.path.abspath(path) for path in sorted_if_set(paths)]
         mask_names = None
         if masks is not None:
-            mask_names = [os.path.abspath(path) for path in in_order("The masks", masks)]
+            mask_names = [os.path.abspath(path) for path in require_ordered("The masks", masks)]
         columns = {key: _column(key, values) for key, values in (fields or {}).items()}
         _check_columns(len(names), targets, mask_names, columns)
         origin = Files(names, targets, self._classes, mask_names, columns)
@@ -164,7 +164,9 @@ def _column(name: str, values: Any) -> Any:
     if hasattr(values, "to_numpy"):
         return as_array((name,), values)
     return (
-        values if isinstance(values, np.ndarray) else list(in_order(f"Values of {name!r}", values))
+        values
+        if isinstance(values, np.ndarray)
+        else list(require_ordered(f"Values of {name!r}", values))
     )
 
 
@@ -217,7 +219,7 @@ class ImageFolder(ImageFromFile):
         skip_damaged: bool = False,
         max_pixels: int = MAX_PIXELS,
     ) -> None:
-        paths, labels, self.classes = by_class(Path(root).expanduser(), classes)
+        paths, labels, self.classes = list_by_class(Path(root).expanduser(), classes)
         self._classes = Classes(os.fspath(root), tuple(self.classes))
         super().__init__(
             paths, shuffle, labels=labels, skip_damaged=skip_damaged, max_pixels=max_pixels
@@ -235,12 +237,12 @@ def subfolders(root: Path) -> list[str]:
     return sorted(path.name for path in root.iterdir() if path.is_dir() and is_visible(path.name))
 
 
-def by_class(root: Path, classes: Sequence[str] | None) -> tuple[list[str], Any, list[str]]:
+def list_by_class(root: Path, classes: Sequence[str] | None) -> tuple[list[str], Any, list[str]]:
     """Returns the image paths under `root`, their labels, and the class names in label order."""
     present = subfolders(root)
     if isinstance(classes, Mapping) and list(classes.values()) == list(range(len(classes))):
         classes = list(classes)  # such as torchvision's class_to_idx
-    names = present if classes is None else list(in_order("The classes", classes))
+    names = present if classes is None else list(require_ordered("The classes", classes))
     numbers = {name: number for number, name in enumerate(names)}
     if len(numbers) < len(names):
         twice = next(name for number, name in enumerate(names) if numbers[name] != number)

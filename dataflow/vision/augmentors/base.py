@@ -7,9 +7,9 @@ import numpy as np
 
 from flowtrain._util import checks
 
-from ...core.keys import Keys, generator, spread, uniform
+from ...core.keys import Keys, generator, split_key, uniform
 from ...core.values import as_array
-from .stack import Array, Parts, Sample, around_corners, merge_alike, split_by
+from .stack import Array, ImageStack, Parts, merge_alike, move_boxes_by_corners, split_by
 
 
 class Augmentor:
@@ -21,7 +21,7 @@ class Augmentor:
     A subclass defines `_run`, or `_run_parts` if images of one shape may come out in several.
     """
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
+    def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
         raise NotImplementedError
 
     def _run_parts(self, parts: Parts, keys: Keys) -> Parts:
@@ -31,7 +31,7 @@ class Augmentor:
 def subkeys(keys: Keys, count: int) -> Keys:
     """Derives independent random keys for `count` augmentors, as a (count, len(keys)) array."""
     # `uniform` derives its draws from the same keys with counters 0, 1, ..., so start far above.
-    return spread(keys, np.arange(1 << 32, (1 << 32) + count)[:, None])
+    return split_key(keys, np.arange(1 << 32, (1 << 32) + count)[:, None])
 
 
 def run_all(augmentors: Sequence[Augmentor], parts: Parts, keys: Keys, first: int = 0) -> Parts:
@@ -42,7 +42,7 @@ def run_all(augmentors: Sequence[Augmentor], parts: Parts, keys: Keys, first: in
     return parts
 
 
-def as_list(augmentors: Augmentor | Sequence[Augmentor]) -> list[Augmentor]:
+def as_augmentors(augmentors: Augmentor | Sequence[Augmentor]) -> list[Augmentor]:
     listed = list(augmentors) if isinstance(augmentors, Sequence) else [augmentors]
     for augmentor in listed:
         if not isinstance(augmentor, Augmentor):
@@ -131,7 +131,7 @@ class ImageAugmentor(Augmentor):
             boxes: A float array of (x1, y1, x2, y2) rows.
             drawn: What `draw` returned for the boxes' image.
         """
-        return around_corners(boxes, lambda xy: np.asarray(self.apply_points(xy, drawn)))
+        return move_boxes_by_corners(boxes, lambda xy: np.asarray(self.apply_points(xy, drawn)))
 
     def _defines(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(ImageAugmentor, method)
@@ -143,13 +143,13 @@ class ImageAugmentor(Augmentor):
                 f"{type(self).__name__} turned boxes of shape {boxes.shape} into {new.shape}. "
                 "Return every row, so that they stay aligned with their labels."
             )
-        return around_corners(new, lambda xy: xy)  # puts the corners in order
+        return move_boxes_by_corners(new, lambda xy: xy)  # puts the corners in order
 
     def _run_parts(self, parts: Parts, keys: Keys) -> Parts:
         singles = split_by(np.arange(len(keys)), parts)
         return merge_alike([(indices, self._run_one(one, keys[i])) for i, indices, one in singles])
 
-    def _run_one(self, one: Sample, key: np.uint64) -> Sample:
+    def _run_one(self, one: ImageStack, key: np.uint64) -> ImageStack:
         drawn = self.draw(one.images[0], generator(key))
 
         def pixels(array: Array, is_mask: bool) -> Array:
@@ -222,7 +222,7 @@ class RandomApplyAug(Augmentor):
     """
 
     def __init__(self, aug: Augmentor | Sequence[Augmentor], prob: float) -> None:
-        self._augmentors, self._prob = as_list(aug), probability(prob)
+        self._augmentors, self._prob = as_augmentors(aug), probability(prob)
 
     def _run_parts(self, parts: Parts, keys: Keys) -> Parts:
         done: Parts = []
@@ -250,7 +250,7 @@ class RandomOrderAug(Augmentor):
     """
 
     def __init__(self, augs: Sequence[Augmentor]) -> None:
-        self._augmentors = as_list(augs)
+        self._augmentors = as_augmentors(augs)
 
     def _run_parts(self, parts: Parts, keys: Keys) -> Parts:
         own_keys = subkeys(keys, len(self._augmentors))

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...core.keys import Keys, uniform
 from .base import Augmentor
-from .stack import Array, Sample
+from .stack import Array, ImageStack
 
 Range = tuple[float, float]
 
@@ -21,7 +21,7 @@ def _range(name: str, bounds: float | Range) -> Range:
     return pair[0], pair[1]
 
 
-def _between(bounds: Range, keys: Keys) -> Array:
+def _draw_between(bounds: Range, keys: Keys) -> Array:
     """Draws a uniform number within `bounds` for each image, shaped to broadcast over the batch."""
     values = bounds[0] + (bounds[1] - bounds[0]) * uniform(keys, 1)
     return values.astype(np.float32).reshape(-1, 1, 1, 1)
@@ -40,8 +40,8 @@ def _mean(values: Array, axes: tuple[int, ...]) -> Array:
     return np.concatenate(means).astype(np.float32)
 
 
-def _require_rgb(augmentor: Augmentor, sample: Sample) -> None:
-    if (channels := sample.images.shape[3]) != 3:
+def _require_rgb(augmentor: Augmentor, stack: ImageStack) -> None:
+    if (channels := stack.images.shape[3]) != 3:
         name = type(augmentor).__name__
         raise ValueError(f"{name} needs RGB images, but these have {channels} channels.")
 
@@ -67,8 +67,8 @@ class Brightness(Augmentor):
     def __init__(self, delta: float) -> None:
         self._range = -delta, delta
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
-        return sample.with_values(sample.images + _between(self._range, keys))
+    def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
+        return stack.with_values(stack.images + _draw_between(self._range, keys))
 
 
 class BrightnessScale(Augmentor):
@@ -91,8 +91,8 @@ class BrightnessScale(Augmentor):
     def __init__(self, range: Range) -> None:
         self._range = _range("range", range)
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
-        return sample.with_values(sample.images * _between(self._range, keys))
+    def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
+        return stack.with_values(stack.images * _draw_between(self._range, keys))
 
 
 class Contrast(Augmentor):
@@ -116,9 +116,9 @@ class Contrast(Augmentor):
     def __init__(self, factor_range: Range) -> None:
         self._range = _range("factor_range", factor_range)
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
-        factor, mean = _between(self._range, keys), _mean(_grey(sample.images), (1, 2, 3))
-        return sample.with_values(sample.images * factor + mean * (1 - factor))
+    def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
+        factor, mean = _draw_between(self._range, keys), _mean(_grey(stack.images), (1, 2, 3))
+        return stack.with_values(stack.images * factor + mean * (1 - factor))
 
 
 class Saturation(Augmentor):
@@ -142,10 +142,10 @@ class Saturation(Augmentor):
     def __init__(self, alpha: float = 0.4) -> None:
         self._range = 1 - alpha, 1 + alpha
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
-        _require_rgb(self, sample)
-        factor = _between(self._range, keys)
-        return sample.with_values(sample.images * factor + _grey(sample.images) * (1 - factor))
+    def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
+        _require_rgb(self, stack)
+        factor = _draw_between(self._range, keys)
+        return stack.with_values(stack.images * factor + _grey(stack.images) * (1 - factor))
 
 
 class Lighting(Augmentor):
@@ -184,12 +184,12 @@ class Lighting(Augmentor):
             raise ValueError("Lighting needs 3 eigenvalues, and eigenvectors as 3 x 3 columns.")
         self._components = std * np.multiply(eigvec, eigval)
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
-        _require_rgb(self, sample)
+    def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
+        _require_rgb(self, stack)
         radius, angle = uniform(keys, 6).reshape(2, 3, -1)
         normal = np.sqrt(-2 * np.log1p(-radius)) * np.cos(2 * np.pi * angle)
         shift = (self._components[:, :, None] * normal).sum(axis=1).T.astype(np.float32)
-        return sample.with_values(sample.images + shift[:, None, None, :])
+        return stack.with_values(stack.images + shift[:, None, None, :])
 
 
 class Normalize(Augmentor):
@@ -217,11 +217,11 @@ class Normalize(Augmentor):
         if not (self._std > 0).all():
             raise ValueError(f"std must be above 0, but it is {std}.")
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
-        channels = sample.images.shape[3]
+    def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
+        channels = stack.images.shape[3]
         if {*self._mean.shape[-1:], *self._std.shape[-1:]} - {1, channels}:
             raise ValueError(f"Normalize needs one mean and std, or one for each of {channels}.")
-        return sample.with_images((sample.images.astype(np.float32) - self._mean) / self._std)
+        return stack.with_images((stack.images.astype(np.float32) - self._mean) / self._std)
 
 
 class MeanVarianceNormalize(Augmentor):
@@ -246,10 +246,10 @@ class MeanVarianceNormalize(Augmentor):
     def __init__(self, all_channel: bool = True) -> None:
         self._axes = (1, 2, 3) if all_channel else (1, 2)
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
-        centred = sample.images.astype(np.float32) - _mean(sample.images, self._axes)
-        floor = sample.images[0].size ** -0.5  # keeps a flat image finite
-        return sample.with_images(centred / np.sqrt(_mean(centred**2, self._axes)).clip(min=floor))
+    def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
+        centred = stack.images.astype(np.float32) - _mean(stack.images, self._axes)
+        floor = stack.images[0].size ** -0.5  # keeps a flat image finite
+        return stack.with_images(centred / np.sqrt(_mean(centred**2, self._axes)).clip(min=floor))
 
 
 class RandomCutout(Augmentor):
@@ -277,13 +277,13 @@ class RandomCutout(Augmentor):
     def __init__(self, h_range: int | Range, w_range: int | Range, fill: float = 0) -> None:
         self._ranges, self._fill = (_range("h_range", h_range), _range("w_range", w_range)), fill
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
+    def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
         draws = uniform(keys, 4).reshape(2, 2, -1, 1)
         inside = []
-        for (least, most), side, (u, v) in zip(self._ranges, sample.shape, draws, strict=True):
+        for (least, most), side, (u, v) in zip(self._ranges, stack.shape, draws, strict=True):
             length = np.minimum(np.floor(least + u * (most - least + 1)), side)
             offsets = np.arange(side) - np.floor(v * (side - length + 1))
             inside.append((offsets >= 0) & (offsets < length))
-        images = sample.images.copy()
+        images = stack.images.copy()
         images[inside[0][:, :, None] & inside[1][:, None, :]] = self._fill
-        return sample.with_images(images)
+        return stack.with_images(images)

@@ -10,13 +10,13 @@ from flowtrain._util import checks
 from ...core.keys import Keys, uniform
 from ...core.values import checked_fill
 from .base import Augmentor, probability
-from .stack import Array, Sample
+from .stack import Array, ImageStack
 
 Shape = int | Sequence[int]
 _FLIP_BYTES = 1 << 17
 
 
-def height_and_width(name: str, shape: Shape) -> tuple[int, int]:
+def parse_shape(name: str, shape: Shape) -> tuple[int, int]:
     sides = list(shape) if isinstance(shape, Sequence) else [shape, shape]
     if len(sides) != 2:
         raise ValueError(f"{name} must be a number or (height, width), but it is {shape}.")
@@ -73,13 +73,13 @@ class Flip(Augmentor):
             raise ValueError("Choose Flip(horiz=True) or Flip(vert=True); for both, use two Flips.")
         self._axis, self._prob = 2 if horiz else 1, probability(prob)
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
+    def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
         chosen, axis = uniform(keys, 1)[0] < self._prob, self._axis
 
         def pixels(array: Array, _: bool) -> Array:
             if not chosen.any():
                 return array
-            result = array if sample.owned else array.copy()
+            result = array if stack.owned else array.copy()
             # A few images at a time, so that the temporary copies stay in the CPU's cache.
             indices, count = np.flatnonzero(chosen), 1 + _FLIP_BYTES // max(1, array[0].nbytes)
             for start in range(0, len(indices), count):
@@ -89,16 +89,16 @@ class Flip(Augmentor):
 
         def points(index: int, xy: Array) -> Array:
             mirrored = np.arange(2) == 2 - axis
-            return np.where(mirrored & chosen[index], sample.images.shape[axis] - xy, xy)
+            return np.where(mirrored & chosen[index], stack.images.shape[axis] - xy, xy)
 
-        return sample.moved(pixels, points, owned=sample.owned)
+        return stack.moved(pixels, points, owned=stack.owned)
 
 
 def _padded(
-    sample: Sample, shape: tuple[int, int], top: int, left: int, fills: tuple[float, float]
-) -> Sample:
+    stack: ImageStack, shape: tuple[int, int], top: int, left: int, fills: tuple[float, float]
+) -> ImageStack:
     """Places each image on a background of `shape`. `fills` is for images, then for masks."""
-    height, width = sample.shape
+    height, width = stack.shape
 
     def pixels(array: Array, is_mask: bool) -> Array:
         channels = array.shape[3]
@@ -107,13 +107,13 @@ def _padded(
         _as_items(inside)[...] = _as_items(_lines(array))
         return result
 
-    return sample.moved(pixels, lambda _, xy: xy + np.array([left, top]), owned=True)
+    return stack.moved(pixels, lambda _, xy: xy + np.array([left, top]), owned=True)
 
 
-def check_fills(sample: Sample, fills: tuple[float, float]) -> None:
+def check_fills(stack: ImageStack, fills: tuple[float, float]) -> None:
     """Refuses a fill that the images cannot hold, or a mask fill that the masks cannot."""
-    checked_fill(fills[0], sample.images.dtype, "the image")
-    for mask in sample.masks:
+    checked_fill(fills[0], stack.images.dtype, "the image")
+    for mask in stack.masks:
         checked_fill(fills[1], mask.dtype, "a mask")
 
 
@@ -138,18 +138,18 @@ class CenterPaste(Augmentor):
     """
 
     def __init__(self, background_shape: Shape, fill: float = 0, mask_fill: float = 0) -> None:
-        self._shape = height_and_width("background_shape", background_shape)
+        self._shape = parse_shape("background_shape", background_shape)
         self._fills = fill, mask_fill
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
-        (height, width), (rows, columns) = sample.shape, self._shape
+    def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
+        (height, width), (rows, columns) = stack.shape, self._shape
         if height > rows or width > columns:
             raise ValueError(
-                f"CenterPaste cannot fit an image of {sample.shape} into {self._shape}. "
+                f"CenterPaste cannot fit an image of {stack.shape} into {self._shape}. "
                 "Resize or crop it first."
             )
         return _padded(
-            sample, self._shape, (rows - height) // 2, (columns - width) // 2, self._fills
+            stack, self._shape, (rows - height) // 2, (columns - width) // 2, self._fills
         )
 
 
@@ -175,12 +175,12 @@ class PadToSize(Augmentor):
     """
 
     def __init__(self, shape: Shape, fill: float = 0, mask_fill: float = 0) -> None:
-        self._shape, self._fills = height_and_width("shape", shape), (fill, mask_fill)
+        self._shape, self._fills = parse_shape("shape", shape), (fill, mask_fill)
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
-        check_fills(sample, self._fills)
-        height, width = map(max, sample.shape, self._shape)
-        return _padded(sample, (height, width), 0, 0, self._fills)
+    def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
+        check_fills(stack, self._fills)
+        height, width = map(max, stack.shape, self._shape)
+        return _padded(stack, (height, width), 0, 0, self._fills)
 
 
 class CenterCrop(Augmentor):
@@ -200,19 +200,19 @@ class CenterCrop(Augmentor):
     """
 
     def __init__(self, crop_shape: Shape) -> None:
-        self._shape = height_and_width("crop_shape", crop_shape)
+        self._shape = parse_shape("crop_shape", crop_shape)
 
     def _corners(self, room: Array, keys: Keys) -> Array:
         """Returns the top and left of each crop. `room` is the image's size minus the crop's."""
         return np.repeat(room // 2, len(keys), axis=1)
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
+    def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
         height, width = self._shape
-        room = sample.shape[0] - height, sample.shape[1] - width
+        room = stack.shape[0] - height, stack.shape[1] - width
         if min(room) < 0:
             raise ValueError(
                 f"{type(self).__name__} cannot cut {self._shape} out of an image of "
-                f"{sample.shape}. Put ResizeShortestEdge or CenterPaste before it."
+                f"{stack.shape}. Put ResizeShortestEdge or CenterPaste before it."
             )
         tops, lefts = self._corners(np.array(room)[:, None], keys)
 
@@ -227,7 +227,7 @@ class CenterCrop(Augmentor):
             crops: Array = _as_items(windows)[np.arange(count), tops, lefts]
             return crops.view(array.dtype).reshape(count, height, width, channels)
 
-        return sample.moved(pixels, lambda i, xy: xy - np.array([lefts[i], tops[i]]), owned=True)
+        return stack.moved(pixels, lambda i, xy: xy - np.array([lefts[i], tops[i]]), owned=True)
 
 
 class RandomCrop(CenterCrop):

@@ -9,8 +9,8 @@ from flowtrain._util import checks
 from ...core.keys import Keys, uniform
 from .base import Augmentor, subkeys
 from .geometry import check_fills
-from .resampling import rotation, warped
-from .stack import Array, Sample, merge, split_by
+from .resampling import rotation_matrix, warp
+from .stack import Array, ImageStack, merge, split_by
 
 _MOVES = ("shear_x", "shear_y", "translate_x", "translate_y", "rotate")
 _ENHANCERS = {
@@ -34,7 +34,7 @@ _STRONGEST = 30
 def _matrix(operation: str, level: float, shape: tuple[int, int]) -> Any:
     """The affine matrix of a geometric operation. `level` is from -1 to 1."""
     if operation == "rotate":
-        return rotation(shape, 30 * level)
+        return rotation_matrix(shape, 30 * level)
     matrix, axis = np.eye(2, 3), "xy".index(operation[-1])
     if operation.startswith("shear"):
         matrix[axis, 1 - axis] = 0.3 * level
@@ -94,31 +94,31 @@ class RandAugment(Augmentor):
         self._count = checks.whole_number("num_ops", num_ops, 0)
         self._level, self._fills = magnitude / _STRONGEST, (fill, mask_fill)
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
-        if sample.images.dtype != np.uint8 or sample.images.shape[3] not in (1, 3):
+    def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
+        if stack.images.dtype != np.uint8 or stack.images.shape[3] not in (1, 3):
             raise ValueError(
                 f"RandAugment needs uint8 images with 1 or 3 channels, but these are "
-                f"{sample.images.dtype} with {sample.images.shape[3]}. Put it before Normalize."
+                f"{stack.images.dtype} with {stack.images.shape[3]}. Put it before Normalize."
             )
-        check_fills(sample, self._fills)
+        check_fills(stack, self._fills)
         for own_keys in subkeys(keys, self._count):
-            sample = self._one_operation(sample, own_keys)
-        return sample
+            stack = self._one_operation(stack, own_keys)
+        return stack
 
-    def _one_operation(self, sample: Sample, keys: Keys) -> Sample:
+    def _one_operation(self, stack: ImageStack, keys: Keys) -> ImageStack:
         draws, signs = uniform(keys, 2)
         choices = (draws * len(_OPERATIONS)).astype(int)
         levels = np.where(signs < 0.5, -self._level, self._level)
         done = [
             (indices, self._apply(_OPERATIONS[choice], part, levels[indices].tolist()))
-            for choice, indices, part in split_by(choices, [(np.arange(len(sample)), sample)])
+            for choice, indices, part in split_by(choices, [(np.arange(len(stack)), stack)])
         ]
         return merge(done)[1]
 
-    def _apply(self, operation: str, part: Sample, levels: list[float]) -> Sample:
+    def _apply(self, operation: str, part: ImageStack, levels: list[float]) -> ImageStack:
         """Applies one operation to a copy of some images, which it may change in place."""
         if operation in _MOVES:
-            return warped(part, [_matrix(operation, x, part.shape) for x in levels], self._fills)
+            return warp(part, [_matrix(operation, x, part.shape) for x in levels], self._fills)
         if operation != "identity":
             for image, level in zip(part.images, levels, strict=True):
                 image[...] = _recoloured(operation, level, image)

@@ -14,8 +14,8 @@ from flowtrain._util import checks
 from ...core.keys import Keys, uniform
 from ..decoding import EncodedImage
 from .base import Augmentor
-from .geometry import Shape, height_and_width
-from .stack import Array, Sample
+from .geometry import Shape, parse_shape
+from .stack import Array, ImageStack
 
 Window = tuple[int, int, int, int]
 """The top, left, height and width of a crop."""
@@ -32,7 +32,7 @@ def _opencv() -> Any:
     return checks.optional_import("cv2", "images")
 
 
-def _each(array: Array, fn: Callable[[int, Array], Array]) -> Array:
+def _map_images(array: Array, fn: Callable[[int, Array], Array]) -> Array:
     """Applies an OpenCV function, as `fn(index, image)`, to each image and stacks the results.
 
     Dtypes that OpenCV does not support go through float64. OpenCV also drops the channel axis of a
@@ -46,7 +46,9 @@ def _each(array: Array, fn: Callable[[int, Array], Array]) -> Array:
     return stacked.astype(array.dtype, copy=False)
 
 
-def _zoom(windows: Sequence[Sequence[float]], shape: tuple[int, int]) -> Callable[..., Array]:
+def _point_mover(
+    windows: Sequence[Sequence[float]], shape: tuple[int, int]
+) -> Callable[..., Array]:
     """Returns the function that moves points when each example's window is resized to `shape`."""
 
     def points(index: int, xy: Array) -> Any:
@@ -56,20 +58,20 @@ def _zoom(windows: Sequence[Sequence[float]], shape: tuple[int, int]) -> Callabl
     return points
 
 
-def warped(sample: Sample, matrices: Sequence[Array], fills: tuple[float, float]) -> Sample:
+def warp(stack: ImageStack, matrices: Sequence[Array], fills: tuple[float, float]) -> ImageStack:
     """Applies one of OpenCV's 2 x 3 affine matrices to each example, keeping its shape."""
-    cv2, size = _opencv(), sample.shape[::-1]
+    cv2, size = _opencv(), stack.shape[::-1]
 
     def pixels(array: Array, is_mask: bool) -> Array:
         flags = cv2.INTER_NEAREST if is_mask else cv2.INTER_LINEAR
         options = {"flags": flags, "borderValue": (fills[is_mask],) * 4}
-        return _each(array, lambda i, x: cv2.warpAffine(x, matrices[i], size, **options))
+        return _map_images(array, lambda i, x: cv2.warpAffine(x, matrices[i], size, **options))
 
     def points(index: int, xy: Array) -> Any:
         # OpenCV puts a pixel's centre at whole coordinates; ours is half a pixel further.
         return (xy - 0.5) @ matrices[index][:, :2].T + matrices[index][:, 2] + 0.5
 
-    return sample.moved(pixels, points, owned=True)
+    return stack.moved(pixels, points, owned=True)
 
 
 class _Resampler(Augmentor):
@@ -78,7 +80,9 @@ class _Resampler(Augmentor):
             raise ValueError(f"There is no interp {interp!r}. {checks.choices(interp, _METHODS)}")
         self._method = getattr(_opencv(), _METHODS[interp])
 
-    def _resized(self, sample: Sample, windows: Sequence[Window], shape: tuple[int, int]) -> Sample:
+    def _resized(
+        self, stack: ImageStack, windows: Sequence[Window], shape: tuple[int, int]
+    ) -> ImageStack:
         """Crops each example to its window, and resizes the crop to `shape`."""
         cv2 = _opencv()
 
@@ -89,14 +93,14 @@ class _Resampler(Augmentor):
                 method = cv2.INTER_NEAREST_EXACT if is_mask else self._method
                 return cv2.resize(part, shape[::-1], interpolation=method)
 
-            return _each(array, resize)
+            return _map_images(array, resize)
 
-        return sample.moved(pixels, _zoom(windows, shape), owned=True)
+        return stack.moved(pixels, _point_mover(windows, shape), owned=True)
 
-    def _scaled(self, sample: Sample, new: float, old: int) -> Sample:
+    def _scaled(self, stack: ImageStack, new: float, old: int) -> ImageStack:
         """Resizes whole examples by the factor `new / old`."""
-        height, width = (max(1, round(side * new / old)) for side in sample.shape)
-        return self._resized(sample, [(0, 0, *sample.shape)] * len(sample), (height, width))
+        height, width = (max(1, round(side * new / old)) for side in stack.shape)
+        return self._resized(stack, [(0, 0, *stack.shape)] * len(stack), (height, width))
 
 
 class Resize(_Resampler):
@@ -118,10 +122,10 @@ class Resize(_Resampler):
 
     def __init__(self, shape: Shape, interp: str = "linear") -> None:
         super().__init__(interp)
-        self._shape = height_and_width("shape", shape)
+        self._shape = parse_shape("shape", shape)
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
-        return self._resized(sample, [(0, 0, *sample.shape)] * len(sample), self._shape)
+    def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
+        return self._resized(stack, [(0, 0, *stack.shape)] * len(stack), self._shape)
 
 
 class ResizeShortestEdge(_Resampler):
@@ -149,10 +153,10 @@ class ResizeShortestEdge(_Resampler):
         self._size = checks.whole_number("size", size)
         self._most = math.inf if max_size is None else checks.whole_number("max_size", max_size)
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
-        if max(sample.shape) * self._size / min(sample.shape) > self._most:
-            return self._scaled(sample, self._most, max(sample.shape))
-        return self._scaled(sample, self._size, min(sample.shape))
+    def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
+        if max(stack.shape) * self._size / min(stack.shape) > self._most:
+            return self._scaled(stack, self._most, max(stack.shape))
+        return self._scaled(stack, self._size, min(stack.shape))
 
 
 class ShrinkToFit(_Resampler):
@@ -162,9 +166,9 @@ class ShrinkToFit(_Resampler):
         super().__init__("area")
         self._size = size
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
-        longer = max(sample.shape)
-        return self._scaled(sample, self._size, longer) if longer > self._size else sample
+    def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
+        longer = max(stack.shape)
+        return self._scaled(stack, self._size, longer) if longer > self._size else stack
 
 
 class GoogleNetRandomCropAndResize(_Resampler):
@@ -208,7 +212,7 @@ class GoogleNetRandomCropAndResize(_Resampler):
                 "Expected (low, high) pairs above 0, and an area of at most 1, but got "
                 f"crop_area_fraction={self._area} and aspect_ratio_range={self._ratio}."
             )
-        self._shape = height_and_width("target_shape", target_shape)
+        self._shape = parse_shape("target_shape", target_shape)
 
     def _windows(self, shape: tuple[int, int], keys: Keys) -> list[Window]:
         return [self._window(*shape, draws) for draws in uniform(keys, 22).T.tolist()]
@@ -226,12 +230,12 @@ class GoogleNetRandomCropAndResize(_Resampler):
         side = min(rows, columns)
         return (rows - side) // 2, (columns - side) // 2, side, side
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
-        return self._resized(sample, self._windows(sample.shape, keys), self._shape)
+    def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
+        return self._resized(stack, self._windows(stack.shape, keys), self._shape)
 
     def _run_encoded(
         self, images: Sequence[EncodedImage], boxes: Sequence[Sequence[Array]], keys: Keys
-    ) -> Sample:
+    ) -> ImageStack:
         """Like `_run`, but decodes each file at the lowest resolution that its crop allows."""
         result = np.empty((len(images), *self._shape, 3), np.uint8)
         resize, windows = _opencv().resize, []
@@ -246,8 +250,8 @@ class GoogleNetRandomCropAndResize(_Resampler):
             # Boxes follow the pixels that were really cut, which rounding has moved a little.
             y, x = image.shape[0] / pixels.shape[0], image.shape[1] / pixels.shape[1]
             windows.append((y1 * y, x1 * x, part.shape[0] * y, part.shape[1] * x))
-        return Sample(result, boxes=boxes).moved(
-            lambda done, _: done, _zoom(windows, self._shape), owned=True
+        return ImageStack(result, boxes=boxes).moved(
+            lambda done, _: done, _point_mover(windows, self._shape), owned=True
         )
 
 
@@ -272,11 +276,11 @@ class Rotation(Augmentor):
         _opencv()
         self._max_deg, self._fills = max_deg, (fill, mask_fill)
 
-    def _run(self, sample: Sample, keys: Keys) -> Sample:
+    def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
         angles = (2 * uniform(keys, 1)[0] - 1) * self._max_deg
-        return warped(sample, [rotation(sample.shape, angle) for angle in angles], self._fills)
+        return warp(stack, [rotation_matrix(stack.shape, angle) for angle in angles], self._fills)
 
 
-def rotation(shape: tuple[int, int], degrees: float) -> Any:
+def rotation_matrix(shape: tuple[int, int], degrees: float) -> Any:
     """The matrix that turns an image of `shape` anticlockwise about its centre."""
     return _opencv().getRotationMatrix2D(((shape[1] - 1) / 2, (shape[0] - 1) / 2), degrees, 1)

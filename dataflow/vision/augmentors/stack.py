@@ -25,14 +25,14 @@ BoxFields = Mapping[Field, Field | Sequence[Field]]
 
 
 @dataclass(frozen=True)
-class Sample:
+class ImageStack:
     """N images of the same shape, with the masks, points and boxes that move with them.
 
     Attributes:
         images: An (N, H, W, C) array.
         masks: One (N, H, W, C) array for each mask field.
         points: For each point field, N arrays of (x, y) rows.
-        boxes: For each box field, N arrays of rows, as the module `boxes` describes them.
+        boxes: For each box field, N arrays of rows, as this module describes them.
         owned: Whether nothing else refers to these arrays, so that they may be changed in place.
     """
 
@@ -49,16 +49,16 @@ class Sample:
     def shape(self) -> tuple[int, int]:
         return self.images.shape[1], self.images.shape[2]
 
-    def with_values(self, values: Array) -> "Sample":
+    def with_values(self, values: Array) -> "ImageStack":
         """Replaces the pixel values but keeps the dtype, rounding and clipping for integers."""
         dtype = self.images.dtype
         if dtype.kind in "iu":
             values = np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
         return self.with_images(values.astype(dtype, copy=False))
 
-    def with_images(self, images: Array) -> "Sample":
+    def with_images(self, images: Array) -> "ImageStack":
         """Replaces the images with `images`, in whatever dtype those have."""
-        return Sample(images, self.masks, self.points, self.boxes)
+        return ImageStack(images, self.masks, self.points, self.boxes)
 
     def moved(
         self,
@@ -67,7 +67,7 @@ class Sample:
         boxes: Callable[[int, Array], Array] | None = None,
         *,
         owned: bool = False,
-    ) -> "Sample":
+    ) -> "ImageStack":
         """Applies one geometric change to the images, the masks, the points and the boxes.
 
         `pixels(array, is_mask)` transforms a stack of images or masks, and `owned` says that it
@@ -80,10 +80,10 @@ class Sample:
             if not len(rows):
                 return rows
             old = rows[:, :4]
-            new = boxes(index, old) if boxes else around_corners(old, partial(points, index))
-            return clipped(new, rows[:, 4], images.shape[1:3])
+            new = boxes(index, old) if boxes else move_boxes_by_corners(old, partial(points, index))
+            return clip_boxes(new, rows[:, 4], images.shape[1:3])
 
-        return Sample(
+        return ImageStack(
             images,
             [pixels(mask, True) for mask in self.masks],
             [[points(i, xy).astype(xy.dtype) for i, xy in enumerate(p)] for p in self.points],
@@ -91,8 +91,8 @@ class Sample:
             owned,
         )
 
-    def take(self, indices: Indices) -> "Sample":
-        return Sample(
+    def take(self, indices: Indices) -> "ImageStack":
+        return ImageStack(
             self.images[indices],
             [mask[indices] for mask in self.masks],
             [[points[i] for i in indices] for points in self.points],
@@ -100,25 +100,25 @@ class Sample:
         )
 
 
-def _chained(fields: Sequence[Sequence[Sequence[Array]]]) -> list[list[Array]]:
-    """Joins several samples' points or boxes, field by field."""
+def _concatenate_fields(fields: Sequence[Sequence[Sequence[Array]]]) -> list[list[Array]]:
+    """Joins several stacks' points or boxes, field by field."""
     return [[rows for part in parts for rows in part] for parts in zip(*fields, strict=True)]
 
 
-Parts = list[tuple[Indices, Sample]]
+Parts = list[tuple[Indices, ImageStack]]
 """Some examples as one stack for each shape, each with its examples' indices in rising order."""
 
 
-def merge(parts: Parts) -> tuple[Indices, Sample]:
+def merge(parts: Parts) -> tuple[Indices, ImageStack]:
     """Joins parts whose shapes and dtypes agree."""
     if len(parts) == 1:
         return parts[0]
     indices, stacks = np.concatenate([part[0] for part in parts]), [part[1] for part in parts]
-    joined = Sample(
+    joined = ImageStack(
         np.concatenate([stack.images for stack in stacks]),
         [np.concatenate(masks) for masks in zip(*(stack.masks for stack in stacks), strict=True)],
-        _chained([stack.points for stack in stacks]),
-        _chained([stack.boxes for stack in stacks]),
+        _concatenate_fields([stack.points for stack in stacks]),
+        _concatenate_fields([stack.boxes for stack in stacks]),
     )
     order = np.argsort(indices)
     return indices[order], joined.take(order)
@@ -133,7 +133,7 @@ def merge_alike(parts: Parts) -> Parts:
     return [merge(group) for group in alike.values()]
 
 
-def split_by(choices: Array, parts: Parts) -> Iterator[tuple[Any, Indices, Sample]]:
+def split_by(choices: Array, parts: Parts) -> Iterator[tuple[Any, Indices, ImageStack]]:
     """Yields each distinct choice with copies of the examples that have it, part by part."""
     for indices, stack in parts:
         for choice in np.unique(choices[indices]).tolist():
@@ -141,7 +141,7 @@ def split_by(choices: Array, parts: Parts) -> Iterator[tuple[Any, Indices, Sampl
             yield choice, indices[rows], stack.take(rows)
 
 
-def parsed(key: Field, given: Any, shape: tuple[int, int]) -> Boxes:
+def parse_boxes(key: Field, given: Any, shape: tuple[int, int]) -> Boxes:
     """Checks the boxes of an image of `shape`, and clips them to it."""
     boxes = as_numbers(as_array((key,), given))
     boxes = boxes.reshape(0, 4) if boxes.shape == (0,) else boxes
@@ -169,18 +169,18 @@ def parsed(key: Field, given: Any, shape: tuple[int, int]) -> Boxes:
                 f"Field {key!r} must hold (x1, y1, x2, y2) in pixels, but the box "
                 f"{boxes[wrong.any(axis=1)][0].tolist()} {problem}."
             )
-    inside = clipped(boxes, np.ones(len(boxes)), shape)
+    inside = clip_boxes(boxes, np.ones(len(boxes)), shape)
     inside[:, 4] = inside[:, 4] > 0  # what overhangs in the annotation does not count as cropped
     return inside
 
 
-def around_corners(boxes: Boxes, move_points: Callable[[Any], Any]) -> Boxes:
+def move_boxes_by_corners(boxes: Boxes, move_points: Callable[[Any], Any]) -> Boxes:
     """Moves the four corners of each box, and returns the upright boxes that enclose them."""
     corners = move_points(boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 2)).reshape(-1, 4, 2)
     return np.hstack([corners.min(axis=1), corners.max(axis=1)])
 
 
-def clipped(boxes: Boxes, visible: Any, shape: tuple[int, int]) -> Boxes:
+def clip_boxes(boxes: Boxes, visible: Any, shape: tuple[int, int]) -> Boxes:
     """Clips (x1, y1, x2, y2) rows to an image, and appends what is left of each `visible`."""
     inside = boxes.clip(0, shape[::-1] * 2)
     before, after = boxes[:, 2:] - boxes[:, :2], inside[:, 2:] - inside[:, :2]
@@ -190,7 +190,7 @@ def clipped(boxes: Boxes, visible: Any, shape: tuple[int, int]) -> Boxes:
     return np.column_stack([inside, visible * share])
 
 
-def kept_entries(box_key: Field, key: Field, entries: Any, keep: NDArray[np.bool_]) -> Any:
+def select_entries(box_key: Field, key: Field, entries: Any, keep: NDArray[np.bool_]) -> Any:
     """Selects the labels, or other entries, of the boxes that are kept. A list stays a list."""
     entries = entries if isinstance(entries, list) else as_array((key,), entries)
     count = len(entries) if isinstance(entries, list) or entries.ndim else "no list of"
