@@ -296,12 +296,15 @@ def _as_builtins(value: Any, depth: int = 6) -> Any:
     """
     if value is None or type(value) in (int, float, bool):
         return value
-    if isinstance(value, str | os.PathLike):
-        return os.fsdecode(value).rstrip("/").rpartition("/")[2]
+    if isinstance(value, str):
+        return str(value).rstrip("/").rpartition("/")[2]
     if isinstance(value, bytes):
         return hashlib.sha256(value).hexdigest()
     if not depth:
         return None
+    if isinstance(value, Mapping):
+        pairs = [(_as_builtins(k, depth - 1), _as_builtins(x, depth - 1)) for k, x in value.items()]
+        return sorted(map(ascii, pairs))
     if isinstance(value, list | tuple):
         if set(map(type, value)) <= {int, float}:
             return len(value), list(value)
@@ -311,9 +314,8 @@ def _as_builtins(value: Any, depth: int = 6) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
         return array.shape, _digest_array(array, depth - 1) if _is_in_memory(array) else None
-    if isinstance(value, Mapping):
-        pairs = [(_as_builtins(k, depth - 1), _as_builtins(x, depth - 1)) for k, x in value.items()]
-        return sorted(map(ascii, pairs))
+    if isinstance(value, os.PathLike):
+        return _as_builtins(os.fsdecode(value))
     if isinstance(value, Set):
         return sorted(ascii(_as_builtins(item, depth - 1)) for item in value)
     if dataclasses.is_dataclass(value):

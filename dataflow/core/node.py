@@ -19,47 +19,6 @@ WHOLE = Share()
 _CHUNK_BYTES = 1 << 21
 
 
-class Arrays(NamedTuple):
-    """A datapoint whose fields are columns, each of which can be indexed with an array of rows."""
-
-    columns: Any
-
-
-class Items(NamedTuple):
-    """A list of datapoints, or a user's object with `__len__` and `__getitem__`."""
-
-    items: Any
-
-
-class Records(NamedTuple):
-    """A sequence of byte strings on disk."""
-
-    records: Any
-
-
-class Classes(NamedTuple):
-    """The class names of an image folder, in label order."""
-
-    folder: str
-    names: Sequence[str]
-
-
-class Files(NamedTuple):
-    """One file for each datapoint. `labels` is an array or None.
-
-    `masks` has a second file for each datapoint, and `fields` has further columns of values.
-    """
-
-    paths: Sequence[str]
-    labels: Any
-    classes: Classes | None
-    masks: Sequence[str] | None = None
-    fields: Mapping[str, Any] | None = None
-
-
-Origin = Arrays | Items | Records | Files
-
-
 class WorkerPool(Protocol):
     """What a node needs of the workers that a later `PrefetchData` lends it."""
 
@@ -121,6 +80,50 @@ class Place(NamedTuple):
 
 Work = Callable[[Context, Any], Chunk]
 Chunks = Generator[Chunk, None, None]
+
+
+# What a source reads from. Each declares its `Origin`, so that a run can recognise its data.
+
+
+class Arrays(NamedTuple):
+    """A datapoint whose fields are columns, each of which can be indexed with an array of rows."""
+
+    columns: Any
+
+
+class Items(NamedTuple):
+    """A list of datapoints, or a user's object with `__len__` and `__getitem__`."""
+
+    items: Any
+
+
+class Records(NamedTuple):
+    """A sequence of byte strings on disk."""
+
+    records: Any
+
+
+class Classes(NamedTuple):
+    """The class names of an image folder, in label order."""
+
+    folder: str
+    names: Sequence[str]
+
+
+class Files(NamedTuple):
+    """One file for each datapoint. `labels` is an array or None.
+
+    `masks` has a second file for each datapoint, and `fields` has further columns of values.
+    """
+
+    paths: Sequence[str]
+    labels: Any
+    classes: Classes | None
+    masks: Sequence[str] | None = None
+    fields: Mapping[str, Any] | None = None
+
+
+Origin = Arrays | Items | Records | Files
 
 
 class Node:

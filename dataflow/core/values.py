@@ -69,7 +69,7 @@ def unwrap(path: Path, value: Any, picture: bool | None = None) -> Any:
 def stacked(path: Path, values: Sequence[Any], picture: bool | None = None) -> Any:
     """Stacks one field's values along a new first axis."""
     kinds = set(map(type, values))
-    if not _all_plain(values, kinds):
+    if not (kinds <= _PLAIN or _all_plain(values)):
         values = [x if type(x) in _PLAIN else _converted(path, x, picture) for x in values]
     try:
         array = np.array(values)
@@ -89,11 +89,13 @@ def _converted(path: Path, value: Any, picture: bool | None) -> Any:
     return array[()] if array.dtype == object and not array.ndim else array
 
 
-def _all_plain(values: Sequence[Any], kinds: set[type]) -> bool:
-    """Whether `np.array` reads `values` rightly, at every depth. `kinds` are their types."""
-    if kinds == {list}:
-        return all(_all_plain(inner, set(map(type, inner))) for inner in values)
-    return kinds <= _PLAIN
+def _all_plain(values: Sequence[Any]) -> bool:
+    """Whether `np.array` reads `values` rightly, at every depth."""
+    kinds = set(map(type, values))
+    if kinds != {list}:
+        return kinds <= _PLAIN
+    # NumPy refuses a list that mixes scalars and arrays, so one that begins with a number is safe.
+    return all(not inner or type(inner[0]) in (int, float) or _all_plain(inner) for inner in values)
 
 
 def _explain_shapes(path: Path, values: Sequence[Any]) -> None:

@@ -65,8 +65,8 @@ def test_every_size_is_permuted():
 
 
 def test_a_small_shuffle_is_uniform():
-    ds = BatchData(numbers(5), 5)
-    counts = collections.Counter(tuple(next(iter(ds))["id"]) for _ in range(6000))
+    ds = RepeatedData(BatchData(numbers(5), 5), 6000)
+    counts = collections.Counter(tuple(batch["id"].tolist()) for batch in ds)
     chi_square = sum((count - 50) ** 2 / 50 for count in counts.values())
     assert len(counts) == 120
     assert chi_square < 175  # exceeded by chance once in 1,500
