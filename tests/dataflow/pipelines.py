@@ -103,7 +103,9 @@ def from_grain(points, shuffle):
 
     def build(seed):
         serial = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
-        return grain.MapDataset.source(points).shuffle(seed).to_iter_dataset(serial)
+        # Grain's own shuffle takes milliseconds for each element of so short a dataset.
+        order = np.random.default_rng(seed).permutation(len(points))
+        return grain.MapDataset.source([points[i] for i in order]).to_iter_dataset(serial)
 
     return DataFromStream(build, shuffle, buffer_size=5)
 

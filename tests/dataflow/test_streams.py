@@ -64,7 +64,7 @@ STREAMS = {
     "grain": lambda: from_grain(options=grain.ReadOptions(2, 8)),
     "grain's mix": lambda: grain.IterDataset.mix([from_grain(), from_grain(SIZE)], [1, 2]),
     "grain's shuffle": lambda: grain.experimental.WindowShuffleIterDataset(
-        from_grain(), window_size=50, seed=1
+        from_grain(), window_size=200, seed=1
     ),
 }
 
