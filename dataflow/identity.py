@@ -1,19 +1,39 @@
-"""Recognising a dataflow's data: between a run and its resume, and between two dataflows."""
+"""Recognising a dataflow's data: between a run and its resume, and between two dataflows.
 
+What a source holds in memory is digested in full. What lies on disk may be too large to read at
+each launch, so it is spot-checked: a difference proves a change, and agreement proves nothing. No
+code of the user's is run. A source of theirs may declare a `data_version` instead.
+
+Checkpoints store the digests. Each has a key that says what it covers, and only digests with the
+same key are compared. So a digest that is computed differently needs another key.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
 import itertools
-from collections.abc import Iterator, Mapping
+import math
+import mmap
+import os
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
+
+import numpy as np
 
 from flowtrain._util.text import some
 
-from .base import Stage, UserStream, is_loader, node_of
-from .core.digests import digests, sample
-from .core.node import Context, Node
-from .core.origins import Classes, Files, Items
+from .core import datapoints
+from .core.checksums import evenly_spaced
+from .core.flow import Stage, UserStream, is_loader, node_of
+from .core.foreign import is_library_instance
+from .core.node import Arrays, Classes, Context, Files, Items, Node, Records
 from .core.primitives import Transform
 from .core.warn import logger
 
-_MOST_DIGESTED = 16  # sources; the others are known by their length
+_DISK_SOURCES = 16  # that are spot-checked; any others on disk are known by their length and names
+_DISK_POSITIONS = 32  # rows, records or files of each
+_DISK_BYTES = 1 << 22  # of each array
+_BLOCK_BYTES = 1 << 24  # hashed at a time, so that no array is copied whole
 
 
 def sources_of(node: Node) -> Iterator[Node]:
@@ -41,26 +61,17 @@ def gives_examples(node: Node) -> bool:
     return reads_rows and not node.batched and not _has_users_code(node)
 
 
-def fingerprint(ds: Any, load_items: bool = True) -> dict[str, Any]:
+def fingerprint(ds: Any) -> dict[str, Any]:
     """Describes which data `ds` reads, as JSON. Compare two descriptions with `differences`.
 
-    It has each source's length and digests of its content. No stage is run and no stream is read,
-    so a stream is known only by its length. Content that is not repeatable is left out.
-
-    Args:
-        ds: A dataflow.
-        load_items: Whether a user's `__getitem__` may be called for a few items.
+    It has each source's length and digests of its content. No stage is run, no stream is read and
+    no `__getitem__` of the user's is called. Content that is not repeatable is left out.
     """
     sources = _sources(ds)
-    digested = sample(range(len(sources)), _MOST_DIGESTED)
+    spot_checked = evenly_spaced(range(len(sources)), _DISK_SOURCES)
     return {
         "sources": [
-            {
-                "size": _known_size(source),
-                "digests": digests(source.origin, len(digested), load_items)
-                if number in digested
-                else {},
-            }
+            {"size": _known_size(source), "digests": _digests(source, number in spot_checked)}
             for number, source in enumerate(sources)
         ]
     }
@@ -81,7 +92,8 @@ def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     if not before or not after:
         return []
     if len(before) != len(after):
-        return [f"it has {len(after)} source{'s' * (len(after) > 1)}, and had {len(before)}"]
+        sources = "sources" if len(after) > 1 else "source"
+        return [f"it has {len(after)} {sources}, and had {len(before)}"]
     found = []
     for number, (old, new) in enumerate(zip(before, after, strict=True), start=1):
         name = f"its source {number} of {len(after)}" if len(after) > 1 else "its source"
@@ -112,7 +124,9 @@ def check_same_classes(train_ds: Any, other_ds: Any) -> None:
                 raise ValueError(problem)
             logger.warning("%s Ignore this if your own stage maps the labels.", problem)
     known = {name for folder in trained for name in folder.names}
-    for folder in others if trained else ():
+    if not trained:
+        return
+    for folder in others:
         if unknown := [name for name in folder.names if name not in known]:
             logger.warning(
                 "%s has classes that the training folder %s lacks: %s. Check their spelling.",
@@ -128,7 +142,7 @@ def _folders(ds: Any) -> list[Classes]:
 
 
 def _has_users_code(node: Node) -> bool:
-    is_users = isinstance(node, UserStream) or (isinstance(node, Transform) and node.by_user)
+    is_users = isinstance(node, UserStream) or (isinstance(node, Transform) and node.runs_user_code)
     return is_users or any(map(_has_users_code, node.parents))
 
 
@@ -140,18 +154,187 @@ def _disagreement(train: Classes, other: Classes) -> str | None:
     name, label = moved[0]
     missing = sorted(labels.keys() - set(other.names))
     extra = sorted(set(other.names) - labels.keys())
-    return (
+    message = (
         f"The images of {train.folder} and {other.folder} disagree on their classes: {name!r} "
         f"has label {labels[name]} in the first and {label} in the second. "
-        + (f"Only the first has {_quoted(missing)}. " if missing else "")
-        + (f"Only the second has {_quoted(extra)}. " if extra else "")
-        + (
-            "Give both one list of all the classes, as classes=[...]."
-            if extra
-            else "Give the second the training set's, as classes=train.classes."
-        )
     )
+    if missing:
+        message += f"Only the first has {_quoted(missing)}. "
+    if extra:
+        message += f"Only the second has {_quoted(extra)}. "
+        return message + "Give both one list of all the classes, as classes=[...]."
+    return message + "Give the second the training set's, as classes=train.classes."
 
 
 def _quoted(names: list[str]) -> str:
     return some(list(map(repr, names)), most=5)
+
+
+def _digests(source: Node, spot_check: bool) -> dict[str, str]:
+    """The digests of one source, by key. The disk is read only if `spot_check`."""
+    match source.origin:
+        case Arrays(columns):
+            return _array_digests(datapoints.fields(columns), spot_check)
+        case Items(range() as numbers):
+            return {"range": _digest(numbers)}
+        case Items(items) if isinstance(items, np.ndarray):
+            return _array_digests({(): np.asarray(items)}, spot_check)
+        case Items(items) if type(items) in (list, tuple) or _is_series(items):
+            return {"items": _digest_each(items)}
+        case Items(items):
+            return _declared_version(items)
+        case Records(records) if spot_check:
+            return {"whole records": _digest_each(evenly_spaced(records, _DISK_POSITIONS))}
+        case Files() as files:
+            return _file_digests(files, spot_check)
+    return _declared_version(source.flow) if isinstance(source, UserStream) else {}
+
+
+def _is_series(items: Any) -> bool:
+    return is_library_instance(items, "pandas.api.extensions", "ExtensionArray")
+
+
+def _declared_version(dataset: Any) -> dict[str, str]:
+    version = getattr(dataset, "data_version", None)
+    if version is None:
+        return {}
+    if not isinstance(version, str | int | float):
+        raise TypeError(
+            f"{type(dataset).__name__}.data_version must be text or a number, but it is a "
+            f"{type(version).__name__}. Set it as an attribute, as in self.data_version = 'fold 2'."
+        )
+    return {"data_version": _digest(str(version))}
+
+
+def _array_digests(columns: Mapping[Any, Any], spot_check: bool) -> dict[str, str]:
+    """Columns in memory are spot-checked too, so that they compare with the same on disk."""
+    numeric = {path: x for path, x in columns.items() if not _has_objects(x.dtype)}
+    others = {path: x for path, x in columns.items() if path not in numeric}
+    found: dict[str, str] = {}
+    for key, group in (("whole", numeric), ("whole objects", others)):
+        in_memory = {path: _digest_array(x) for path, x in group.items() if _is_in_memory(x)}
+        found |= _digest_fields(key, in_memory)
+    if spot_check:
+        rows = sorted(_digest_array(_some_rows(column)) for column in columns.values())
+        found["rows with objects" if others else "rows"] = _digest(rows)
+    return found
+
+
+def _some_rows(column: Any) -> Any:
+    count = min(_DISK_POSITIONS, _rows_within(_DISK_BYTES, column))
+    return column[np.array(evenly_spaced(range(column.shape[0]), count), np.int64)]
+
+
+def _rows_within(size: int, column: Any) -> int:
+    """How many rows fit in `size` bytes, or 1 if none does."""
+    row_bytes: int = math.prod(column.shape[1:]) * column.dtype.itemsize
+    return max(1, size // max(row_bytes, 1))
+
+
+def _file_digests(files: Files, spot_check: bool) -> dict[str, str]:
+    found = {}
+    for prefix, paths in (("", files.paths), ("mask ", files.masks)):
+        if paths is None:
+            continue
+        found[f"{prefix}all names"] = _digest([os.path.basename(path) for path in paths])
+        if spot_check:
+            with contextlib.suppress(OSError):  # the read that needs the file reports it
+                heads = [_size_and_head(path) for path in evenly_spaced(paths, _DISK_POSITIONS)]
+                found[f"{prefix}files"] = _digest(heads)
+    if files.labels is not None:
+        key = "label objects" if _has_objects(files.labels.dtype) else "labels"
+        found[key] = _digest_array(files.labels)
+    fields = {name: _digest_each(column) for name, column in (files.fields or {}).items()}
+    return found | _digest_fields("whole fields", fields)
+
+
+def _size_and_head(path: str) -> tuple[int, str]:
+    with open(path, "rb") as file:
+        return os.path.getsize(path), hashlib.sha256(file.read(1 << 16)).hexdigest()
+
+
+def _digest(builtins: Any) -> str:
+    return hashlib.sha256(ascii(builtins).encode()).hexdigest()[:16]
+
+
+def _digest_each(values: Iterable[Any], depth: int = 6) -> str:
+    digest = hashlib.sha256()
+    for value in values:
+        digest.update(b"%a," % (_as_builtins(value, depth),))
+    return digest.hexdigest()[:16]
+
+
+def _digest_fields(method: str, fields: Mapping[Any, str]) -> dict[str, str]:
+    """One digest of the fields' digests, under a key that depends on which fields they are."""
+    pairs = sorted((ascii(_as_builtins(path)), ascii(value)) for path, value in fields.items())
+    return {f"{method} {_digest([path for path, _ in pairs])}": _digest(pairs)} if pairs else {}
+
+
+def _digest_array(array: Any, depth: int = 6) -> str:
+    if array.dtype.names:  # field by field, because the padding between them is arbitrary
+        return _digest([_digest_array(array[name], depth) for name in array.dtype.names])
+    if _has_objects(array.dtype):
+        return _digest_each(array.ravel().tolist(), depth)
+    if array.dtype.char in "gG":  # a long double has padding too
+        array = array.astype(np.complex128)
+    digest, rows = hashlib.sha256(), np.atleast_1d(array)
+    step = _rows_within(_BLOCK_BYTES, rows)
+    for start in range(0, len(rows), step):
+        digest.update(rows[start : start + step].ravel().view(np.uint8).data)
+    return digest.hexdigest()[:16]
+
+
+def _as_builtins(value: Any, depth: int = 6) -> Any:
+    """Reduces a value to builtins whose repr is the same in every launch.
+
+    Text may be a path, and a folder may be moved, so only what follows the last slash counts. An
+    object of an unknown type gives None.
+    """
+    if value is None or type(value) in (int, float, bool):
+        return value
+    if isinstance(value, str):
+        return str(value).rstrip("/").rpartition("/")[2]
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    if not depth:
+        return None
+    if isinstance(value, Mapping):
+        pairs = [(_as_builtins(k, depth - 1), _as_builtins(x, depth - 1)) for k, x in value.items()]
+        return sorted(map(ascii, pairs))
+    if isinstance(value, list | tuple):
+        if set(map(type, value)) <= {int, float}:
+            return len(value), list(value)
+        return len(value), [_as_builtins(item, depth - 1) for item in value]
+    if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+        return value.item()
+    if isinstance(value, np.ndarray | np.generic):
+        array = np.asarray(value)
+        return array.shape, _digest_array(array, depth - 1) if _is_in_memory(array) else None
+    if isinstance(value, os.PathLike):
+        return _as_builtins(os.fsdecode(value))
+    if isinstance(value, Set):
+        return sorted(ascii(_as_builtins(item, depth - 1)) for item in value)
+    if dataclasses.is_dataclass(value):
+        values = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+        return _as_builtins(values, depth)
+    return None
+
+
+def _has_objects(dtype: np.dtype[Any]) -> bool:
+    """Whether its values are text or Python objects, and not numbers."""
+    if dtype.names:
+        return any(_has_objects(dtype[name].base) for name in dtype.names)
+    return dtype.kind in "OSUT"
+
+
+def _is_in_memory(array: Any) -> bool:
+    """False for a memory map, and for a view such as sliding windows, which may be of any size."""
+    if not isinstance(array, np.ndarray):
+        return False
+    if not array.flags.forc:
+        low, high = np.lib.array_utils.byte_bounds(array)
+        if array.nbytes > high - low:
+            return False
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return not isinstance(array, mmap.mmap)

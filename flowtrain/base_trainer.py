@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -88,7 +87,7 @@ class BaseTrainer(TrainerHandle):
         with contextlib.ExitStack() as ending:
             try:
                 run = self._open(to_train=True).run
-                ending.enter_context(self._callbacks_set_up())
+                self._set_up_callbacks(ending)
                 run.learner.observe(run.hooks.observers())
                 lifecycle.claim_folder(run)
             except Exception as error:
@@ -107,18 +106,14 @@ class BaseTrainer(TrainerHandle):
         for callback in free:
             callback.on_event(Event("failed_start", 0, str(error), error))
 
-    @contextlib.contextmanager
-    def _callbacks_set_up(self) -> Iterator[None]:
+    def _set_up_callbacks(self, ending: contextlib.ExitStack) -> None:
+        """They stay set up, and the data's workers alive, until `ending` is closed."""
         run, evaluator = self._open()
-        with (
-            contextlib.closing(run.reader),
-            contextlib.closing(evaluator),
-            contextlib.ExitStack() as ending,
-        ):
-            with run.learner.explaining_out_of_memory():
-                ending.enter_context(run.hooks.set_up(self))
-            lifecycle.check_stat_names(run)
-            yield
+        ending.callback(run.reader.close)
+        ending.callback(evaluator.close)
+        with run.learner.explaining_out_of_memory():
+            run.hooks.set_up(self, ending)
+        lifecycle.check_stat_names(run)
 
     def _evaluate(self, ds: Any, inferencers: Any, weights: Any, **given: Any) -> dict[str, float]:
         options = PassOptions(**given)
@@ -131,7 +126,7 @@ class BaseTrainer(TrainerHandle):
             if not run.hooks.are_set_up:  # the script calls it, and not a callback
                 self._check_config()
                 ending.enter_context(run.folder.mirror.running())
-                ending.enter_context(self._callbacks_set_up())
+                self._set_up_callbacks(ending)
                 name = "validation-other" if name == "validation" else name
                 if weights is None and not run.beginning.has_weights:
                     log.logger.warning(

@@ -7,7 +7,7 @@ from flowtrain.dataflow.iterables import LoaderReader
 from flowtrain.dataflow.reader import check_ends
 
 from ..base import Callback, Inferencer
-from ..watching import prefixed, stat_names
+from ..watching import prefixed
 
 
 class InferenceRunner(Callback):
@@ -92,8 +92,11 @@ class InferenceRunner(Callback):
 
 def _declared(inferencers: Sequence[Inferencer], attribute: str) -> list[str]:
     """The stats that an optional attribute of the inferencers names."""
-    declared = [getattr(inferencer, attribute, ()) for inferencer in inferencers]
-    return [name for names in declared if names for name in stat_names(names)]
+    found: list[str] = []
+    for inferencer in inferencers:
+        names = getattr(inferencer, attribute, ())
+        found += [names] if isinstance(names, str) else names
+    return found
 
 
 def _runners(callbacks: Sequence[Callback]) -> Iterator[InferenceRunner]:

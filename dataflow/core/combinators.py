@@ -10,12 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from .anchors import Anchored, placed_rows
 from .chunk import START, Chunk, Cursor
-from .keys import Indices, fold, spread
-from .node import Context, Node, Place, Stream, in_chunks
-
-BLOCK = 1024  # positions of a mixture that are planned together
+from .keys import Indices
+from .node import Anchored, Context, Node, Place, Stream, in_chunks, rows_with_cursors
 
 
 class Combined(Anchored):
@@ -26,7 +23,7 @@ class Combined(Anchored):
     access, and `produce` for reading in order.
     """
 
-    for_ever = False  # whether the segments never run out
+    repeats_for_ever = False  # whether the segments never run out
 
     def __init__(self, *parents: Node) -> None:
         super().__init__(*parents)
@@ -44,32 +41,35 @@ class Combined(Anchored):
     def _gather(self, ctx: Context, positions: Indices) -> Chunk:
         """Fetches each position from its segment, and returns the datapoints in the order asked."""
         segments, places = self.locate(ctx, positions)
+        numbers = sorted(set(segments.tolist()))
+        if len(numbers) == 1:
+            node, inner = self.segment(ctx, numbers[0])
+            return node.fetch(inner, places).at(positions)
         rows: list[Any] = [None] * len(positions)
-        for number in np.unique(segments).tolist():
+        for number in numbers:
             (where,) = np.nonzero(segments == number)
             node, inner = self.segment(ctx, number)
-            chunk = node.fetch(inner, places[where])
-            if len(where) == len(positions):
-                return chunk.at(positions)
-            for index, row in zip(where, chunk.rows(), strict=True):
+            for index, row in zip(where, node.fetch(inner, places[where]).rows(), strict=True):
                 rows[index] = row
         return Chunk(positions, rows)
 
     def made_from(self, place: Place) -> list[Place]:
-        number, (after, anchor) = self._located(place) if self.indexed else self._streamed(place)
+        number, (after, anchor) = (
+            self._segment_by_index(place) if self.indexed else self._segment_by_state(place)
+        )
         return [Place(*self.segment(place.ctx, number), after - 1, place.row, anchor)]
 
-    def _located(self, place: Place) -> tuple[int, Cursor]:
+    def _segment_by_index(self, place: Place) -> tuple[int, Cursor]:
         """A datapoint's segment, and the cursor after it in there."""
         number, index = (int(x[0]) for x in self.locate(place.ctx, np.array([place.position])))
         return number, Cursor(index + 1)
 
-    def _streamed(self, place: Place) -> tuple[int, Cursor]:
+    def _segment_by_state(self, place: Place) -> tuple[int, Cursor]:
         """The same from the stream's state, which by default ends with those two."""
         *_, number, cursor = self.state_after(place)
         return number, Cursor(*cursor)
 
-    def _in_turn(
+    def _read_in_turn(
         self, ctx: Context, numbers: Callable[[int], Iterable[int]], state: Any, width: int
     ) -> Iterator[tuple[Chunk, Any]]:
         """Reads the segments `numbers(first)` one after another, as `produce` does.
@@ -82,7 +82,7 @@ class Combined(Anchored):
             for chunk in node.read(inner, cursor, width):
                 cursor = cursor.after(chunk)
                 yield chunk, (number, tuple(cursor))
-            if not cursor.position and self.for_ever:
+            if not cursor.position and self.repeats_for_ever:
                 return  # the input is empty, so repeating it would loop for ever
             cursor = START
 
@@ -107,7 +107,7 @@ class Concat(Combined):
         return segments, positions - starts[segments]
 
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
-        return self._in_turn(ctx, lambda first: range(first, len(self.parents)), state, width)
+        return self._read_in_turn(ctx, lambda first: range(first, len(self.parents)), state, width)
 
 
 class Repeat(Combined):
@@ -117,8 +117,8 @@ class Repeat(Combined):
         super().__init__(parent)
         self.times, self.shareable = times, parent.shareable
         self.finite &= times is not None
-        self.for_ever = times is None
-        self.endless |= self.for_ever
+        self.repeats_for_ever = times is None
+        self.endless |= self.repeats_for_ever
 
     def count(self, ctx: Context) -> int:
         return (self.times or 0) * self.parents[0].count(ctx)
@@ -132,11 +132,13 @@ class Repeat(Combined):
 
     def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
         if not (length := self.parents[0].count(ctx)):
-            raise nothing_to_draw()
+            raise empty_input_error()
         return np.divmod(positions, length)
 
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
-        return self._in_turn(ctx, lambda first: range(first, self.times or 1 << 62), state, width)
+        return self._read_in_turn(
+            ctx, lambda first: range(first, self.times or 1 << 62), state, width
+        )
 
 
 class Window(Combined):
@@ -160,23 +162,20 @@ class Window(Combined):
 
     def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
         if not (length := self.parents[0].count(ctx)):
-            raise nothing_to_draw()
+            raise empty_input_error()
         return np.divmod(positions + ctx.pass_num * self.size, length)
 
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
-        """The saved state is how many datapoints were given, and the place in the input.
-
-        A user's `state_dict` is left out: released programs need not have one that can be saved.
-        """
+        """The saved state is how many datapoints were given, and the place in the input."""
         given, *place = state or (0,)
-        placed = itertools.islice(self._endless(ctx, place), self.size - given)
+        placed = itertools.islice(self._read_for_ever(ctx, place), self.size - given)
         while group := list(itertools.islice(placed, width)):
             given += len(group)
             _, number, cursor = group[-1]
             rows = [row for row, _, _ in group]
-            yield Chunk(np.arange(len(rows)), rows), (given, number, (cursor.position, None))
+            yield Chunk(np.arange(len(rows)), rows), (given, number, tuple(cursor))
 
-    def _endless(self, ctx: Context, place: list[Any]) -> Iterator[tuple[Any, int, Cursor]]:
+    def _read_for_ever(self, ctx: Context, place: list[Any]) -> Iterator[tuple[Any, int, Cursor]]:
         """Yields the input's datapoints for ever, each with its pass and the cursor after it."""
         parent, first, skip, cursor = self.parents[0], ctx.pass_num * self.size, 0, START
         if place:
@@ -186,93 +185,18 @@ class Window(Combined):
             if parent.dense:
                 skip, cursor = 0, Cursor(skip)
         for number in itertools.count(first):
-            placed = placed_rows(parent, self.segment(ctx, number)[1], cursor)
+            placed = rows_with_cursors(parent, self.segment(ctx, number)[1], cursor)
             empty = not (skip or cursor.position)
             for row, after in itertools.islice(placed, skip, None):
                 empty = False
                 yield row, number, after
             if empty:
-                raise nothing_to_draw()
+                raise empty_input_error()
             skip, cursor = 0, START
 
 
-def nothing_to_draw() -> ValueError:
+def empty_input_error() -> ValueError:
     return ValueError("Cannot draw a fixed number of datapoints from an empty dataflow.")
-
-
-def interleaved(sizes: Sequence[int], start: int, key: int) -> tuple[Indices, Indices]:
-    """Plans the block from `start` on of a random merge of inputs that have the given sizes.
-
-    Returns, for each position of the block, its input and its position in that input.
-    """
-    end = min(start + BLOCK, sum(sizes))
-    before, after = _taken(sizes, start), _taken(sizes, end)
-    order = np.argsort(spread(key, np.arange(end - start)))
-    segments = np.repeat(np.arange(len(sizes)), after - before)[order]
-    places = np.empty_like(segments)
-    for number in range(len(sizes)):
-        places[segments == number] = np.arange(before[number], after[number])
-    return segments, places
-
-
-def _taken(sizes: Sequence[int], position: int) -> Indices:
-    """How many datapoints each input has given by `position`, the start of a block."""
-    taken = []
-    for number, size in enumerate(sizes):
-        taken.append(size and position * size // sum(sizes[number:]))
-        position -= taken[-1]
-    return np.array(taken)
-
-
-class Interleave(Combined):
-    """Merges one pass of each input in a random order, keeping the order within each input.
-
-    The output is planned in blocks of `BLOCK` positions, and each input gets its proportional share
-    of each block. Finding a position therefore takes the plan of one block, not of the whole pass.
-    """
-
-    def __init__(self, windows: Sequence[Window]) -> None:
-        super().__init__(*windows)
-        self.sizes = [window.size for window in windows]
-        self.tag = f"interleave of {self.sizes}"
-        self.salt += 1
-
-    def count(self, ctx: Context) -> int:
-        return sum(self.sizes)
-
-    def segment(self, ctx: Context, number: int) -> tuple[Node, Context]:
-        return self.parents[number], ctx.branch(number)
-
-    def _block(self, ctx: Context, block: int) -> tuple[Indices, Indices]:
-        return interleaved(self.sizes, block * BLOCK, fold(ctx.key(self.salt), block))
-
-    def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
-        blocks, offsets = np.divmod(positions, BLOCK)
-        found = np.empty((2, len(positions)), np.int64)
-        for block in np.unique(blocks).tolist():
-            inside = blocks == block
-            found[:, inside] = np.stack(self._block(ctx, block))[:, offsets[inside]]
-        return found[0], found[1]
-
-    def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
-        """The saved state is the position, and a cursor into each input."""
-        position, saved = state or (0, [START] * len(self.parents))
-        cursors = [Cursor(*cursor) for cursor in saved]
-        inputs = [placed_rows(*self.segment(ctx, i), cursor) for i, cursor in enumerate(cursors)]
-        blocks = range(position // BLOCK, -(-self.count(ctx) // BLOCK))
-        plan = (number for block in blocks for number in self._block(ctx, block)[0].tolist())
-        numbers = itertools.islice(plan, position % BLOCK, None)
-        while group := list(itertools.islice(numbers, width)):
-            rows = []
-            for number in group:
-                row, cursors[number] = next(inputs[number])
-                rows.append(row)
-            position += len(rows)
-            yield Chunk(np.arange(len(rows)), rows), (position, [*map(tuple, cursors)])
-
-    def _streamed(self, place: Place) -> tuple[int, Cursor]:
-        number, _ = self._located(place)
-        return number, Cursor(*self.state_after(place)[1][number])
 
 
 class Zip(Stream):

@@ -62,11 +62,13 @@ def map_fields(fn: Callable[..., Any], *points: Any, path: Path = ()) -> Any:
     if isinstance(first, tuple) or (isinstance(first, list) and not path):
         _check_alike(points, path, lambda p: len(p) if isinstance(p, tuple | list) else type(p))
         columns = enumerate(zip(*points, strict=True))
-        return rebuilt(first, [map_fields(fn, *values, path=(*path, i)) for i, values in columns])
+        return rebuild_like(
+            first, [map_fields(fn, *values, path=(*path, i)) for i, values in columns]
+        )
     return fn(path, *points)
 
 
-def rebuilt(sequence: Any, values: list[Any]) -> Any:
+def rebuild_like(sequence: Any, values: list[Any]) -> Any:
     """Builds a list, tuple or named tuple of the same type as `sequence`."""
     kind = type(sequence)
     return kind(*values) if hasattr(kind, "_fields") else kind(values)
@@ -114,20 +116,12 @@ def with_fields(point: Any, changes: Mapping[Field, Any]) -> Any:
     values: Any = list(point)
     for index, value in changes.items():
         values[index] = value
-    return rebuilt(point, values)
+    return rebuild_like(point, values)
 
 
 def private_copy(point: Any) -> Any:
     """A copy that later stages may change in place without harming the source."""
     return map_fields(lambda _, x: x.copy() if isinstance(x, np.ndarray | list) else x, point)
-
-
-def equal(first: Any, second: Any) -> bool:
-    try:
-        np.testing.assert_equal(fields(first), fields(second))
-    except AssertionError:
-        return False
-    return True
 
 
 def stack(points: Sequence[Any]) -> Any:
@@ -143,8 +137,9 @@ def _stack_field(path: Path, *values: Any) -> Any:
 
 def check_batched(batch: Any) -> None:
     """Refuses a batch of datapoints whose fields `stack` could not find, such as dataclasses."""
-    if isinstance(batch, np.ndarray) and batch.dtype == object and batch.ndim == 1 and batch.size:
-        point = batch[0]
+    if not (isinstance(batch, np.ndarray) and batch.dtype == object and batch.ndim == 1):
+        return
+    for point in batch:
         if not (point is None or isinstance(point, _SINGLE_FIELDS) or hasattr(point, "dtype")):
             raise TypeError(
                 f"Cannot batch datapoints of type {type(point).__name__}: a datapoint must be a "

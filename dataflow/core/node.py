@@ -1,21 +1,22 @@
-"""`Node`, the interface that every source and stage implements."""
+"""`Node`, the interface that every source and stage implements, and its kinds of stream."""
 
 import itertools
 import math
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from .chunk import START, Anchor, Chunk, Cursor
 from .datapoints import Share
-from .keys import Indices, fold
-from .origins import Origin
+from .keys import Indices, fold_in
 from .warn import logger
 
 WHOLE = Share()
-_CHUNK_BYTES = 1 << 20  # of batches: enough to hide Python's overhead, and to stay in the cache
+# Of batches. Copying a chunk evicts the interpreter from the CPU's cache, so each chunk costs about
+# 0.1 ms of Python, and more beside a busy core. Larger chunks fall out of the cache themselves.
+_CHUNK_BYTES = 1 << 21
 
 
 class WorkerPool(Protocol):
@@ -25,7 +26,7 @@ class WorkerPool(Protocol):
 
 
 class WorkerPools(Protocol):
-    def of(self, node: Any) -> WorkerPool: ...
+    def pool_for(self, node: Any) -> WorkerPool: ...
 
 
 class Context(NamedTuple):
@@ -49,17 +50,17 @@ class Context(NamedTuple):
     share: Share = WHOLE
     pools: WorkerPools | None = None
     pool: WorkerPool | None = None
-    for_shapes: bool = False
+    only_for_shapes: bool = False
 
     def key(self, salt: int) -> int:
         """Returns the random key for this pass of the node with the given `Node.salt`."""
-        return fold(self.seed, self.pass_num, salt)
+        return fold_in(self.seed, self.pass_num, salt)
 
     def branch(self, number: int) -> "Context":
         """Returns the context for input `number`, with a seed that no other input has."""
-        return self._replace(seed=fold(self.seed, -1, number))
+        return self._replace(seed=fold_in(self.seed, -1, number))
 
-    def of_examples(self) -> "Context":
+    def for_examples(self) -> "Context":
         """Returns the context for the input of a batching stage, which must give every example."""
         return self._replace(full_batches=False, share=WHOLE)
 
@@ -81,6 +82,50 @@ Work = Callable[[Context, Any], Chunk]
 Chunks = Generator[Chunk, None, None]
 
 
+# What a source reads from. Each declares its `Origin`, so that a run can recognise its data.
+
+
+class Arrays(NamedTuple):
+    """A datapoint whose fields are columns, each of which can be indexed with an array of rows."""
+
+    columns: Any
+
+
+class Items(NamedTuple):
+    """A list of datapoints, or a user's object with `__len__` and `__getitem__`."""
+
+    items: Any
+
+
+class Records(NamedTuple):
+    """A sequence of byte strings on disk."""
+
+    records: Any
+
+
+class Classes(NamedTuple):
+    """The class names of an image folder, in label order."""
+
+    folder: str
+    names: Sequence[str]
+
+
+class Files(NamedTuple):
+    """One file for each datapoint. `labels` is an array or None.
+
+    `masks` has a second file for each datapoint, and `fields` has further columns of values.
+    """
+
+    paths: Sequence[str]
+    labels: Any
+    classes: Classes | None
+    masks: Sequence[str] | None = None
+    fields: Mapping[str, Any] | None = None
+
+
+Origin = Arrays | Items | Records | Files
+
+
 class Node:
     """One source or stage of a pipeline. Its output is a pure function of the `Context`.
 
@@ -90,6 +135,9 @@ class Node:
 
     For example, the tasks of an image source are arrays of positions, and its `work` decodes those
     files. A map on top of it passes the tasks through and adds its function to `work`.
+
+    The name of a token cache depends on its nodes' class names and on their attributes `size`,
+    `times` and `settings`. Renaming any of those makes users tokenise their corpora again.
 
     Attributes:
         parents: Its inputs. A source has none.
@@ -154,7 +202,9 @@ class Node:
         """The number of datapoints in a chunk when the consumer does not ask for another."""
         if not self.batched:
             return 32
-        return int(max(1, min(32, _CHUNK_BYTES / (self.nbytes + 1)))) if self.vectorised else 1
+        if not self.vectorised:
+            return 1
+        return int(max(1, min(32, _CHUNK_BYTES / (self.nbytes + 1))))
 
     def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Any]:
         """Yields the inputs of `work` from `cursor` on. By default, arrays of `width` positions."""
@@ -231,7 +281,9 @@ class Stream(Node):
             if position > cursor.position:
                 anchor = None if after is None else (position, after)
                 chunk = chunk.at(np.arange(start, position), anchor)
-                yield chunk.split(cursor.position - start)[1] if start < cursor.position else chunk
+                if start < cursor.position:
+                    _, chunk = chunk.split(cursor.position - start)
+                yield chunk
 
 
 def in_chunks(rows: Iterable[Any], width: int) -> Iterator[tuple[Chunk, None]]:
@@ -239,3 +291,70 @@ def in_chunks(rows: Iterable[Any], width: int) -> Iterator[tuple[Chunk, None]]:
     rows = iter(rows)
     while group := list(itertools.islice(rows, width)):
         yield Chunk(np.arange(len(group)), group), None
+
+
+class Anchored(Stream):
+    """A stream that labels its states with `tag`, and replays rather than take another's.
+
+    A script may change between two launches, and its saved cursor then belongs to other nodes.
+
+    Attributes:
+        tag: Its kind, and the settings that its state depends on. If None, states have no label.
+    """
+
+    tag: str | None = None
+
+    def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Any]:
+        for task in super().tasks(
+            ctx, cursor._replace(anchor=self._unlabelled(cursor.anchor)), width
+        ):
+            if not self.indexed and task.anchor:
+                task.anchor = self.labelled(*task.anchor)
+            yield task
+
+    def labelled(self, position: int, state: Any) -> Anchor:
+        return position, {"tag": self.tag, "state": state} if self.tag else state
+
+    def _unlabelled(self, anchor: Anchor | None) -> Anchor | None:
+        """The anchor without its label, or None if it has another stream's."""
+        if not anchor:
+            return None
+        position, state = anchor
+        tag = state.get("tag") if isinstance(state, dict) else None
+        if tag != self.tag:
+            return None
+        return position, state["state"] if tag else state
+
+    def state_after(self, place: Place) -> Any:
+        """The state just after a datapoint, which tells where in the input that came from."""
+        anchor, after = place.anchor, place.position + 1
+        if not anchor or anchor[0] != after:
+            start = Cursor(place.position, anchor if anchor and anchor[0] < after else None)
+            anchor = next(filter(len, self.read(place.ctx, start, 1))).anchor
+        own = self._unlabelled(anchor)
+        assert own is not None
+        assert own[0] == after
+        return own[1]
+
+
+class LongStream(Anchored):
+    """A stream that may be too long to count or to replay, or whose passes vary in length.
+
+    A stage that spreads it over several passes of its own must keep the stream's state.
+    """
+
+
+def has_long_stream(node: Node) -> bool:
+    return not node.indexed and (
+        isinstance(node, LongStream) or any(map(has_long_stream, node.parents))
+    )
+
+
+def rows_with_cursors(
+    node: Node, ctx: Context, cursor: Cursor, width: int | None = None
+) -> Generator[tuple[Any, Cursor], None, None]:
+    """Yields each datapoint from `cursor` to the end of the pass, with the cursor after it."""
+    for chunk in node.read(ctx, cursor, width or node.width):
+        inside = [Cursor(at + 1, cursor.anchor) for at in chunk.positions[:-1].tolist()]
+        cursor = cursor.after(chunk)
+        yield from zip(chunk.rows(), [*inside, cursor], strict=False)

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from .pixels import is_image, pixels
 from .warn import warn_once
 
 Field = str | int
@@ -20,6 +19,13 @@ NUMBERS = (numbers.Number, np.bool_)
 _PLAIN = frozenset(
     [np.ndarray, np.memmap, int, float, bool, str, NoneType, *np.sctypeDict.values()]
 )
+
+# An array of these modes holds the true colours or brightness, at the image's own depth.
+_AS_THEY_ARE = ("RGB", "L", "I", "I;16", "I;16L", "I;16B", "I;16N", "F")
+# These are right as arrays too, if the field is a mask or a layer and not the picture.
+_OF_MASKS = ("P", "1", "LA", "RGBA")
+# Pillow cannot convert these straight to RGB, or warns about their transparency.
+_BY_WAY_OF = {"P": "RGBA", "PA": "RGBA", "RGBa": "RGBA", "La": "LA"}
 
 
 def field_name(path: Path) -> str:
@@ -35,7 +41,7 @@ def as_array(path: Path, value: Any, picture: bool | None = None) -> Any:
         return value
     if isinstance(value, list | tuple):
         return stacked(path, value, picture)
-    array = np.asarray(unwrapped(path, value, picture))
+    array = np.asarray(unwrap(path, value, picture))
     if array.dtype.kind == "f" and getattr(getattr(value, "dtype", None), "kind", "f") in "iu":
         warn_once(
             f"Values are missing in {field_name(path)}, so its {value.dtype} integers become "
@@ -44,11 +50,11 @@ def as_array(path: Path, value: Any, picture: bool | None = None) -> Any:
     return array
 
 
-def unwrapped(path: Path, value: Any, picture: bool | None = None) -> Any:
+def unwrap(path: Path, value: Any, picture: bool | None = None) -> Any:
     """Converts a PIL image or a masked array, which NumPy would misread. Returns others as is."""
     if is_image(value):
         named = True if path in ((), (0,)) or path[-1] == "image" else None
-        return pixels(value, field_name(path), named if picture is None else picture)
+        return _image_array(value, field_name(path), named if picture is None else picture)
     if isinstance(value, np.ma.MaskedArray):
         if np.ma.flatten_mask(value.mask).any() if value.dtype.names else value.mask.any():
             raise ValueError(
@@ -63,9 +69,7 @@ def unwrapped(path: Path, value: Any, picture: bool | None = None) -> Any:
 def stacked(path: Path, values: Sequence[Any], picture: bool | None = None) -> Any:
     """Stacks one field's values along a new first axis."""
     kinds = set(map(type, values))
-    # A nested list is judged by its first item, since looking at every token would be slow.
-    plain = kinds <= _PLAIN or (kinds == {list} and all(map(_starts_plain, values)))
-    if not plain:
+    if not (kinds <= _PLAIN or _all_plain(values)):
         values = [x if type(x) in _PLAIN else _converted(path, x, picture) for x in values]
     try:
         array = np.array(values)
@@ -85,10 +89,13 @@ def _converted(path: Path, value: Any, picture: bool | None) -> Any:
     return array[()] if array.dtype == object and not array.ndim else array
 
 
-def _starts_plain(values: list[Any]) -> bool:
-    if values and type(values[0]) is list:
-        return _starts_plain(values[0])
-    return not values or type(values[0]) in _PLAIN
+def _all_plain(values: Sequence[Any]) -> bool:
+    """Whether `np.array` reads `values` rightly, at every depth."""
+    kinds = set(map(type, values))
+    if kinds != {list}:
+        return kinds <= _PLAIN
+    # NumPy refuses a list that mixes scalars and arrays, so one that begins with a number is safe.
+    return all(not inner or type(inner[0]) in (int, float) or _all_plain(inner) for inner in values)
 
 
 def _explain_shapes(path: Path, values: Sequence[Any]) -> None:
@@ -147,7 +154,7 @@ def holds_numbers(value: Any, depth: int = 4) -> bool:
     return any(holds_numbers(item, depth - 1) for item in inside)
 
 
-def in_order(name: str, values: Any) -> Any:
+def require_ordered(name: str, values: Any) -> Any:
     """Returns `values`, unless they are a set or a dict, which cannot be read by position."""
     if isinstance(values, set | frozenset | Mapping):
         raise TypeError(
@@ -155,3 +162,46 @@ def in_order(name: str, values: Any) -> Any:
             "Pass a list in the order that you mean."
         )
     return values
+
+
+def is_image(value: Any) -> bool:
+    """Whether `value` is a PIL image. Pillow is optional, so it is known by its interface."""
+    return hasattr(value, "getbands")
+
+
+def rgb_array(image: Any) -> Any:
+    """The uint8 RGB array of an image with 8 bits or fewer in each channel. Alpha is dropped."""
+    if image.mode in _BY_WAY_OF:
+        image = image.convert(_BY_WAY_OF[image.mode])
+    return np.array(image.convert("RGB"))
+
+
+def _image_array(image: Any, name: str, picture: bool | None) -> Any:
+    """The array of a PIL image in a datapoint.
+
+    Args:
+        image: The image.
+        name: Its field's name, for a warning.
+        picture: True if the field is the picture, False if it is a mask, and None if unknown.
+    """
+    if image.mode in _AS_THEY_ARE or (image.mode in _OF_MASKS and not picture):
+        if image.mode == "P" and picture is None:
+            warn_once(
+                f"Palette images in {name} become palette indices, as suits a mask. For their "
+                "colours, call image.convert('RGB') in a MapData. For a mask, call np.asarray."
+            )
+        array = np.asarray(image)
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    return rgb_array(image)
+
+
+def checked_fill(fill: Any, dtype: np.dtype[Any], what: str) -> Any:
+    """Returns `fill`, unless integers of `dtype` would hold another value, such as 255 for -1."""
+    if dtype.kind in "biu":
+        with np.errstate(invalid="ignore"):
+            if (np.asarray(fill).astype(dtype) != fill).any():
+                raise ValueError(
+                    f"Cannot fill {what} with {fill!r}, which does not fit in {dtype}. Choose "
+                    "another value, or convert the field with MapData."
+                )
+    return fill

@@ -135,9 +135,7 @@ class Evaluator:
             else:
                 self._feed(ds, inferencers, options, first_batch_only=False)
                 stats = _merged_results(inferencers)
-            directions = {
-                n: x for one in inferencers for n, x in getattr(one, "higher_is_better", {}).items()
-            }
+            directions = _declared_directions(inferencers)
         # A runner may log each stat under either name.
         for logged in (*stats, *(f"{prefix}_{stat}" for stat in stats)):
             run.stats.averaged[logged] = options.averaged
@@ -231,6 +229,18 @@ def _check_inferencers(given: Any) -> list[Inferencer]:
             f"but got {given!r:.80}."
         )
     return listed
+
+
+def _declared_directions(inferencers: Sequence[Inferencer]) -> dict[str, bool]:
+    found: dict[str, bool] = {}
+    for inferencer in inferencers:
+        if not isinstance(declared := getattr(inferencer, "higher_is_better", {}), Mapping):
+            raise TypeError(
+                f"{type(inferencer).__name__}.higher_is_better is {declared!r:.80}. It must name "
+                "the stats, as in {'accuracy': True}."
+            )
+        found |= declared
+    return found
 
 
 def _merged_results(inferencers: Sequence[Inferencer]) -> dict[str, float]:

@@ -58,7 +58,7 @@ def describe_experiment(settings: Settings, learner: Learner, reader: Reader) ->
 def describe_data(dataflow: Any, reader: Reader, learner: Learner) -> dict[str, Any]:
     """The sources' fingerprint, and a digest of what the stages make of them in this process."""
     share = "/".join(map(str, learner.layout.share[:2]))
-    sources = identity.fingerprint(dataflow, processes.is_alone())  # a host loads only its share
+    sources = identity.fingerprint(dataflow)
     is_fixed = reader.is_repeatable and not reader.is_live
     first = {share: _digest([reader.first_batch(training=True)])} if is_fixed else {}
     return {**sources, "first_batch": first}

@@ -117,7 +117,7 @@ def replaying(
             "max_steps": config.max_steps and max(config.max_steps, step),
         }
         trainer = BaseTrainer(dataclasses.replace(config, **changes), layout)
-        ending.enter_context(trainer._callbacks_set_up())
+        trainer._set_up_callbacks(ending)
         run = trainer._run
         if "loss" not in run.learner.metric_names:
             raise Refusal('A replay is checked by its loss. Have train_step log one as "loss".')

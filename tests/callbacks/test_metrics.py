@@ -305,14 +305,16 @@ def test_a_declared_direction_holds_under_a_prefix_and_against_a_saver():
     assert "Pass reverse=True" in setter
 
 
+def test_a_direction_must_name_its_stat():
+    rising = Rising()
+    rising.higher_is_better = True
+    with pytest.raises(TypeError, match=r"Rising.higher_is_better is True.*{'accuracy': True}"):
+        trained(InferenceRunner(flow(8, 8), rising))
+
+
 @dataclasses.dataclass
 class Wrapper(Inferencer):
-    """Its fields have the names of an inferencer's own attributes, for other purposes."""
-
-    higher_is_better: bool
-    trainer: str
-    provides: int
-    quiet_stats: bool
+    trainer: str  # its own, in place of the one that a pass gives it
     inner: Inferencer
 
     def reset(self):
@@ -326,7 +328,7 @@ class Wrapper(Inferencer):
 
 
 def test_an_inferencer_keeps_its_own_attributes_and_may_wrap_another():
-    wrapper = Wrapper(True, "probe", 3, True, Score(metrics.accuracy_score))
+    wrapper = Wrapper("probe", Score(metrics.accuracy_score))
     before, listed = dict(vars(wrapper)), [wrapper]
     runner = InferenceRunner(flow(8, 8), listed, "dev")
     listed.append(ConfusionMatrix(3))  # as for a second runner

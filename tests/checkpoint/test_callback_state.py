@@ -73,11 +73,11 @@ def test_a_class_that_a_resume_could_not_rebuild_is_reported_when_it_is_first_sa
 
 
 class Count(Callback):
-    def __init__(self, by):
-        self.by, self.total = by, 0
+    def __init__(self, by, key=None):
+        self.by, self.total, self.state_key = by, 0, key or "Count"
 
     def trigger(self):
-        self.total += self.by if isinstance(self.by, int) else self.by()
+        self.total += self.by
 
     def state_dict(self):
         return self.total
@@ -91,21 +91,21 @@ class Count(Callback):
 )
 @pytest.mark.parametrize("later", [(10, 1, 100), (100,), (10, 100)])
 def test_callbacks_of_one_class_each_get_their_own_state(later, wrap):
-    trained(ModelSaver(), *[wrap(Count(by)) for by in (1, 10, 100)], max_epoch=1)
-    counts = [Count(by) for by in later]
+    trained(ModelSaver(), *[wrap(Count(by, f"by {by}")) for by in (1, 10, 100)], max_epoch=1)
+    counts = [Count(by, f"by {by}") for by in later]
     trained(ModelSaver(), *map(wrap, counts))
     assert [count.total for count in counts] == [2 * by for by in later]
     assert ("WARNING" in log()) == (len(later) < 3)
 
 
-def test_callbacks_that_nothing_tells_apart_are_reported():
-    for epochs in (1, 2):
-        trained(ModelSaver(), Count(lambda: 1), Count(lambda: 2), max_epoch=epochs)
-    assert "the Count callbacks do not tell which is which" in log()
-
-
-def test_callbacks_whose_settings_were_edited_keep_their_order_and_are_reported():
-    trained(ModelSaver(), Count(3), Count(5), max_epoch=1)
-    trained(ModelSaver(), first := Count(5), second := Count(10))
-    assert (first.total, second.total) == (3 + 5, 5 + 10)
-    assert "do not tell which is which" in log()
+def test_two_states_under_one_key_are_refused_and_the_fix_resumes_an_older_run():
+    with pytest.raises(ValueError, match='state_key = "Count#2"'):
+        trained(ModelSaver(), Count(3), Count(5))
+    assert not Path("run/checkpoints").exists()
+    numbered = [Count(3), Count(5)]  # as earlier versions saved any two of one class
+    for count in numbered:
+        count.shares_state_key = True
+    trained(ModelSaver(), *numbered, max_epoch=1)
+    trained(ModelSaver(), second := Count(5, "Count#2"), first := Count(3))
+    assert (first.total, second.total) == (6, 10)
+    assert "WARNING" not in log()

@@ -64,7 +64,7 @@ def test_a_script_with_get_config_takes_its_settings(settings, count):
 
 def test_a_trainer_checks_itself(capsys):
     assert trainer().check()
-    assert "15 parameters, 15 of them trained." in capsys.readouterr().out
+    assert "12 parameters, 12 of them trained." in capsys.readouterr().out
     assert not trainer().check(device_memory=1e-7)
     assert "It does not fit." in capsys.readouterr().out
     assert not files()

@@ -254,11 +254,11 @@ def test_run_feeds_typed_settings_from_files_and_flags(encoding, script):
         ("lr:1", "space after"),
     ],
 )
-def test_run_refuses_bad_settings(text, message, script, capsys):
+def test_run_refuses_bad_settings(text, message, script, cli):
     Path("x.yaml").write_text(text)
-    with pytest.raises(SystemExit) as caught:
-        main(["run", script, "--config", "x.yaml"])
-    assert message in f"{caught.value}{capsys.readouterr().err.splitlines()[-3:]}"
+    status, out = cli("run", script, "--config", "x.yaml")
+    assert status
+    assert message in str(out.splitlines()[-3:])
     assert not Path("got.json").exists()
 
 

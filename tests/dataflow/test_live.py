@@ -26,10 +26,8 @@ from tests.helpers import (
     crash_at,
     history,
     hooks,
-    python,
     trained,
     trainer,
-    write_script,
 )
 
 EXAMPLE = {"x": np.zeros(4, np.float32)}
@@ -199,10 +197,6 @@ def test_mistakes_are_explained_before_the_first_step():
         run.train()
 
 
-@pytest.mark.slow
-def test_a_dry_run_makes_no_batch():
-    script = write_script("""
-        from tests.dataflow.test_live import EXAMPLE, LiveData, options
-        trained(**options(LiveData(lambda rng: 1 / 0, example=EXAMPLE)))
-    """)
-    assert "Batches of 4" in python("-m", "flowtrain", "check", script).stdout
+def test_a_dry_run_makes_no_batch(capsys):
+    assert trainer(**options(LiveData(lambda rng: 1 / 0, example=EXAMPLE))).check()
+    assert "Batches of 4" in capsys.readouterr().out

@@ -180,9 +180,9 @@ def test_a_stat_that_a_users_callback_might_log_fails_at_first_use():
 
 def test_wrong_params_cannot_be_assigned():
     run = trainer()
-    with pytest.raises(ValueError, match=r"lack \['w'\] and add \['v'\]"):
+    with pytest.raises(ValueError, match=r"'w' is float32\[4, 3\].* it is absent"):
         run.params = {"v": 1}
-    with pytest.raises(ValueError, match=r"float32\[4, 3\].*shape \[3, 4\]"):
+    with pytest.raises(ValueError, match=r"float32\[4, 3\].*float64\[3, 4\]"):
         run.params = {"w": np.ones((3, 4))}
     assert_identical(run.params, first_weights())
 

@@ -79,18 +79,15 @@ class Hooks:
         self.callbacks[key] = callback
         return key
 
-    @contextlib.contextmanager
-    def set_up(self, trainer: TrainerHandle) -> Iterator[None]:
-        """Runs `on_setup`, and on leaving `on_close`."""
+    def set_up(self, trainer: TrainerHandle, ending: contextlib.ExitStack) -> None:
+        """Runs `on_setup` now, and `on_close` when `ending` is closed."""
         self.states.attach(trainer)
-        with contextlib.ExitStack() as closing:
-            self.are_set_up = True
-            closing.callback(setattr, self, "are_set_up", False)
-            closing.callback(self.states.keep)
-            for key, callback in self.callbacks.items():
-                closing.callback(callback.on_close)
-                self.call(key, "on_setup")
-            yield
+        self.are_set_up = True
+        ending.callback(setattr, self, "are_set_up", False)
+        ending.callback(self.states.keep)
+        for key, callback in self.callbacks.items():
+            ending.callback(callback.on_close)
+            self.call(key, "on_setup")
 
     @contextlib.contextmanager
     def only(self, chosen: Callable[[Callback], bool]) -> Iterator[None]:

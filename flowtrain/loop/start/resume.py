@@ -41,7 +41,7 @@ class Restored:
         if before["dense"] != now["dense"]:
             logger.warning("The dataflow's stages have changed. Replaying the current pass.")
             with contextlib.closing(run.reader):
-                run.progress.position = run.reader.found_again(run.progress.position)
+                run.progress.position = run.reader.relocate_position(run.progress.position)
         load_state(checkpoint, run.learner.live)
         run.learner.live.resume_hidden(checkpoint)
         self._replaced = self._take_new_initial_values(run)

@@ -7,10 +7,10 @@ import jax
 from flax import nnx
 
 from ..desc import FunctionalModel, ModelDesc
-from .linen import LinenNetwork
+from .linen_network import LinenNetwork
 from .network import Network
-from .nnx import NnxNetwork
-from .pytree import PytreeNetwork
+from .nnx_network import NnxNetwork
+from .pytree_network import PytreeNetwork
 
 
 def network_of(model: ModelDesc, dtype: Any) -> Network:

@@ -11,7 +11,7 @@ import numpy as np
 
 from .operations import Operation, Site
 
-_ENGINE, _JAX = str(Path(__file__).parents[1]), str(Path(jax.__file__).parent)
+_ENGINE, _JAX = str(Path(__file__).parents[2]), str(Path(jax.__file__).parent)
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")), _JAX)
 _TRANSFORMS = re.compile(r"\b(jvp|transpose|vmap|rematted_computation|checkpoint)\b|[()]")
 _MOST_FRAMES = 4
