@@ -3,8 +3,10 @@
 PYTHON ?= python3
 VENV := .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 BIN := $(VENV)/bin
+SERVERS := .venv-seaweedfs .venv-ntfy .venv-mlflow
+WITH_SERVERS := PATH="$(subst $() ,,$(SERVERS:%=$(CURDIR)/%/bin:))$$PATH"
 
-.PHONY: quickstart test test-slow test-torch test-slurm test-mpi test-buckets test-ntfy test-mlflow test-transformers test-exhaustive lint docs benchmark check-accelerator
+.PHONY: quickstart test test-slow test-torch test-slurm test-mpi test-buckets test-ntfy test-mlflow test-servers servers test-transformers test-exhaustive lint docs benchmark check-accelerator
 
 quickstart: $(VENV)/has-quickstart
 	$(BIN)/python examples/quickstart.py
@@ -35,21 +37,31 @@ test-slurm: $(VENV)/has-test
 test-mpi: $(VENV)/has-test
 	$(BIN)/python -m pytest -m mpi $(ARGS)
 
-# Runs an S3 server and a Cloud Storage emulator on loopback. Needs SeaweedFS's `weed` on the PATH,
-# or else micromamba to install it from conda-forge.
-test-buckets: $(VENV)/has-test $(VENV)/has-test-buckets
-	command -v weed || test -d .venv-seaweedfs || \
-		micromamba create -q -y -p ./.venv-seaweedfs -c conda-forge seaweedfs
-	PATH="$$PATH:$(CURDIR)/.venv-seaweedfs/bin" $(BIN)/python -m pytest -m bucket $(ARGS)
+# Runs an S3 server and a Cloud Storage emulator on loopback.
+test-buckets: $(VENV)/has-test $(VENV)/has-test-buckets .venv-seaweedfs/ready
+	$(WITH_SERVERS) $(BIN)/python -m pytest -m bucket $(ARGS)
 
-# Needs ntfy on the PATH, or else micromamba to install it from conda-forge.
-test-ntfy: $(VENV)/has-test
-	command -v ntfy || test -d .venv-ntfy || micromamba create -q -y -p ./.venv-ntfy -c conda-forge ntfy
-	PATH="$$PATH:$(CURDIR)/.venv-ntfy/bin" $(BIN)/python -m pytest -m ntfy $(ARGS)
+test-ntfy: $(VENV)/has-test .venv-ntfy/ready
+	$(WITH_SERVERS) $(BIN)/python -m pytest -m ntfy $(ARGS)
 
 # The server has an environment of its own, so that the client is only what our extra installs.
 test-mlflow: $(VENV)/has-test .venv-mlflow/ready
-	PATH="$(CURDIR)/.venv-mlflow/bin:$$PATH" $(BIN)/python -m pytest -m mlflow $(ARGS)
+	$(WITH_SERVERS) $(BIN)/python -m pytest -m mlflow $(ARGS)
+
+# One test against each of the five servers above.
+test-servers: $(VENV)/has-test $(VENV)/has-test-buckets servers
+	$(WITH_SERVERS) $(BIN)/python -m pytest -n 3 -m one_per_server $(ARGS)
+
+servers: $(SERVERS:%=%/ready)
+
+# They come from conda-forge, through micromamba, unless they are on the PATH.
+.venv-seaweedfs/ready:
+	command -v weed || micromamba create -q -y -p ./$(@D) -c conda-forge seaweedfs
+	mkdir -p $(@D) && touch $@
+
+.venv-ntfy/ready:
+	command -v ntfy || micromamba create -q -y -p ./$(@D) -c conda-forge ntfy
+	mkdir -p $(@D) && touch $@
 
 .venv-mlflow/ready:
 	$(PYTHON) -m venv $(@D)

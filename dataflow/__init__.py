@@ -6,7 +6,7 @@ Wherever a stage takes a dataflow, a list or any other object with `__len__` and
 too.
 """
 
-from . import dataset
+from . import dataset, imgaug
 from .core.flow import DataFlow
 from .sources import (
     DataFromArrays,

@@ -19,7 +19,17 @@ gc.set_threshold(100_000)  # tracing makes millions of objects, and JAX's caches
 
 pytest.register_assert_rewrite("tests.helpers")
 
+from flowtrain.step import fusing  # noqa: E402
+from tests import shared_programs  # noqa: E402
 from tests.server import Server  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _quick_steps(request, monkeypatch):
+    """Tests share compiled programs, and a run of 8 steps does not read 400 batches ahead."""
+    if not request.node.get_closest_marker("as_for_users"):
+        monkeypatch.setattr("jax._src.pjit._pjit_lower", shared_programs.lower_once)
+        monkeypatch.setattr(fusing, "_MOST_STEPS", 8)
 
 
 @pytest.fixture(autouse=True)

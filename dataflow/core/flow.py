@@ -53,7 +53,7 @@ class DataFlow:
 
     A datapoint's copy is one level deep. Memory maps and arrays of over 64 MiB are not copied, and
     are read-only instead. `__iter__` runs on one thread, so put costly work in a `MapData` after
-    it. A resume notices changed data only by its length and a sample, and never in a stream.
+    it. A resume notices changed data by its length, its `data_version` and its first batch.
 
     Examples:
         >>> from flowtrain.dataflow import BatchData, DataFlow

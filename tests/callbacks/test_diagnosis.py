@@ -44,6 +44,7 @@ def test_short_epochs_are_added_up_without_the_first(epochs, expected, monkeypat
     assert verdicts() == expected
 
 
+@pytest.mark.slow
 def test_a_slow_loader_and_then_a_slow_callback():
     def load(number):
         time.sleep(0.1 * (number < 20))
@@ -78,6 +79,7 @@ def test_the_verdict_does_not_blame_its_own_printing(monkeypatch):
     assert "the callback Verdict" not in verdicts()
 
 
+@pytest.mark.slow
 def test_a_shape_that_keeps_changing():
     judged(dataflow=[arrays(size) for size in range(4, 16)], max_epoch=1)
     assert verdicts() == ["compiling again"]

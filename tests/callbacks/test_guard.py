@@ -35,6 +35,7 @@ def guarded(*callbacks, every=10, **options):
 
 
 @pytest.mark.parametrize("poison", [np.nan, -1e4])
+@pytest.mark.slow
 def test_a_poisoned_batch_is_skipped_and_the_run_converges(poison, server):
     best = [validation(), MinSaver("validation_loss")]
     run = guarded(DivergenceGuard(), SendStat(server.url, "loss"), *best, dataflow=batches(poison))
@@ -48,12 +49,14 @@ def test_a_poisoned_batch_is_skipped_and_the_run_converges(poison, server):
 
 
 @pytest.mark.parametrize("step", [1, 11, 100])
+@pytest.mark.slow
 def test_at_the_first_step_after_a_checkpoint_and_at_the_last(step):
     run = guarded(DivergenceGuard(), dataflow=batches(np.nan, [step]))
     clean = guarded(dataflow=batches(without=(step - 1, step)), log_dir="clean")
     assert_identical(run.params, clean.params)
 
 
+@pytest.mark.slow
 def test_it_gives_up_and_remembers_its_tries_after_a_restart():
     data = batches(np.nan, [5, 25, 55])
     with pytest.raises(Crash):

@@ -29,6 +29,7 @@ def flat(tree):
 @pytest.mark.parametrize(
     "make", [lambda c: SyncMultiDeviceTrainer(c, 2), lambda c: ShardedTrainer(c, 4, fsdp=4)]
 )
+@pytest.mark.slow
 def test_norms_and_histograms_equal_numpys_and_stay_off_the_console(make, capsys):
     model = FunctionalModel(start(), forward, classify, optax.sgd(0.1))
     for epochs in (1, 2):

@@ -61,6 +61,7 @@ def artifact(url, run, path):
     return requests.get(f"{url}/get-artifact", {"run_id": run["info"]["run_id"], "path": path})
 
 
+@pytest.mark.one_per_server
 def test_each_ending_has_its_status_and_a_resume_goes_on_in_the_same_run(url, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", url)
     for ending, status in zip(ENDINGS, ["KILLED", "KILLED", "FAILED", "FINISHED"], strict=True):

@@ -53,6 +53,7 @@ def messages(host):
 
 
 @pytest.mark.filterwarnings("ignore:Glyph")
+@pytest.mark.one_per_server
 def test_messages_and_the_picture_arrive(host):
     name = "précision_err " + "語" * 5
     trained(SendStat(f"ntfy://{host}/phone", name), scripted(name, [0.5, 0.75]), log_dir="模型")

@@ -83,6 +83,7 @@ def test_default_callbacks_can_be_replaced():
 SLOW = "trained(hooks(trigger_step=lambda self, metrics: time.sleep(0.05)), steps_per_epoch=15)"
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_a_bar_with_the_time_left():
     ours, theirs = pty.openpty()
     command = [sys.executable, write_script(SLOW)]

@@ -80,6 +80,7 @@ def test_tokens_and_operations_follow_each_batchs_shape(clock, count, each_step)
 
 
 @pytest.mark.parametrize("options", [{}, {"accumulate": 4}, {"precision": "bf16"}], ids=str)
+@pytest.mark.slow
 def test_the_operations_do_not_depend_on_how_a_batch_is_split(options):
     settings = config(model=Mlp(width=8), steps_per_call=1, **options)
     run = ShardedTrainer(settings, 4, fsdp=2, tensor=2)

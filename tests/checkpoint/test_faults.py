@@ -24,6 +24,7 @@ def read_until(process, text):
     return any(text in line for line in iter(process.stdout.readline, ""))
 
 
+@pytest.mark.slow
 def test_a_second_process_is_refused_and_a_dead_ones_lock_is_no_obstacle():
     with launch("run", "linen", pause=0.5) as process:
         try:

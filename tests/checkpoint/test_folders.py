@@ -142,6 +142,7 @@ ON_A_TERMINAL = """
 """
 
 
+@pytest.mark.slow
 def test_a_closed_terminal_saves_the_run():
     window, terminal = os.openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)

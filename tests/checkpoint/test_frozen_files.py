@@ -51,6 +51,7 @@ def base_file(checkpoint):
     return max(Path(checkpoint).rglob("*"), key=lambda file: file.stat().st_size)
 
 
+@pytest.mark.slow
 def test_all_checkpoints_of_all_launches_share_one_copy():
     def trigger(self):
         self.trainer.params = self.trainer.params

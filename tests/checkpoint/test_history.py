@@ -50,6 +50,7 @@ def test_checkpoints_do_not_grow_and_the_history_comes_back_whole():
 
 
 @pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 999)])
+@pytest.mark.slow
 def test_without_its_history_file_a_run_goes_on_and_says_so(damage):
     expected = long_run().monitors.get_history("loss")
     damage("run/history.bin")
@@ -111,6 +112,7 @@ def test_a_resume_from_step_0_logs_each_step_once():
     assert [row["global_step"] for row in stats_rows()] == [1, 2, 3, 4, 5, 6, 7, 8]
 
 
+@pytest.mark.slow
 def test_the_history_is_found_when_the_checkpoints_lie_on_another_disk():
     os.makedirs("scratch/a/b/c/d")
     os.mkdir("run")

@@ -185,6 +185,7 @@ def test_a_failure_and_a_silent_host_show_in_the_status():
     assert re.search(r"dead +run\n", cli("status", ".")[1])
 
 
+@pytest.mark.slow
 def test_plots_export_and_the_notification_test(server):
     name = r"<script>$\bad{$"
     run = trained(ModelSaver(), scripted(name, [1, np.nan]), log_dir="_a<b>")

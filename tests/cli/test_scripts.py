@@ -73,6 +73,7 @@ def test_training_during_the_import_is_an_error(cli, command):
     assert trained(log_dir="other").global_step == 8
 
 
+@pytest.mark.slow
 def test_explain_takes_a_script_that_sets_the_number_of_devices(monkeypatch):
     shutil.rmtree("run")
     write_script("""

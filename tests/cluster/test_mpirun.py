@@ -25,6 +25,7 @@ from tests.parallel import job
 pytestmark = pytest.mark.mpi
 
 
+@pytest.mark.one_per_server
 def test_two_ranks_give_the_answer_of_one_process():
     done = mpirun("-m", job.__name__, "{}")
     assert done.returncode == 0, done.stdout

@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoint import experiment
-from tests.cli import sweeps
 from tests.cluster.launches import LOOPBACK, MPIRUN, SRUN, run
 from tests.helpers import ROOT, assert_close, stats_rows, wait_until, write_script
 from tests.parallel import job as two_ranks
+from tests.sweep import sweeps
 
 pytestmark = pytest.mark.slurm
 
@@ -49,6 +49,7 @@ def assert_requeued_and_whole(job, signal_name):
     assert experiment.outcome("run") == experiment.outcome("whole")
 
 
+@pytest.mark.one_per_server
 def test_a_job_requeues_on_the_time_warning(cluster):
     job = submit("--time=4", pause=0.6)
     assert_requeued_and_whole(job, "SIGUSR1")

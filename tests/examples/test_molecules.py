@@ -36,6 +36,7 @@ def test_the_curve_is_the_same_on_one_device_and_on_four():
     assert curves[0][19] < curves[0][0] / 2
 
 
+@pytest.mark.slow
 def test_no_molecule_of_esol_is_in_two_parts_and_any_group_fits(real_data):
     molecules = load("molecules")
     with (real_data / "esol.csv").open(newline="") as file:

@@ -227,6 +227,7 @@ def test_an_error_in_the_data_arrives_at_its_step_with_its_traceback(wrap):
         "dataflow=PrefetchData(MapData(flow(), explode, drops=False), 2, True)",
     ],
 )
+@pytest.mark.slow
 def test_a_script_that_fails_exits_with_its_traceback(call):
     script = write_script(f"""
         from flowtrain.dataflow import *

@@ -89,6 +89,7 @@ def test_a_state_key_keeps_the_state_of_a_renamed_or_reordered_callback():
 
 
 @pytest.mark.parametrize("savers", [[], [ModelSaver()]])
+@pytest.mark.slow
 def test_a_time_limit_pauses_and_the_same_command_resumes(savers, server, monkeypatch):
     from flowtrain.loop import actions
 

@@ -64,6 +64,7 @@ def resumed(*kinds, **options):
     return run
 
 
+@pytest.mark.slow
 def test_a_saver(devices):
     class Saver(Callback):
         phase = "save"
@@ -191,6 +192,7 @@ def test_a_gan_with_an_inner_scan_of_critic_steps(devices):
     assert_close(run.params, params)
 
 
+@pytest.mark.slow
 def test_equinox_batchnorm(devices):
     def make(axes):
         linear = eqx.nn.Linear(4, 3, use_bias=False, key=jax.random.key(0))

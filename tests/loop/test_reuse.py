@@ -35,6 +35,7 @@ def stateful():
     ]
 
 
+@pytest.mark.slow
 def test_one_config_trains_alike_each_time():
     shared = config(*stateful(), model=linear(optimizer=injected()), resume=False, max_epoch=3)
     runs = []
@@ -45,6 +46,7 @@ def test_one_config_trains_alike_each_time():
     assert len(runs[0]) == 12
 
 
+@pytest.mark.slow
 def test_trainers_that_share_callbacks_can_take_turns():
     shared, slow = stateful(), {"model": linear(optimizer=injected(0.01))}
     first = trained(*shared, **slow)

@@ -27,6 +27,8 @@ from tests.helpers import (
     validation,
 )
 
+pytestmark = pytest.mark.as_for_users
+
 TRAINERS = {
     "replicas": lambda settings: SyncMultiDeviceTrainer(settings, 4),
     "sharded": lambda settings: ShardedTrainer(settings, 4, fsdp=2, tensor=2),

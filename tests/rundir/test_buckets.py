@@ -26,7 +26,7 @@ from flowtrain.loop.stats import history
 from flowtrain.rundir import lock, mirror
 from flowtrain.rundir.storage import outage
 from flowtrain.rundir.storage.locations import locate
-from tests.checkpoint import experiment, test_flax_files
+from tests.checkpoint import experiment
 from tests.helpers import (
     Crash,
     arrays,
@@ -48,6 +48,7 @@ from tests.helpers import (
 from tests.parallel.test_processes import launch, seen
 from tests.rundir import sharded_job
 from tests.rundir.servers import KEY, SECRET
+from tests.weights import test_flax_files
 
 # aiohttp warns of each large upload by gcsfs, in a category that Python hides.
 pytestmark = [pytest.mark.bucket, pytest.mark.filterwarnings("ignore:Sending a large body")]
@@ -64,6 +65,7 @@ def names(folder):
     return sorted(path.name for path in Path(folder).iterdir() if path.is_dir())
 
 
+@pytest.mark.one_per_server
 def test_a_broken_run_in_a_bucket_leaves_what_a_whole_one_leaves_on_a_disk(
     storage, url, monkeypatch
 ):

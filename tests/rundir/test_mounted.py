@@ -54,6 +54,7 @@ def test_a_broken_run_on_a_mount_leaves_what_a_whole_one_leaves_on_a_disk():
     export_weights(earlier, "weights.npz")
 
 
+@pytest.mark.slow
 def test_a_kill_between_any_two_changes_of_a_save_leaves_a_whole_checkpoint(monkeypatch, capsys):
     """A copy of the folder, taken before a file is moved or deleted, is what a kill leaves."""
     trained(ModelSaver(1), log_dir="mount/run", max_epoch=1)

@@ -31,6 +31,8 @@ from tests.helpers import (
     write_script,
 )
 
+pytestmark = pytest.mark.as_for_users
+
 
 @pytest.mark.parametrize("seed", range(4))
 def test_however_the_steps_are_cut_the_bits_and_every_metric_are_the_same(seed, calls):

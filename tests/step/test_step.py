@@ -168,6 +168,7 @@ def test_a_vae_with_noise_in_the_loss_and_an_annealed_weight():
 
 
 @pytest.mark.parametrize("kind", ["linen", "nnx"])
+@pytest.mark.as_for_users
 def test_the_step_compiles_once_and_donates_its_state(kind, caplog):
     kept = []
 

@@ -101,6 +101,7 @@ def test_micro_batches_draw_apart_and_pass_batchnorms_state_on():
 
 @pytest.mark.parametrize("kind", ["linen", "nnx", "functional"])
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", "bfloat16"), ("fp16", "float16")])
+@pytest.mark.slow
 def test_sixteen_bits_compute_on_float32_weights(kind, precision, dtype):
     seen = set()
 
@@ -203,6 +204,7 @@ class Gan(FunctionalModel):
         return ctx.apply(state, grads, "generator"), values
 
 
+@pytest.mark.slow
 def test_a_gans_two_optimizers_with_stock_callbacks_validation_and_resume(train):
     params = Gan().build(None)
     optimizers = {"critic": optax.sgd(0.1, 0.5), "generator": optax.adam(0.05)}

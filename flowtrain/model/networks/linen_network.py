@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -28,6 +27,8 @@ class LinenNetwork(Network):
     def init(
         self, fn: Forward, batch: Batch, key: jax.Array, training: bool
     ) -> tuple[Params, Tree]:
+        sown: set[tuple[str, str]] = set()
+
         def extra() -> Tree:
             return unwrap_extra(self.model.init_extra(None, batch))[0]
 
@@ -36,11 +37,13 @@ class LinenNetwork(Network):
             step = jnp.int32(0)
             ctx = Context(training, step, None, key, self.dtype, extra, lambda _, f, *__: f(net))
             _key_jit_caches(net, _NeverCached())  # or `note_layer` would miss layers
+            _note_sowing(net, sown)
             return fn(net, batch, ctx)
 
         def note_layer(method: Any, args: Any, kwargs: Any, call: Any) -> Any:
             if call.module.scope is not None:
                 self.layers.setdefault(joined(call.module.path), without_arrays(call.module))
+                _note_sowing(call.module, sown)
             return method(*args, **kwargs)
 
         with _no_constraints(), nn.intercept_methods(note_layer):
@@ -49,9 +52,9 @@ class LinenNetwork(Network):
             if isinstance(leaf, nn.Partitioned):
                 self.annotations[joined(path)] = leaf.names
         found = jax.tree.map(_unboxed, found, is_leaf=lambda x: isinstance(x, nn.meta.AxisMetadata))
-        again = nn.apply(run, self.module, nn.DenyList("params"))
-        self._sown = _growing(found, lambda: again(found, rngs={"params": key})[1])
         params = found.pop("params", {})
+        flat = traverse_util.flatten_dict(found)
+        self._sown = {p for p, x in flat.items() if isinstance(x, tuple) and (p[0], p[-1]) in sown}
         kept = {name: self._without_sown(name, tree) for name, tree in found.items()}
         return params, {name: tree for name, tree in kept.items() if tree}
 
@@ -101,14 +104,18 @@ class _NeverCached:
         return next(self._hashes)
 
 
-def _growing(variables: Tree, run_again: Callable[[], Tree]) -> set[tuple[str, ...]]:
-    """The paths of the tuples that each call adds to, as `sow` does. They are no state."""
-    flat = traverse_util.flatten_dict(variables)
-    if not (tuples := {p: x for p, x in flat.items() if isinstance(x, tuple) and p[0] != "params"}):
-        return set()
-    with _no_constraints():
-        after = traverse_util.flatten_dict(jax.eval_shape(as_one_device(run_again)))
-    return {path for path, before in tuples.items() if len(after[path]) > len(before)}
+def _note_sowing(bound: nn.Module, sown: set[tuple[str, str]]) -> None:
+    """Collects the collection and name of each `sow`, whose results last only for one step.
+
+    They are tuples, but a variable may hold one too, and Flax's interceptors do not see this
+    method. `bound` is a copy of the user's module that Flax has made for this one call.
+    """
+
+    def sow(col: str, name: str, *args: Any, **kwargs: Any) -> Any:
+        sown.add((col, name))
+        return type(bound).sow(bound, col, name, *args, **kwargs)
+
+    object.__setattr__(bound, "sow", sow)
 
 
 def _no_constraints() -> contextlib.AbstractContextManager[Any]:

@@ -64,6 +64,7 @@ def test_every_size_is_permuted():
         assert size < 1000 or abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.01
 
 
+@pytest.mark.slow
 def test_a_small_shuffle_is_uniform():
     ds = RepeatedData(BatchData(numbers(5), 5), 6000)
     counts = collections.Counter(tuple(batch["id"].tolist()) for batch in ds)

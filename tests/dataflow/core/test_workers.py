@@ -114,6 +114,7 @@ def test_workers_ignore_a_schedulers_signals():
     points.close()
 
 
+@pytest.mark.slow
 def test_busy_workers_do_not_outlive_a_killed_parent_or_run_its_script():
     Path("script.py").write_text(
         textwrap.dedent("""

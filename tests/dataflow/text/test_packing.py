@@ -180,6 +180,7 @@ def test_a_run_over_packed_sources_resumes_from_a_checkpoint():
     assert_resumes_from_a_checkpoint(build, "ids", steps=48)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_corpus():
     def peak(count):
         texts = DataFromGenerator(lambda: (f"{count} {n}" * 200 for n in range(count)))

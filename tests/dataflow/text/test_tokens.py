@@ -186,6 +186,7 @@ def ended(process):
     return process.communicate(timeout=100)[0].splitlines(), process.returncode
 
 
+@pytest.mark.slow
 def test_after_a_kill_tokenising_goes_on_where_it_was_saved():
     write("corpus/a.txt", LINES)
     assert ended(launch("line 2000", save_seconds=99)) == (["line 1500"], -signal.SIGKILL)

@@ -42,6 +42,7 @@ def difference(first, second):
     return abs(first.astype(int) - second).mean()
 
 
+@pytest.mark.slow
 def test_every_real_image_equals_opencvs_reading(real_data):
     paths = sorted(path for path in (real_data / "images").rglob("*") if path.is_file())
     assert len(paths) > 300

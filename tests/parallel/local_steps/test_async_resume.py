@@ -24,7 +24,7 @@ from tests.helpers import (
     validation,
 )
 from tests.model.carrying import Carrying
-from tests.parallel.test_async import NESTEROV, adamw, finished, local, reference
+from tests.parallel.local_steps.test_async import NESTEROV, adamw, finished, local, reference
 
 
 def log(folder="run"):

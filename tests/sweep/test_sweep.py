@@ -16,8 +16,8 @@ import pytest
 from flowtrain.rundir.trials import Outcome, Plan, write_outcome
 from flowtrain.sweep import inspect_script, processes, search, space
 from flowtrain.sweep.worker import Worker
-from tests.cli.sweeps import score, start, steps_taken, sweep, table, words
 from tests.helpers import ROOT, environment, is_alive, python, wait_until, write_script
+from tests.sweep.sweeps import score, start, steps_taken, sweep, table, words
 from tests.test_docs import blocks
 
 
@@ -139,6 +139,7 @@ def test_what_cannot_be_swept_is_refused_with_the_fix(planned, monkeypatch):
     assert "'sweep' extra" in planned("--lr", "1:2", "--trials", 2)[1]
 
 
+@pytest.mark.slow
 def test_a_changed_command_is_refused_unless_it_only_adds_trials(planned, cli):
     Path("more.yaml").write_text("epochs: 4")
     first = "--lr 0.1,0.2 --seed 0,1 --name a --config more.yaml"
@@ -252,6 +253,7 @@ def test_any_texts_survive_a_list_and_have_distinct_plain_names():
     assert all(re.fullmatch(r"x=[\w-]*", name) for name in names)
 
 
+@pytest.mark.slow
 def test_a_search_is_repeatable_keeps_to_its_ranges_and_can_be_extended(planned, cli):
     def tried(folder, *counts, seed=0):
         for count in counts:

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from flowtrain.dataflow.reader import Reader
-from tests.explain import faults
-from tests.explain.faults import CULPRIT
 from tests.helpers import write_script
+from tests.tools.explain import faults
+from tests.tools.explain.faults import CULPRIT
 
 SCRIPT = Path(faults.__file__)
 
@@ -57,6 +57,7 @@ def blamed(out):
     return [line.split(":")[0] for line in out.splitlines() if ", in row " in line]
 
 
+@pytest.mark.slow
 def test_a_nan_pixel(cli, culprit, calls):
     out = explained(cli, "--fault", "pixel")
     assert max(calls) == 8
@@ -67,6 +68,7 @@ def test_a_nan_pixel(cli, culprit, calls):
     assert re.search(r"nan at \[3, [25], 0\], and the source has it already", out)
 
 
+@pytest.mark.slow
 def test_an_infinity_that_a_stage_makes(cli, culprit):
     out = explained(cli, "--fault", "stage")
     assert "It arose in the data" in out
@@ -89,6 +91,7 @@ def test_an_infinity_that_a_stage_makes(cli, culprit):
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_log_of_a_negative(cli, culprit, flags):
     out = explained(cli, "--fault", "log", *flags.split())
     assert "It arose in the forward pass." in out
@@ -129,6 +132,7 @@ def test_a_nan_in_the_update_blames_no_example(cli):
 
 
 @pytest.mark.parametrize("trainer", ["per_device", pytest.param("async", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_mislabelled_batch_that_causes_a_spike(cli, order, trainer):
     wrong = order[29][::2]
     assert cli("run", SCRIPT, "--mislabelled", wrong, "--trainer", trainer)[0] == 0
@@ -145,6 +149,7 @@ def test_a_mislabelled_batch_that_causes_a_spike(cli, order, trainer):
     assert all(float(now) > 2 * float(before) for _, now, before in layers)
 
 
+@pytest.mark.slow
 def test_a_step_that_was_rolled_back(cli, culprit):
     assert cli("run", SCRIPT, "--fault", "log", "--guard", "true")[0] == 0
     status, out = cli("explain", "run")

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from flowtrain.callbacks import SendStat
 from flowtrain.cli.main import main
 from flowtrain.rundir.trials import Plan, write_plan
-from tests.cli.test_table import write_run as write_run_of_folder
 from tests.helpers import hooks, trained
+from tests.tools.test_table import write_run as write_run_of_folder
 
 KINDS = ("grad_norm", "update_norm", "weight_norm")
 LAYERS = [f"{kind}/block_{number}" for kind in KINDS for number in range(166)]

@@ -11,8 +11,8 @@ from flax import nnx
 from scipy.special import softmax
 
 from flowtrain import FunctionalModel, ParamRestore, Predictor
-from tests.checkpoint.pretrained import Net, normal, predict, random
 from tests.helpers import assert_close
+from tests.weights.pretrained import Net, normal, predict, random
 
 X = normal(2, 5, 4)
 both = pytest.mark.parametrize("linen", [True, False], ids=["linen", "nnx"])

@@ -77,10 +77,10 @@ def test_a_function_of_the_users_generates():
         return jnp.stack(tokens, axis=1)
 
     weights = ParamRestore({"params": {"embedding": np.roll(np.eye(5), 1, axis=1)}})
-    assert Predictor(Model(), weights, generate, devices=2)({"prompt": [0, 3]}).tolist() == [
-        [0, 1, 2, 3],
-        [3, 4, 0, 1],
-    ]
+    with pytest.raises(KeyError, match="example=batch"):
+        Predictor(Model(), weights, generate)({"prompt": [0, 3]})
+    predict = Predictor(Model(), weights, generate, devices=2, example={"tokens": [0]})
+    assert predict({"prompt": [0, 3]}).tolist() == [[0, 1, 2, 3], [3, 4, 0, 1]]
 
 
 def test_rename_and_ignore_with_a_report(capsys):

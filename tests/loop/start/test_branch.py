@@ -15,6 +15,7 @@ from flowtrain import Branch, FunctionalModel, ShardedTrainer, StopTraining
 from flowtrain.callbacks import EarlyStopping, ModelSaver, PeriodicTrigger, StepCallback, Unfreeze
 from flowtrain.dataflow import BatchData, DataFromArrays, DataFromGenerator, MapData
 from tests.helpers import (
+    ROOT,
     Mlp,
     Terminate,
     arrays,
@@ -34,8 +35,8 @@ from tests.helpers import (
     trainer,
     validation,
 )
+from tests.learner.test_unfreezing import LAYERS, stack
 from tests.model.carrying import Carrying
-from tests.step.test_unfreezing import LAYERS, stack
 
 BATCHES = [*flow()] * 3
 COOLDOWN = optax.linear_schedule(0.05, 0, 6, transition_begin=6)
@@ -114,6 +115,7 @@ def test_with_no_change_it_equals_the_unbroken_run(model):
     assert not run.config.session_init.report.afresh
 
 
+@pytest.mark.slow
 def test_it_keeps_the_weights_and_moments_of_what_the_parent_had_unfrozen():
     model = stack(injected(COOLDOWN, optax.adam), a=jnp.bfloat16(LAYERS["a"]))
     options = {"model": model, "freeze": "a", "ema_decay": 0.9, "precision": "bf16"}
@@ -147,6 +149,7 @@ def test_a_schedule_counts_steps_once_it_is_outside_multi_steps():
     assert run.state.opt_state.count == 12
 
 
+@pytest.mark.slow
 def test_what_no_longer_fits_is_reported():
     first = parent(model=Mlp())
     init = Branch("parent")
@@ -281,7 +284,7 @@ def test_it_is_a_new_run_that_records_and_outlives_its_parent():
 @pytest.mark.parametrize("version", [1, 3])
 def test_an_older_formats_run_can_be_a_parent(version):
     name = "nnx" if version == 1 else "long_history"
-    shutil.unpack_archive(Path(__file__).parent / f"format-{version}-runs.tar.gz", filter="data")
+    shutil.unpack_archive(ROOT / f"tests/checkpoint/format-{version}-runs.tar.gz", filter="data")
     options = {"model": Mlp("nnx"), "devices": 2, "seed": 7} if version == 1 else {}
     options["per_device"] = True  # as they were recorded
     run = branch(session_init=Branch(f"{name}/run"), dataflow=flow(shuffle=True), **options)
@@ -291,7 +294,7 @@ def test_an_older_formats_run_can_be_a_parent(version):
 
 
 def test_the_oldest_formats_data_is_known_by_its_length():
-    shutil.unpack_archive(Path(__file__).parent / "format-1-runs.tar.gz", filter="data")
+    shutil.unpack_archive(ROOT / "tests/checkpoint" / "format-1-runs.tar.gz", filter="data")
     init = Branch("fp16/run")
     branch(ids := Ids(), session_init=init, dataflow=flow(96), max_epoch=2)
     assert ids.seen == [*range(96)]

@@ -30,6 +30,7 @@ from flowtrain.dataflow import (
     RepeatedData,
 )
 from tests.helpers import (
+    ROOT,
     Crash,
     Mlp,
     arrays,
@@ -272,7 +273,7 @@ def test_a_new_saver_restore_is_obeyed_once(source):
 
 def test_a_run_of_format_1_opens_whole():
     """The fixture was written by `fixture_run(...)` with a crash at step 7. Never remake it."""
-    shutil.unpack_archive(Path(__file__).with_name("format-1.tar.gz"), filter="data")
+    shutil.unpack_archive(ROOT / "tests/checkpoint/format-1.tar.gz", filter="data")
     tally = fixture_tally()
     resumed = fixture_run("format-1", tally)
     assert resumed.global_step == 6

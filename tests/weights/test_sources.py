@@ -24,7 +24,6 @@ from flowtrain import (
 )
 from flowtrain.callbacks import ModelSaver
 from flowtrain.checkpoint.checkpoint import Checkpoint
-from tests.checkpoint.pretrained import Net, normal, predict, random, write_shards
 from tests.helpers import (
     Mlp,
     arrays,
@@ -36,6 +35,7 @@ from tests.helpers import (
     trainer,
     write_script,
 )
+from tests.weights.pretrained import Net, normal, predict, random, write_shards
 
 X, WEIGHTS = normal(3, 4), random(kernel=(4, 8), bias=(8,))
 EXPECTED = X @ WEIGHTS["kernel"] + WEIGHTS["bias"]
@@ -118,6 +118,7 @@ def test_other_urls_are_refused_by_their_scheme(kind):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_the_hub_is_asked_for_the_weights_alone_and_not_by_a_resumed_run(server):
     commits = {"main": "a" * 40, "refs/pr/1": "b" * 40}
     write_shards(commits["main"], {"w": normal(4, 3), "other": X})

@@ -14,6 +14,7 @@ def files():
     return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_model_far_larger_than_the_machine_is_described_and_nothing_is_written():
     script = write_script("""
         from flowtrain import ShardedTrainer

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from flowtrain.callbacks import MaxSaver
-from tests.cli.sweeps import table
 from tests.helpers import python, scripted, trained, write_script
+from tests.sweep.sweeps import table
 
 
 def write_run(name, values, state="finished", detail="", stat="val-error", script="a.py", **given):
@@ -37,6 +37,7 @@ def ranks(cli, *options):
     return [(run["rank"], run["run"]) for run in table(cli, "runs", *options)]
 
 
+@pytest.mark.slow
 def test_real_runs_are_ranked_by_what_they_save_with_the_settings_that_differ(cli):
     write_script("""
         from flowtrain.callbacks import MaxSaver

@@ -44,6 +44,7 @@ def files(folder="run"):
     return {p: (p.stat().st_mtime_ns, p.read_bytes()) for p in paths if "eval" not in p.parts}
 
 
+@pytest.mark.slow
 def test_each_checkpoint_gets_the_runs_own_scores_once(cli):
     Path("settings.yaml").write_text("count: 13")
     assert cli("run", write_script(SCRIPT), "--config", "settings.yaml", "--keep=7")[0] == 0
@@ -68,6 +69,7 @@ def test_each_checkpoint_gets_the_runs_own_scores_once(cli):
     assert not Path("run/eval/stats.jsonl").exists()  # it has moved aside with its run
 
 
+@pytest.mark.slow
 def test_no_secret_is_recorded_and_nothing_is_sent(cli, server):
     command = ["run", write_script(SCRIPT), f"--url={server.url}/hunter2", "--topic", "9182736"]
     assert cli(*command, "--keep", 1)[0] == 0
@@ -89,6 +91,7 @@ def test_no_secret_is_recorded_and_nothing_is_sent(cli, server):
     assert not any(b"hunter2" in data for _, data in files(".").values())
 
 
+@pytest.mark.slow
 def test_a_best_checkpoint_of_weights_alone_is_scored_as_the_run_scored_it(cli):
     script = write_script("""
         from flowtrain.callbacks import MinSaver, Unfreeze
@@ -107,6 +110,7 @@ def test_a_best_checkpoint_of_weights_alone_is_scored_as_the_run_scored_it(cli):
     assert scores("run/eval") == {8: scores("run")[8]}
 
 
+@pytest.mark.slow
 def test_checkpoints_that_vanish_or_are_damaged_are_skipped(cli, monkeypatch):
     cli("run", write_script(SCRIPT.replace("max_epoch=3", "max_epoch=5")))
     shutil.rmtree("run/max-validation_loss")
@@ -172,6 +176,7 @@ def test_a_plain_scripts_record_keeps_its_settings_and_no_secret(monkeypatch):
     assert command[-16:] == [*kept, "--api-key", *["<withheld>"] * 4, "to=<withheld>"]
 
 
+@pytest.mark.slow
 def test_what_cannot_be_scored_says_why(cli):
     assert "holds no checkpoint" in cli("eval", "run")[1]
     trained(ModelSaver(), max_epoch=1)

@@ -94,6 +94,7 @@ def test_each_parameter_moves_as_if_its_optimizer_began_with_it(make):
     assert len(history(run, "loss")) == 12
 
 
+@pytest.mark.slow
 def test_clipping_and_the_schedule_stay_those_of_the_whole_run():
     schedule = optax.linear_schedule(1, 0.1, 12)
     parts = optax.clip_by_global_norm(0.3), optax.adam(0.02), optax.scale_by_schedule(schedule)
@@ -147,6 +148,7 @@ def test_it_is_exact_across_a_resume(kind, cut):
     assert "WARNING" not in Path("whole/log.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_rollback_freezes_again():
     seen, at_step_10 = [], []
 
@@ -167,6 +169,7 @@ def test_a_rollback_freezes_again():
     assert_identical(*at_step_10)
 
 
+@pytest.mark.slow
 def test_a_callback_may_unfreeze_between_a_validation_and_its_checkpoint():
     def make(*callbacks, **options):
         model = stack(optax.adam(0.02), a=jnp.bfloat16(LAYERS["a"]))
@@ -232,6 +235,7 @@ def test_patterns_hold_a_layer_that_is_trained(kind):
 
 
 @pytest.mark.parametrize("lift", [nn.remat, nn.jit])
+@pytest.mark.slow
 def test_a_lifted_layer_without_parameters_goes_by_its_module(lift):
     class Block(nn.Module):
         @nn.compact
@@ -297,6 +301,7 @@ def test_no_tracer_outlives_the_models_creation(kind):
         assert trainer(model=Mlp(kind), freeze="norm", freeze_batch_norm=True).frozen
 
 
+@pytest.mark.slow
 def test_the_devices_hold_a_weight_once_before_and_after_it_is_unfrozen():
     class Loading(nnx.Module):
         def __init__(self, rngs):

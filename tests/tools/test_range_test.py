@@ -124,6 +124,7 @@ def test_other_mistakes_are_named():
 
 
 @pytest.mark.parametrize("kind", ["linen", "nnx"])
+@pytest.mark.slow
 def test_the_run_is_untouched_and_trains_as_without_the_test(kind, server):
     def settings(*callbacks, **options):
         return config(*callbacks, model=Mlp(kind), dataflow=flow(shuffle=True), **options)
@@ -188,7 +189,7 @@ def test_a_script_that_uses_it_can_be_checked_and_scored(cli):
 def test_two_processes_get_the_suggestion_of_one():
     script = write_script("""
         import flowtrain
-        from tests.test_range_test import quadratic
+        from tests.tools.test_range_test import quadratic
 
         flowtrain.init_distributed()
         print("got", flowtrain.find_learning_rate(quadratic(10.0)).suggestion)

@@ -1,4 +1,4 @@
-"""One process of a job with local steps: python -m tests.parallel.async_job '{"rank": 0, ...}'.
+"""One process of a job with local steps. Its one argument is JSON, as '{"rank": 0, ...}'.
 
 It is stopped in mid-round, resumes, and is rolled back. It leaves what it saw in rank-<n>.json.
 """

@@ -70,6 +70,7 @@ def assert_replays(done, witness, steps):
 
 
 @pytest.mark.parametrize("kind", ["linen", "nnx"])
+@pytest.mark.slow
 def test_any_step_comes_back_and_nothing_is_written_or_sent(kind, server, capsys):
     def make(*more):
         callbacks = ModelSaver(2), validation(), SendStat(f"http://{server.host}/", "loss"), *more

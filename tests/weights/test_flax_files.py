@@ -119,6 +119,7 @@ def test_numbers_become_arrays_and_the_rest_is_left_out(options):
         assert found == {"a.b/0": 1.5, "a.b/1": True, "a.b/2": [0, 1]}
 
 
+@pytest.mark.slow
 def test_training_starts_from_shards_of_devices_that_are_not_there():
     w = np.arange(12, dtype=np.float32).reshape(4, 3)
     sharding = NamedSharding(Mesh(np.array(jax.devices()[4:]), "rows"), PartitionSpec("rows"))

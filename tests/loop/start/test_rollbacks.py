@@ -45,6 +45,7 @@ def steered(*more, log_dir="run", command="set learning_rate=0.001"):
     return trained(*callbacks, model=linear(optimizer=injected()), **options)
 
 
+@pytest.mark.slow
 def test_a_set_outlives_a_kill_between_a_rollback_and_its_checkpoint():
     def halve(crash):
         def on_event(self, event):
@@ -64,6 +65,7 @@ def test_a_set_outlives_a_kill_between_a_rollback_and_its_checkpoint():
     assert_identical(resumed.params, whole.params)
 
 
+@pytest.mark.slow
 def test_a_schedule_that_the_rollback_repeats_does_not_undo_a_later_set():
     schedule = ScheduledHyperParamSetter("learning_rate", [(6, 0.05), (10, 0.02)], step_based=True)
     rates = history(steered(schedule), "learning_rate")
@@ -71,6 +73,7 @@ def test_a_schedule_that_the_rollback_repeats_does_not_undo_a_later_set():
 
 
 @pytest.mark.parametrize("value", ["-0.1", "1e39"])
+@pytest.mark.slow
 def test_a_rate_that_cannot_be_meant_is_refused(value, capsys):
     run = steered(command=f"set learning_rate={value}")
     assert history(run, "learning_rate") == pytest.approx([0.1] * 12)

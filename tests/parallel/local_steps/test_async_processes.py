@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import assert_close
-from tests.parallel import async_job
+from tests.parallel.local_steps import async_job
 from tests.parallel.test_processes import launch, seen
 
 
