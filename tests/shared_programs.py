@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from jax._src import config, core, pjit
 
-_MOST_PROGRAMS, _LARGEST_CONSTANT = 1000, 1 << 16
+_MOST_PROGRAMS = 400  # each takes some 60 memory maps, and Linux allows a process 65,530
+_LARGEST_CONSTANT = 1 << 16
 # Their other parameters are functions that only differentiation would call.
 _ONLY_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
