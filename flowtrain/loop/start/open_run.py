@@ -60,7 +60,8 @@ def open_run(
         learner,
         origin.record,
     )
-    run.beginning = _Resume(run, origin, origin.checkpoint) if origin.checkpoint else _Fresh(origin)
+    saved = origin.checkpoint
+    run.beginning = _Resume(run, origin, saved) if saved else _FirstLaunch(origin)
     _set_epoch_length(run)
     if origin.parent is not None:
         run.beginning = _Branch(origin, Branching(run, origin.parent))
@@ -75,8 +76,8 @@ def _copied(config: Any) -> Any:
     return copied
 
 
-class _Fresh(Beginning):
-    """A new run, with initial or pretrained weights."""
+class _FirstLaunch(Beginning):
+    """The first launch of a run that was just opened. A new run needs no more than this."""
 
     def __init__(self, origin: Origin) -> None:
         self._origin, self.has_weights = origin, origin.uses_init
@@ -92,7 +93,7 @@ class _Fresh(Beginning):
         run.hooks.fire("before_train")
 
 
-class _Branch(_Fresh):
+class _Branch(_FirstLaunch):
     """A new run, which takes what fits of another's checkpoint."""
 
     needs_checkpoint = True  # which records that the branch was made, so that no restart repeats it
@@ -109,7 +110,7 @@ class _Branch(_Fresh):
             run.hooks.fire("before_epoch")
 
 
-class _Resume(_Fresh):
+class _Resume(_FirstLaunch):
     """A whole run from a checkpoint: its own newest, or the one that `SaverRestore` names."""
 
     saved: SavedRun
