@@ -77,6 +77,7 @@ class BaseTrainer(TrainerHandle):
         ):
             try:
                 self._launch()
+                lifecycle.mark_if_finished(self._run)
                 lifecycle.exit_on_late_signal(self._run)
             finally:
                 self._actions.end_launch()

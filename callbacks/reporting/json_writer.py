@@ -122,6 +122,8 @@ class JSONWriter(Monitor):
             os.close(self._folder)
             with file:
                 file.write(self._line())
+                file.flush()
+                os.fsync(file.fileno())  # a finished run is not launched again to mend it
 
 
 def _step_of(line: bytes) -> float:

@@ -133,9 +133,6 @@ def _train(run: Run) -> None:
         _end_by_signal(run)
     run.hooks.fire("after_train")
     loop.run_until_ended()  # it only saves what those hooks have changed
-    if processes.is_chief() and progress.finish_reason:
-        run.folder.mark_finished(progress.step, progress.finish_reason)
-    processes.barrier()
     ending = f"at step {progress.step} after {duration(time.monotonic() - began)}"
     if progress.finish_reason:
         logger.info("Finished %s: %s.", ending, progress.finish_reason)
@@ -158,6 +155,14 @@ def _begin(run: Run) -> None:
     run.describe()
     if beginning.needs_checkpoint:
         run.saving.request()
+
+
+def mark_if_finished(run: Run) -> None:
+    """The mark makes later launches do nothing, so it waits until the callbacks have closed."""
+    reason = run.progress.finish_reason
+    if processes.is_chief() and reason and not run.folder.is_marked_finished():
+        run.folder.mark_finished(run.progress.step, reason)
+    processes.barrier()
 
 
 def exit_on_late_signal(run: Run) -> None:

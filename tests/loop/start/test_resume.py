@@ -171,6 +171,16 @@ def test_after_train_is_not_lost_and_the_weights_that_it_sets_are_saved():
     assert_close(trainer().params, {"w": np.ones((4, 3))})
 
 
+@pytest.mark.parametrize("phase", ["evaluate", "save"])
+def test_a_kill_while_the_callbacks_close_loses_no_stats(phase):
+    as_a_kill_leaves_it = hooks(phase, on_close=lambda self: shutil.copytree("run", "killed"))
+    trained(saver(), validation(), as_a_kill_leaves_it)
+    trained(saver(), validation(), hooks(phase), log_dir="killed")
+    assert stats_rows("killed") == stats_rows()
+    assert "validation_loss" in stats_rows("killed")[-1]
+    assert Path("killed/finished.json").exists()
+
+
 def test_a_run_that_was_stopped_stays_stopped():
     def launch(**options):
         return trained(
