@@ -54,6 +54,18 @@ def test_a_broken_run_on_a_mount_leaves_what_a_whole_one_leaves_on_a_disk():
     export_weights(earlier, "weights.npz")
 
 
+def test_starting_over_ignores_a_deleted_folder_that_is_still_listed(monkeypatch):
+    def lagging(folder):
+        return [*iterdir(folder), *[folder / ".partial-deleted"] * (folder.name == "checkpoints")]
+
+    trained(ModelSaver(), log_dir="mount/run")
+    iterdir = Path.iterdir
+    monkeypatch.setattr(Path, "iterdir", lagging)
+    trained(ModelSaver(), log_dir="mount/run", resume=False, max_epoch=1)
+    (earlier,) = Path("mount/run/previous").iterdir()
+    assert sorted(os.listdir(earlier / "checkpoints")) == ["step-4", "step-8"]
+
+
 @pytest.mark.slow
 def test_a_kill_between_any_two_changes_of_a_save_leaves_a_whole_checkpoint(monkeypatch, capsys):
     """A copy of the folder, taken before a file is moved or deleted, is what a kill leaves."""

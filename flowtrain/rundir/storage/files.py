@@ -76,10 +76,14 @@ def is_whole(folder: Location) -> bool:
 
 
 def whole_entries(folder: Location) -> list[Location]:
-    """A folder's entries, without the marks and the unfinished folders that they name."""
+    """A folder's entries, without temporary ones, marks and the folders that those name."""
     # Not `glob`, which takes a folder that it may not read for an empty one.
     found = {path.name: path for path in folder.iterdir()} if folder.is_dir() else {}
-    return [p for n, p in found.items() if not n.startswith(_MARK) and _MARK + n not in found]
+    return [
+        path
+        for name, path in found.items()
+        if not (durable.is_partial(name) or name.startswith(_MARK) or _MARK + name in found)
+    ]
 
 
 def move(source: Location, target: Location) -> None:
