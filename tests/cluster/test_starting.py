@@ -110,10 +110,9 @@ def test_ranks_that_have_not_joined_do_not_train_in_one_folder():
 def test_ranks_may_train_independent_runs(first, independent):
     script = write_script(f"""
         from flowtrain import init_distributed
-        from flowtrain.callbacks import JSONWriter
         {first}
         rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
-        trained(JSONWriter(), log_dir="ab"[rank], max_epoch=rank + 1)
+        trained(log_dir="ab"[rank], max_epoch=rank + 1)
     """)
     done = mpirun(script, FLOWTRAIN_INDEPENDENT=independent)
     assert done.returncode == 0, done.stdout
@@ -153,9 +152,8 @@ def test_tasks_that_have_not_joined_all_fail():
 @pytest.mark.usefixtures("cluster")
 def test_tasks_with_a_folder_each_train_independent_runs():
     script = write_script("""
-        from flowtrain.callbacks import JSONWriter
         rank = int(os.environ["SLURM_PROCID"])
-        trained(JSONWriter(), log_dir="ab"[rank], max_epoch=rank + 1)
+        trained(log_dir="ab"[rank], max_epoch=rank + 1)
     """)
     assert run("srun", "-n2", sys.executable, script).count("so this one trains alone") == 2
     assert [stats_rows(folder)[-1]["global_step"] for folder in "ab"] == [4, 8]

@@ -18,6 +18,7 @@ from flowtrain import ParamRestore, PauseTraining, SaverRestore, StopTraining
 from flowtrain.callbacks import (
     Inferencer,
     InferenceRunner,
+    JSONWriter,
     MinSaver,
     ModelSaver,
     Monitor,
@@ -86,6 +87,13 @@ def test_a_state_key_keeps_the_state_of_a_renamed_or_reordered_callback():
     trained(ModelSaver(), counter("a", 1), counter("b", 2))
     trained(ModelSaver(), second := counter("b", 0), first := counter("a", 0), max_epoch=3)
     assert (first.n, second.n) == (1, 2)
+
+
+def test_a_default_callback_that_is_listed_again_is_refused():
+    with pytest.raises(ValueError, match="default_callbacks, remove the other"):
+        trained(JSONWriter())
+    trained(JSONWriter(), default_callbacks=[])
+    assert [row["global_step"] for row in stats_rows()] == [*range(1, 9)]
 
 
 @pytest.mark.parametrize("savers", [[], [ModelSaver()]])

@@ -72,7 +72,8 @@ class Hooks:
         if (count := self._counts[key]) > 1:
             if has_state(callback) and not callback.shares_state_key:
                 raise ValueError(
-                    f"Two callbacks would save their states under the key {key!r}. Give each a "
+                    f"Two callbacks would save their states under the key {key!r}. If one is "
+                    "among the config's default_callbacks, remove the other. Otherwise give each a "
                     f'key of its own, as in callback.state_key = "{callback.state_key}#{count}".'
                 )
             key += f"#{count}"
