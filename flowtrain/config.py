@@ -87,6 +87,7 @@ class TrainConfig:
         remat: Whether to recompute activations for the gradient, or a `jax.checkpoint` policy.
         log_grad_norm: Whether to log the gradient's norm at each step.
         steps_per_call: The most steps in one call to the devices. By default it suits the model.
+        record_source: Whether to copy the script and the git diff into the run, as they are.
 
     Examples:
         >>> from flowtrain import ModelDesc
@@ -119,6 +120,7 @@ class TrainConfig:
     steps_per_call: int | None = None
     max_steps: int | None = None
     freeze_batch_norm: bool | str | Sequence[str] = False
+    record_source: bool = False
 
     def __post_init__(self) -> None:
         check_config(self)

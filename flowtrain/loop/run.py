@@ -41,6 +41,7 @@ class RunSettings(Settings, Protocol):
     steps_per_epoch: int | None
     session_init: SaverRestore | Branch | ParamRestore | None
     resume: bool
+    record_source: bool
 
 
 class Interrupted(BaseException):
