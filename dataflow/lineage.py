@@ -7,9 +7,9 @@ import numpy as np
 from .core import datapoints
 from .core.files import FileStream
 from .core.flow import is_loader, node_of
-from .core.node import Context, Files, Node, Place
+from .core.node import Files, Node, Place
 from .core.primitives import Table, Transform
-from .reader import Position
+from .reader import Position, Reader
 from .tables.splits import Subset
 
 
@@ -29,12 +29,9 @@ def trace(ds: Any, seed: int, before: Position, after: Position, row: int) -> li
     """The sources of one row of the batch between two positions. A join or a pack has several."""
     if is_loader(ds):
         return []
-    root = node_of(ds)
-    ctx = Context(seed, after.pass_num, full_batches=True)
-    sources = _source_nodes(root)
-    anchor = before.cursor.anchor if before.pass_num == after.pass_num else None
-    ends = _source_places(Place(root, ctx, after.cursor.position - 1, row, anchor))
-    return [_describe(place, sources) for place in ends]
+    place = Reader(ds, seed).place_of(before, after, row)
+    sources = _source_nodes(place.node)
+    return [_describe(end, sources) for end in _source_places(place)]
 
 
 def _source_nodes(node: Node) -> list[Node]:

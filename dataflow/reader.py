@@ -9,10 +9,10 @@ from collections.abc import Generator, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from .core import batches, datapoints
+from .core import batches, datapoints, turns
 from .core.chunk import START, Cursor
 from .core.flow import DataFlow, is_loader, node_of
-from .core.node import WHOLE, Context, rows_with_cursors
+from .core.node import WHOLE, Context, Place, rows_with_cursors
 from .core.pool import Pools
 from .identity import gives_examples
 from .sources import is_live
@@ -33,6 +33,8 @@ class Position(NamedTuple):
 
 
 BEGINNING = Position()
+Placed = tuple[Any, Cursor]
+"""A batch, and the cursor after it."""
 
 
 class Reader:
@@ -177,25 +179,55 @@ class Reader:
             _, begin, taken = start if pass_num == start.pass_num else BEGINNING
             rows = rows_with_cursors(self._node, self._context(pass_num, True), begin, width)
             cursor = START
-            for batch, cursor in self._without_tail(rows) if self._skips_tail else rows:
+            for batch, cursor in self._full(rows, pass_num) if self._skips_tail else rows:
                 taken += 1
                 yield batch, Position(pass_num, cursor, taken)
             if cursor is START and not begin.position:
                 raise _empty_error(training=True, pass_num=pass_num)
 
-    def _without_tail(self, rows: Iterator[tuple[Any, Cursor]]) -> Iterator[tuple[Any, Cursor]]:
-        """Drops a short last batch, for a dataflow that makes its own batches.
+    def _full(self, rows: Iterator[Placed], pass_num: int) -> Iterator[Placed]:
+        """Does for a dataflow that makes its own batches what `BatchData` does with its tail."""
+        for last, cursor in self._with_tails(rows, pass_num):
+            yield (turns.batch_in_turn(last, pass_num) if last[1:] else last[0]), cursor
 
-        `BatchData` does this itself. Here, a short batch is held back until another one follows,
-        which shows that it was not the last.
-        """
+    def _with_tails(self, rows: Iterator[Placed], pass_num: int) -> Iterator[Placed]:
+        """Yields each batch in a list, which also has the short last batch if that follows it."""
+        marked = self._marking_tail(rows)
+        pairs = turns.with_next(marked) if pass_num else ((item, None) for item in marked)
+        for (batch, cursor, is_tail), following in pairs:
+            if not is_tail:
+                yield [batch, following[0]] if following and following[2] else [batch], cursor
+
+    def _marking_tail(self, rows: Iterator[Placed]) -> Iterator[tuple[Any, Cursor, bool]]:
+        """A short batch is held back until another follows, which shows that it is not the last."""
         held = None
         for item in rows:
             if held is not None:
-                yield held
+                yield *held, False
             held = item if self._is_short(item[0]) else None
             if held is None:
-                yield item
+                yield *item, False
+        if held is not None:
+            yield *held, True
+
+    def place_of(self, before: Position, after: Position, row: int) -> Place:
+        """Returns the place of one example of a training batch.
+
+        Args:
+            before: The position before that batch.
+            after: The position after it.
+            row: The example's row in it.
+        """
+        ctx = Context(self._seed, after.pass_num, full_batches=True)
+        start, number = before.cursor if before.pass_num == after.pass_num else START, 0
+        if self._skips_tail and after.pass_num:
+            rows = rows_with_cursors(self._node, ctx, start, 1)
+            last, _ = next(self._with_tails(rows, after.pass_num))
+            number, row = turns.rows_in_turn(last, after.pass_num)[row] if last[1:] else (0, row)
+        cursor = after.cursor
+        if number:
+            _, cursor = next(rows_with_cursors(self._node, ctx, cursor, 1))
+        return Place(self._node, ctx, cursor.position - 1, row, start.anchor)
 
     def _is_short(self, batch: Any) -> bool:
         is_smaller = batches.size_of(batch) < self._first_size

@@ -94,6 +94,7 @@ class Concat(Combined):
         super().__init__(*parents)
         self.shareable = all(parent.shareable for parent in parents)
         self.endless = any(parent.endless for parent in parents)
+        self.reshuffled = False
 
     def count(self, ctx: Context) -> int:
         return sum(parent.count(ctx) for parent in self.parents)

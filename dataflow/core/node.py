@@ -37,7 +37,7 @@ class Context(NamedTuple):
     Attributes:
         seed: The seed of all shuffles and random augmentations.
         pass_num: The number of the pass, counted from 0.
-        full_batches: Whether to leave out short batches, as training does.
+        full_batches: Whether to give only full batches, as training wants. See `turns`.
         share: The part of each batch that this process needs, in a run on several hosts.
         pools: The reader's worker pools. If None, `PrefetchData` is ignored.
         pool: The pool to run on. A `Prefetch` node sets it for the nodes before it.
@@ -149,6 +149,7 @@ class Node:
             `finite` nor `endless`.
         counted: `count` has to read a whole pass to find the length.
         endless: A pass is known never to end.
+        reshuffled: Any of its datapoints may come anywhere in a pass, so none is always last.
         batched: Its datapoints are batches, and it obeys `Context.full_batches`.
         shareable: It can load just one process's `Part` of each batch, as `Context.share` asks.
         vectorised: It runs no Python code for each example, so large chunks are cheap.
@@ -164,6 +165,7 @@ class Node:
     finite = True
     counted = False
     endless = False
+    reshuffled = False
     batched = False
     shareable = False
     vectorised = False
@@ -177,6 +179,7 @@ class Node:
             self.finite = all(parent.finite for parent in parents)
             self.endless = all(parent.endless for parent in parents)
             self.counted = any(parent.counted for parent in parents)
+            self.reshuffled = all(parent.reshuffled for parent in parents)
             self.batched = all(parent.batched for parent in parents)
             self.vectorised = all(parent.vectorised for parent in parents)
             self.nbytes = max(parent.nbytes for parent in parents)

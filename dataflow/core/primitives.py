@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from . import datapoints
+from . import datapoints, turns
 from .chunk import START, Chunk, Cursor, join
 from .keys import Indices, Keys, generator, permute, split_key
 from .node import Context, InPlace, Node, Origin, Place, Stream, in_chunks
@@ -42,7 +42,7 @@ class Shuffle(Node):
 
     def __init__(self, parent: Node) -> None:
         super().__init__(parent)
-        self.parent = parent
+        self.parent, self.reshuffled = parent, True
         self.salt += 1
         self.work = self._work
 
@@ -135,6 +135,10 @@ class Batch(Node):
         """Whether the short last batch of a pass is yielded."""
         return self.remainder and not ctx.full_batches
 
+    def _takes_turns(self, ctx: Context) -> bool:
+        """Whether the last full batch may differ from pass 0's, for the sake of the tail."""
+        return ctx.full_batches and ctx.pass_num > 0 and not self.parent.reshuffled
+
     def count(self, ctx: Context) -> int:
         full, rest = divmod(self.parent.count(ctx.for_examples()), self.size)
         return full + 1 if rest and self._keeps_tail(ctx) else full
@@ -148,18 +152,17 @@ class Batch(Node):
         """Loads the batches at `positions`, or only this process's part of each."""
         inner, share = ctx.for_examples(), ctx.share
         end = self.parent.count(inner) if self.finite else 1 << 62
+        grid = self._examples_of(ctx, positions, end)
         if len(positions) > 1 and self.vectorised and share.parts == 1:
-            grid = positions[:, None] * self.size + np.arange(self.size)
             if grid.max() < end and (rows := self.parent.fetch(inner, grid.ravel())).stacked:
                 data = datapoints.map_fields(
                     lambda _, x: x.reshape(grid.shape + x.shape[1:]), rows.data
                 )
                 return Chunk(positions, data, stacked=True)
         batches = []
-        for position in positions.tolist():
-            start = position * self.size
-            size = min(self.size, end - start)
-            indices = np.arange(start, start + size)
+        for position, row in zip(positions.tolist(), grid, strict=True):
+            size = min(self.size, end - position * self.size)
+            indices = row[:size]
             is_shared = share.parts > 1 and size % share.multiple == 0
             if is_shared:
                 indices = indices.reshape(share.parts, -1)[share.number]
@@ -167,33 +170,70 @@ class Batch(Node):
             batches.append(datapoints.Part(batch, size) if is_shared else batch)
         return Chunk(positions, batches)
 
+    def _examples_of(self, ctx: Context, positions: Indices, end: int) -> Indices:
+        """A row of examples for each batch. A short batch's goes past the `end` of the input."""
+        grid = positions[:, None] * self.size + np.arange(self.size)
+        full, rest = divmod(end, self.size)
+        if rest and self._takes_turns(ctx):
+            chosen = turns.in_turn(self.size, self.size + rest, ctx.pass_num)
+            grid[positions == full - 1] = (full - 1) * self.size + chosen
+        return grid
+
     def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Any]:
         if self.indexed:
             yield from super().tasks(ctx, cursor, width)
             return
         scale = self.size if self.dense else 1
         start = Cursor(cursor.position * scale, cursor.anchor)
-        for group in _regroup(self.parent.read(ctx.for_examples(), start, self.size), self.size):
+        groups = _regroup(self.parent.read(ctx.for_examples(), start, self.size), self.size)
+        pairs = turns.with_next(groups) if self._takes_turns(ctx) else ((x, None) for x in groups)
+        for group, following in pairs:
             if len(group) == self.size or self._keeps_tail(ctx):
-                position = group.positions[-1:] // scale
-                yield Chunk(position, [self._collated(group)], anchor=group.anchor)
+                batch = self._collated(self._with_tail(ctx, group, following))
+                yield Chunk(group.positions[-1:] // scale, [batch], anchor=group.anchor)
+
+    def _with_tail(self, ctx: Context, group: Chunk, following: Chunk | None) -> Chunk:
+        """The group or, if the pass's tail follows it, those of both whose turn it is."""
+        if following is None or len(following) == self.size:
+            return group
+        both = join([group, following])
+        chosen = turns.in_turn(self.size, len(both), ctx.pass_num)
+        return Chunk(both.positions[chosen], [both.data[index] for index in chosen])
 
     def made_from(self, place: Place) -> list[Place]:
         ctx, last = place.ctx.for_examples(), place.position
         if place.row is None:
             return []
+        if self.indexed:
+            end = self.parent.count(ctx) if self.finite else 1 << 62
+            (examples,) = self._examples_of(place.ctx, np.array([last]), end).tolist()
+            return [Place(self.parent, ctx, examples[place.row], None, place.anchor)]
+        examples = self._positions_up_to(place)
+        if self._takes_turns(place.ctx):
+            after = self._positions_from(place, examples[-1] + 1)
+            if len(tail := list(itertools.islice(after, self.size))) < self.size:
+                chosen = turns.in_turn(self.size, self.size + len(tail), ctx.pass_num)
+                examples = np.array(examples + tail)[chosen].tolist()
+        return [Place(self.parent, ctx, examples[place.row], None, place.anchor)]
+
+    def _positions_from(self, place: Place, start: int) -> Iterator[int]:
+        anchor = place.anchor
+        cursor = Cursor(start, anchor if anchor and anchor[0] <= start else None)
+        chunks = self.parent.read(place.ctx.for_examples(), cursor, self.size)
+        return (at for chunk in chunks for at in chunk.positions.tolist())
+
+    def _positions_up_to(self, place: Place) -> list[int]:
+        """The input's positions that were grouped into a batch."""
+        last = place.position
         if self.dense:
-            return [Place(self.parent, ctx, last * self.size + place.row, None, place.anchor)]
-        # Its examples are the last few that a filter has kept, however far back they begin.
+            return list(range(last * self.size, (last + 1) * self.size))
+        # They are the last few that a filter has kept, however far back they begin.
         kept: list[int] = []
-        start, span, anchor = last + 1, self.size, place.anchor
+        start, span = last + 1, self.size
         while len(kept) < self.size and start > 0:
             start, span = max(0, last + 1 - span), span * 4
-            cursor = Cursor(start, anchor if anchor and anchor[0] <= start else None)
-            chunks = self.parent.read(ctx, cursor, self.size)
-            positions = (at for chunk in chunks for at in chunk.positions.tolist())
-            kept = list(itertools.takewhile(lambda at: at <= last, positions))
-        return [Place(self.parent, ctx, kept[-self.size :][place.row], None, anchor)]
+            kept = list(itertools.takewhile(lambda at: at <= last, self._positions_from(place, start)))
+        return kept[-self.size :]
 
 
 def _regroup(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from flowtrain._util import checks
 
-from ..core import datapoints
+from ..core import datapoints, turns
 from ..core.chunk import Chunk
 from ..core.datapoints import Field
 from ..core.flow import Stage, node_of
@@ -157,12 +157,14 @@ class SelectComponent(Stage):
 class BatchData(Stage):
     """Groups datapoints into batches. Each field becomes an array with a leading batch axis.
 
+    Training takes only full batches. Unless the data is shuffled, the examples that are left over
+    take turns with those of the last full batch, so that any two passes in a row have them all.
+
     Args:
         ds: The input dataflow. Unless `collate` is given, its datapoints must have the same fields
             and shapes.
         batch_size: The global batch size. With several devices, each gets a part of the batch.
-        remainder: Whether to keep the last batch of a pass when it is short. Training skips that
-            batch either way. False drops it from evaluation and from your own loops too.
+        remainder: Whether evaluation and your own loops get the short last batch of a pass.
         collate: A function that turns a list of datapoints into a batch, in place of stacking.
 
     Examples:
@@ -261,7 +263,7 @@ class _Cache(Node):
         super().__init__(parent)
         if parent.endless:
             raise ValueError("Cannot cache an endless flow. Put RepeatedData after CacheData.")
-        self.finite, self.counted, self.vectorised = True, False, False
+        self.finite, self.counted, self.vectorised, self.reshuffled = True, False, False, False
         self.work = self._work
         self._lock = threading.Lock()
         self._rows: dict[bool, list[Any]] = {}
@@ -288,14 +290,25 @@ class _Cache(Node):
     def count(self, ctx: Context) -> int:
         return len(self._stored(ctx))
 
+    def _sharing(self, ctx: Context, position: int) -> list[Any]:
+        """The datapoint at `position` and, after the last full batch, the short ones."""
+        rows, everything = self._stored(ctx), self._rows[False]
+        if position < len(rows) - 1 or len(rows) == len(everything):
+            return [rows[position]]
+        full = set(map(id, rows))
+        return [rows[position], *(row for row in everything if id(row) not in full)]
+
     def _work(self, ctx: Context, positions: Indices) -> Chunk:
-        rows = self._stored(ctx)
-        return Chunk(positions, [datapoints.private_copy(rows[i]) for i in positions])
+        shared = (self._sharing(ctx, position) for position in positions.tolist())
+        rows = (turns.batch_in_turn(x, ctx.pass_num) if x[1:] else x[0] for x in shared)
+        return Chunk(positions, [datapoints.private_copy(row) for row in rows])
 
     def made_from(self, place: Place) -> list[Place]:
-        point = self._stored(place.ctx)[place.position]
-        number = next(i for i, row in enumerate(self._rows[False]) if row is point)
-        return [self.parents[0].nth(Context(), number, place.row)]
+        shared, which, row = self._sharing(place.ctx, place.position), 0, place.row
+        if shared[1:] and row is not None:
+            which, row = turns.rows_in_turn(shared, place.ctx.pass_num)[row]
+        number = next(i for i, point in enumerate(self._rows[False]) if point is shared[which])
+        return [self.parents[0].nth(Context(), number, row)]
 
 
 class PrefetchData(Stage):

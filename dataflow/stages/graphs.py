@@ -38,8 +38,7 @@ class BatchGraphs(Stage):
         batch_size: The number of graphs in the global batch.
         sizes: The `(nodes, edges)` to pad to, of which each batch takes the smallest that fits.
             Too large a batch is an error. By default, the next powers of two.
-        remainder: Whether to keep the last batch of a pass when it is short. Training skips that
-            batch either way.
+        remainder: Whether evaluation and your own loops get the short last batch of a pass.
         node_fields: Further fields that have a row for each node.
         edge_fields: Further fields that have a row for each edge.
         groups: Makes each batch this many joined graphs of one padded size, along a new first axis

@@ -8,7 +8,7 @@ import numpy as np
 
 from flowtrain._util import checks
 
-from ..core import datapoints
+from ..core import datapoints, turns
 from ..core.chunk import Chunk
 from ..core.datapoints import Field
 from ..core.flow import Stage, node_of
@@ -34,8 +34,8 @@ class BucketByLength(Stage):
             these fields chooses the bucket.
         mask: The name of a boolean field to add. It is True on the first field's real entries and
             False on its padding. This needs datapoints that are dicts.
-        remainder: Whether to yield each bucket's short last batch at the end of a pass. Training
-            skips these batches either way.
+        remainder: Whether evaluation and your own loops get each bucket's short last batch. In
+            training, their examples take turns with those of the pass's last full batch.
 
     Examples:
         >>> from flowtrain.dataflow import BucketByLength
@@ -68,19 +68,37 @@ class BucketByLength(Stage):
         def pad_each(chunk: Chunk, _: None) -> Chunk:
             return chunk.with_data([_padded(point, limits, pad, mask) for point in chunk.rows()])
 
-        def bucket(points: Iterator[Any], _: np.random.Generator, ctx: Context) -> Iterator[Any]:
-            buckets: dict[int, list[Any]] = {limit: [] for limit in limits}
+        def length(point: Any) -> int:
+            return len(datapoints.get_field(point, next(iter(pad))))
+
+        def full(points: Iterator[Any], buckets: dict[int, list[Any]]) -> Iterator[list[Any]]:
             for point in points:
-                limit = len(datapoints.get_field(point, next(iter(pad))))
+                limit = length(point)
                 buckets[limit].append(point)
                 if len(buckets[limit]) == size:
                     yield buckets[limit]
                     buckets[limit] = []
+
+        def bucket(points: Iterator[Any], _: np.random.Generator, ctx: Context) -> Iterator[Any]:
+            buckets: dict[int, list[Any]] = {limit: [] for limit in limits}
+            if ctx.full_batches and ctx.pass_num:
+                for batch, following in turns.with_next(full(points, buckets)):
+                    pool = batch if following else sum(buckets.values(), batch)
+                    yield [pool[index] for index in turns.in_turn(size, len(pool), ctx.pass_num)]
+                return
+            yield from full(points, buckets)
             if remainder and not ctx.full_batches:
                 yield from filter(None, buckets.values())
 
+        def stack(points: list[Any]) -> Any:
+            """Examples from several buckets get the length of the longest."""
+            if len(found := set(map(length, points))) > 1:
+                fills = pad if mask is None else {**pad, mask: False}
+                points = [_padded(point, [max(found)], fills, None) for point in points]
+            return datapoints.stack(points)
+
         padded = Transform(node_of(ds), pad_each)
-        super().__init__(Rearrange(padded, bucket, collate=datapoints.stack))
+        super().__init__(Rearrange(padded, bucket, collate=stack))
 
 
 def _padded(point: Any, limits: list[int], pad: Mapping[Field, Any], mask: str | None) -> Any:
@@ -132,8 +150,7 @@ class PaddedBatchData(Stage):
             each example, and they share the "_valid" field of the first. Given a list of shapes,
             such as `[(480, 640), (640, 640)]`, each batch takes the smallest that fits it. The step
             then compiles once for each, and with several hosts each loads the whole batch.
-        remainder: Whether to keep the last batch of a pass when it is short. Training skips that
-            batch either way.
+        remainder: Whether evaluation and your own loops get the short last batch of a pass.
         fill: Maps a field to the value of its padding, which is otherwise 0. An empty list has no
             dtype or row shape, and takes those of its fill, such as `-1` or `[0.0] * 4`.
 
