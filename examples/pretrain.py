@@ -66,7 +66,9 @@ def documents(paths: list[Path], tokenizer: Any, eos: int, held_out: bool) -> To
         return document if (zlib.crc32(document["text"].encode()) % 20 == 0) == held_out else None
 
     texts = MapData(DataFromText(paths, by="paragraph"), chosen)
-    return TokenizeData(texts, tokenizer, eos=eos, shuffle=not held_out)
+    # The cache notices other files or another tokenizer. After an edit of `chosen`, change this.
+    version = f"one in twenty, held out: {held_out}"
+    return TokenizeData(texts, tokenizer, eos=eos, shuffle=not held_out, version=version)
 
 
 def mixture(sources: list[TokenizeData], length: int, rows: int) -> RandomChooseData:

@@ -232,7 +232,9 @@ class Batch(Node):
         start, span = last + 1, self.size
         while len(kept) < self.size and start > 0:
             start, span = max(0, last + 1 - span), span * 4
-            kept = list(itertools.takewhile(lambda at: at <= last, self._positions_from(place, start)))
+            kept = list(
+                itertools.takewhile(lambda at: at <= last, self._positions_from(place, start))
+            )
         return kept[-self.size :]
 
 

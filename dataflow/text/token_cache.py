@@ -1,4 +1,4 @@
-"""The cache on disk in which `TokenizeData` keeps a tokenised corpus: its files and its name.
+"""Where `TokenizeData` keeps a tokenised corpus: in memory for one launch, or in a folder.
 
 - `tokens.bin` has a record for each token, with a value for each field, in document order.
 - `offsets.bin` has the int64 number of each document's first token, and then the total.
@@ -7,20 +7,17 @@
 
 A byte's value depends only on its place, and nothing is truncated while others may still write. So
 even where locks do not work, several writers only repeat each other.
-
-The folder is named after `pipeline_key`, so that a change of its input leads to another cache.
 """
 
 import contextlib
 import dataclasses
 import errno
-import hashlib
 import json
 import os
 import shutil
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -28,20 +25,12 @@ import numpy as np
 
 from flowtrain._util import durable
 
-from ..core import datapoints
-from ..core.checksums import checksum, evenly_spaced
-from ..core.chunk import START, Chunk
+from ..core.chunk import Chunk
 from ..core.keys import Indices
-from ..core.node import Arrays, Context, Files, Items, Node
-from ..core.pool import Prefetch
 from ..core.warn import logger
-from ..identity import sources_of
 
 _SAVE_SECONDS, _QUIET_SECONDS = 10.0, 2.0
-
-_SAMPLED = 1024  # documents
-_MOST_SAMPLED = 1 << 18  # tokens or characters
-_SETTLED_SECONDS = 2  # two writes within one tick of a file system's clock get the same time
+_MOST_IN_MEMORY = 1 << 28  # bytes
 
 
 @dataclasses.dataclass
@@ -115,23 +104,29 @@ def _append(
     offsets.write(extent.tokens.to_bytes(8, "little"))
     saved = began = time.monotonic()
     is_quiet = True
-    for chunk in filter(len, chunks):
-        documents = chunk.rows()
-        lengths = [len(next(iter(document.values()))) for document in documents]
-        records = _records([x for x, size in zip(documents, lengths, strict=True) if size], extent)
-        ends = (extent.tokens + np.cumsum(lengths)).astype("<i8").tobytes()
+    for records, ends in _encoded(chunks, extent):
         tokens.write(records)
         offsets.write(ends)
-        extent.position = int(chunk.positions[-1]) + 1
-        extent.documents += len(documents)
-        extent.tokens += sum(lengths)
-        extent.crc = zlib.crc32(records, extent.crc)
         if is_quiet and time.monotonic() > began + _QUIET_SECONDS:
             is_quiet = False
             logger.warning("Tokenising into %s. Later runs will read it from there.", folder)
         if time.monotonic() > saved + _SAVE_SECONDS:
             _save(folder / "progress.json", extent, tokens, offsets)
             saved = time.monotonic()
+
+
+def _encoded(chunks: Iterator[Chunk], extent: Extent) -> Iterator[tuple[bytes, bytes]]:
+    """Yields each chunk's records and the offsets of its documents' ends, and counts them."""
+    for chunk in filter(len, chunks):
+        documents = chunk.rows()
+        lengths = [len(next(iter(document.values()))) for document in documents]
+        records = _records([x for x, size in zip(documents, lengths, strict=True) if size], extent)
+        ends = (extent.tokens + np.cumsum(lengths)).astype("<i8").tobytes()
+        extent.position = int(chunk.positions[-1]) + 1
+        extent.documents += len(documents)
+        extent.tokens += sum(lengths)
+        extent.crc = zlib.crc32(records, extent.crc)
+        yield records, ends
     if not extent.tokens:
         raise ValueError(
             f"TokenizeData got {extent.documents} documents and no token. Check that the files "
@@ -185,6 +180,30 @@ def _damaged(path: Path) -> ValueError:
     )
 
 
+class TokensInMemory:
+    """Tokenises a corpus for this launch alone."""
+
+    def __init__(self, chunks: Iterator[Chunk]) -> None:
+        self.extent, tokens, offsets = Extent(), bytearray(), bytearray(8)
+        for records, ends in _encoded(chunks, self.extent):
+            tokens += records
+            offsets += ends
+            if len(tokens) + len(offsets) > _MOST_IN_MEMORY:
+                raise ValueError(
+                    f"The corpus has over {_MOST_IN_MEMORY >> 20} MiB of tokens, too many to make "
+                    "again at each launch. It cannot be cached either, since it depends on code "
+                    "whose changes flowtrain cannot see, such as a function of yours. Name it, as "
+                    'in TokenizeData(..., version="books, 1"), and change that name with the code.'
+                )
+        self._tokens = np.frombuffer(tokens, self.extent.dtype)
+        self._offsets = np.frombuffer(offsets, "<i8")
+
+    def load(self, indices: Indices) -> list[dict[str, Any]]:
+        spans = zip(self._offsets[indices], self._offsets[indices + 1], strict=True)
+        columns = {name: self._tokens[name] for name in self.extent.fields}
+        return [{name: x[low:high].copy() for name, x in columns.items()} for low, high in spans]
+
+
 class TokenCache:
     """Reads documents from a complete folder.
 
@@ -220,82 +239,3 @@ class TokenCache:
             for document, low, high in zip(documents, cuts, cuts[1:], strict=False):
                 document[name] = column[low:high]
         return documents
-
-
-def pipeline_key(node: Node, root: Path) -> list[Any]:
-    """Describes the sources and the stages of `node`, and samples what comes out of it."""
-    sampled = [
-        _checksum_of_first(row for chunk in node.read(Context(), START, 1) for row in chunk.rows())
-    ]
-    if node.indexed:
-        sampled.append(_checksum_of_first(_spaced_datapoints(node)))
-    return [
-        [_source_checksum(source, root) for source in sources_of(node)],
-        _describe_stages(node),
-        sampled,
-    ]
-
-
-def _describe_stages(node: Node) -> Any:
-    if isinstance(node, Prefetch):
-        return _describe_stages(node.parent)
-    settings = [getattr(node, name, None) for name in ("size", "times", "settings")]
-    return type(node).__name__, settings, [_describe_stages(parent) for parent in node.parents]
-
-
-def _spaced_datapoints(node: Node) -> Iterator[Any]:
-    """Yields datapoints from all over an indexed node, even if only the first few are taken."""
-    positions = evenly_spaced(range(node.count(Context())), _SAMPLED)
-    for number in sorted(range(len(positions)), key=lambda number: f"{number:010b}"[::-1]):
-        yield node.fetch(Context(), np.array([positions[-1 - number]])).rows()[0]
-
-
-def _checksum_of_first(points: Iterator[Any]) -> str:
-    """The checksum of the first points, up to a limit on their number and on their size."""
-    taken, size = [], 0
-    for point in points:
-        taken.append(point)
-        size += sum(len(x) for x in datapoints.fields(point).values() if _is_long(x))
-        if len(taken) == _SAMPLED or size >= _MOST_SAMPLED:
-            break
-    return checksum(taken)
-
-
-def _is_long(value: Any) -> bool:
-    return isinstance(value, str | bytes | list) or bool(getattr(value, "ndim", 0))
-
-
-def _source_checksum(source: Node, root: Path) -> str | None:
-    match source.origin:
-        case Files(paths, labels, _):
-            return checksum([_files_checksum(paths, root), labels])
-        case Items(items) if isinstance(items, list | tuple | np.ndarray):
-            are_files = all(isinstance(x, Path) and x.is_file() for x in items)
-            return checksum([_files_checksum([*items], root)] if are_files else items)
-        case Arrays(columns) if {*map(type, datapoints.fields(columns).values())} == {np.ndarray}:
-            return checksum([columns])
-    return (
-        _checksum_of_first(_spaced_datapoints(source))
-        if source.indexed and not source.endless
-        else None
-    )
-
-
-def _files_checksum(paths: Sequence[Any], root: Path) -> str:
-    """The checksum of all their bytes, which is noted down until a file's size or times change."""
-    stats = [(x.st_size, x.st_mtime_ns, x.st_ctime_ns, x.st_ino) for x in map(os.stat, paths)]
-    note = root / "files" / checksum([[os.fspath(path) for path in paths], stats])
-    if note.exists():
-        return note.read_text()
-    changed = max((stat[2] for stat in stats), default=0) / 1e9
-    if time.time() < changed + _SETTLED_SECONDS or not os.access(root, os.W_OK):
-        return checksum(map(_file_checksum, paths))
-    with locked(note):
-        if not note.exists():
-            durable.write(note, checksum(map(_file_checksum, paths)).encode())
-    return note.read_text()
-
-
-def _file_checksum(path: Any) -> bytes:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()

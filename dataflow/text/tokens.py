@@ -13,15 +13,15 @@ from flowtrain._util import checks
 
 from ..core import datapoints
 from ..core.checksums import checksum
-from ..core.chunk import Chunk, Cursor
+from ..core.chunk import START, Chunk, Cursor
 from ..core.files import StrPath, cache_folder
 from ..core.flow import Stage, node_of
 from ..core.node import Context, Items, Node
 from ..core.pool import Pools, Prefetch
 from ..core.primitives import Table, Transform, shuffled
-from . import token_cache
+from . import cache_names, token_cache
 
-_FORMAT = 1  # of the cache. It is part of the folder's name
+_FORMAT = 2  # of the cache. It is part of the folder's name
 _WIDTH = 64  # documents that are tokenised together
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _STORED = {"b": np.dtype("?"), "i": np.dtype("<i4"), "u": np.dtype("<i4"), "f": np.dtype("<f4")}
@@ -113,7 +113,9 @@ def _as_stored(name: str, values: Any, kinds: str) -> Any:
 
 
 def _definition(tokenizer: Any) -> str | None:
-    """All that decides what a `tokenizers.Tokenizer` does. A function has no such thing."""
+    """All that decides what a tokenizer does, or None for a function that may do anything."""
+    if tokenizer is str.encode:
+        return "UTF-8"
     library = sys.modules.get("tokenizers")  # whoever has a Tokenizer has imported it
     if not (library and isinstance(tokenizer, library.Tokenizer)):
         if callable(tokenizer):
@@ -128,7 +130,11 @@ def _definition(tokenizer: Any) -> str | None:
                 f"The tokenizer has {setting} switched on, which would change the documents' "
                 f"lengths. Call tokenizer.no_{setting}() first."
             )
-    return str(tokenizer.to_str())
+    return f"{tokenizer.encode_special_tokens} {tokenizer.to_str()}"
+
+
+def _first_document(node: Node) -> Any:
+    return next((chunk.rows() for chunk in node.read(Context(), START, 1) if len(chunk)), None)
 
 
 def _build(folder: Path, node: Node, name_now: Callable[[], str]) -> None:
@@ -138,9 +144,9 @@ def _build(folder: Path, node: Node, name_now: Callable[[], str]) -> None:
             yield from node.read(Context(pools=pools), Cursor(position), _WIDTH)
             if name_now() != folder.name:
                 raise ValueError(
-                    "TokenizeData got other documents or tokens when it read the beginning again. "
-                    "Either the files changed meanwhile, or a generator does not start anew, or "
-                    "the tokenizer or an earlier stage is random. Put random stages after it."
+                    "TokenizeData got other documents when it looked at its input again. Either "
+                    "the files changed meanwhile, or a generator does not start anew, or an "
+                    "earlier stage is random. Put random stages after it."
                 )
 
         if not token_cache.is_complete(folder):
@@ -148,15 +154,18 @@ def _build(folder: Path, node: Node, name_now: Callable[[], str]) -> None:
 
 
 class TokenizeData(Stage):
-    """Tokenises a corpus once, into a cache on disk, and yields `{"ids": ...}` for each document.
+    """Tokenises a corpus once, and yields `{"ids": ...}` for each document.
 
-    The work is done when you create the stage. Later launches read the cache, which is shuffled
-    and resumed as an array is, and is never loaded whole. After a kill, tokenising goes on where it
-    was. Of several processes, one writes and the others wait.
+    The work is done when you create the stage, and the result is shuffled and resumed as an array
+    is. As in `CacheData`, earlier stages run once, with seed 0.
 
-    A new cache is made if the files, the `Tokenizer` or the arguments change. Of your own
-    functions, only the results for some hundreds of documents are compared, so change `version`
-    when you change one. As in `CacheData`, earlier stages run once, with seed 0.
+    Files or lists that go straight to a `Tokenizer` or to `str.encode` are cached on disk, and any
+    change makes a new cache. A change in other code, such as a `MapData` function or a generator,
+    cannot be seen. Such a corpus is tokenised at each launch, into at most 256 MiB of memory,
+    unless you give it a `version` and change that with the code.
+
+    Later launches only open a cache, and never load it whole. After a kill, tokenising goes on
+    where it was. Of several processes, one writes and the others wait.
 
     A token takes 4 bytes. Old caches are never deleted, and opening one checks only the sizes of
     its files. From a transformers tokenizer, pass its `backend_tokenizer`.
@@ -169,7 +178,8 @@ class TokenizeData(Stage):
         key: The field with the text. If None, the function gets the whole datapoint.
         eos: A token id to add at the end of each document.
         shuffle: Whether to shuffle the documents anew for each pass.
-        version: Any text or number. Another value makes another cache.
+        version: Your name for this corpus and the code that makes it. Another one makes another
+            cache.
         cache_dir: The folder for the caches. By default, `tokens` in `$FLOWTRAIN_CACHE` or in
             `~/.cache/flowtrain`.
         workers: If given, that many processes share the tokenising. A `Tokenizer` needs none, as it
@@ -177,7 +187,7 @@ class TokenizeData(Stage):
 
     Attributes:
         num_tokens: The number of tokens in all documents.
-        folder: The folder of this cache.
+        folder: The folder of this cache, or None if the tokens are in memory.
 
     Examples:
         >>> from flowtrain.dataflow import TokenizeData
@@ -207,20 +217,30 @@ class TokenizeData(Stage):
         if cache_dir is not None and "://" in str(cache_dir):
             raise ValueError(f"cache_dir must be a folder on a disk, but it is {cache_dir}.")
         root = Path(cache_dir or cache_folder("tokens")).expanduser().absolute()
-        root.mkdir(parents=True, exist_ok=True)
-        texts = node if key is None else _texts(node, key)
-        encoded = _tokenized(texts, tokenizer, eos)
+        encoded = _tokenized(node if key is None else _texts(node, key), tokenizer, eos)
+        if workers is not None:
+            encoded = Prefetch(encoded, checks.whole_number("workers", workers), True)
+        is_known = cache_names.is_known(node)
 
         def name_now() -> str:
-            pipeline = token_cache.pipeline_key(texts if definition else encoded, root)
-            return checksum([_FORMAT, pipeline, definition, key, eos, str(version)])
+            # The first document keeps apart two corpora, such as splits, that have one version.
+            first = None if is_known else _first_document(node)
+            pipeline = cache_names.description(node, root)
+            return checksum([_FORMAT, pipeline, first, definition, key, eos, str(version)])
 
-        if workers is not None:
-            workers = checks.whole_number("workers", workers)
-        self.folder = root / name_now()
-        if not token_cache.is_complete(self.folder):
-            _build(self.folder, Prefetch(encoded, workers, True) if workers else encoded, name_now)
-        cache = token_cache.TokenCache(self.folder)
+        self.folder: Path | None = None
+        cache: token_cache.TokenCache | token_cache.TokensInMemory
+        if (is_known and definition) or version not in ("", None):
+            root.mkdir(parents=True, exist_ok=True)
+            self.folder = root / name_now()
+            if not token_cache.is_complete(self.folder):
+                _build(self.folder, encoded, name_now)
+            cache = token_cache.TokenCache(self.folder)
+        else:
+            with contextlib.closing(Pools()) as pools:
+                cache = token_cache.TokensInMemory(
+                    encoded.read(Context(pools=pools), START, _WIDTH)
+                )
         self.num_tokens = cache.extent.tokens
         origin = Items([cache.extent.tokens, cache.extent.crc])
         super().__init__(shuffled(Table(cache.extent.documents, cache.load, origin), shuffle))

@@ -120,7 +120,11 @@ def test_a_trainer_sees_every_example_in_epochs_of_the_same_length():
     x = np.zeros((31, 4), np.float32)
     x[:16, 0] = x[16:, 3] = 1
     seen = []
-    note = hooks(trigger=lambda self: seen.append((self.global_step, self.trainer.params["w"][3, 0])))
-    trained(note, dataflow=df.BatchData(df.DataFromArrays({"x": x, "label": np.zeros(31, int)}), 16))
+    note = hooks(
+        trigger=lambda self: seen.append((self.global_step, self.trainer.params["w"][3, 0]))
+    )
+    trained(
+        note, dataflow=df.BatchData(df.DataFromArrays({"x": x, "label": np.zeros(31, int)}), 16)
+    )
     assert [step for step, _ in seen] == [1, 2]
     assert seen[1][1] > seen[0][1]

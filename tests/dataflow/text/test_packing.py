@@ -186,7 +186,7 @@ def test_memory_does_not_grow_with_the_corpus():
         texts = DataFromGenerator(lambda: (f"{count} {n}" * 200 for n in range(count)))
         tracemalloc.start()
         try:
-            cached = TokenizeData(texts, str.encode, shuffle=True)
+            cached = TokenizeData(texts, str.encode, shuffle=True, version=count)
             collections.deque(PackSequences(cached, 256), maxlen=0)
             return tracemalloc.get_traced_memory()[1]
         finally:

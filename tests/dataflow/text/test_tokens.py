@@ -29,8 +29,9 @@ from flowtrain.dataflow import (
     RepeatedData,
     TokenizeData,
     identity,
+    random_split,
 )
-from flowtrain.dataflow.text import token_cache
+from flowtrain.dataflow.text import cache_names, token_cache
 from tests.helpers import environment
 
 LINES = [f"line {number}" for number in range(3000)]
@@ -87,21 +88,25 @@ def test_a_function_may_give_several_fields():
 
 
 def test_a_second_launch_reads_the_cache_even_from_a_copy_of_the_files(monkeypatch):
-    monkeypatch.setattr(token_cache, "_SETTLED_SECONDS", 0)
+    monkeypatch.setattr(cache_names, "_SETTLED_SECONDS", 0)
     write("corpus/a.txt", LINES)
     first, calls = from_files(), []
+    written = (first.folder / "tokens.bin").stat().st_mtime_ns
     shutil.copytree("corpus", "copy")
-    second = from_files("copy", lambda text: calls.append(text) or text.encode())
+    second = from_files("copy")
     assert second.folder == first.folder
     assert ids(second) == as_bytes(LINES)
-    assert len(calls) == 1024
+    assert (first.folder / "tokens.bin").stat().st_mtime_ns == written
+    for _ in range(2):
+        named = from_files(tokenizer=lambda text: calls.append(text) or text.encode(), version=0)
+        assert (ids(named), calls) == (as_bytes(LINES), LINES)
     prefetched = PrefetchData(DataFromText("corpus", by="line"))
     assert TokenizeData(prefetched, str.encode).folder == first.folder
 
 
 @pytest.mark.parametrize("settled", [0, 60])
 def test_any_change_of_the_files_is_seen(settled, monkeypatch):
-    monkeypatch.setattr(token_cache, "_SETTLED_SECONDS", settled)
+    monkeypatch.setattr(cache_names, "_SETTLED_SECONDS", settled)
     write("corpus/a.txt", LINES)
     before, stat = from_files(), os.stat("corpus/a.txt")
     edited = [*LINES[:2000], "LINE 2000", *LINES[2001:]]
@@ -122,8 +127,37 @@ def test_a_change_of_the_tokenizer_or_of_the_arguments_is_seen():
     assert ids(from_files())[0] == [*b"line 0"]
     assert ids(from_files(tokenizer=lambda text: text.upper().encode()))[0] == [*b"LINE 0"]
     assert ids(from_files(eos=1))[0] == [*b"line 0", 1]
-    late = from_files(tokenizer=lambda text: text.replace("2999", "!").encode(), version=2)
-    assert ids(late)[-1] == [*b"line !"]
+    for version, mark in (("", "!"), ("", "?"), (1, "!"), (2, "?")):
+        late = from_files(
+            tokenizer=lambda x, m=mark: x.replace("2999", m).encode(), version=version
+        )
+        assert ids(late)[-1] == [*b"line ", ord(mark)]
+
+
+def test_a_special_token_that_is_taken_as_text_is_seen():
+    tokenizer = word_tokenizer()
+    tokenizer.add_special_tokens(["<end>"])
+    assert ids(TokenizeData(["<end>"], tokenizer)) == [[1]]
+    tokenizer.encode_special_tokens = True
+    assert ids(TokenizeData(["<end>"], tokenizer)) == [tokenizer.encode("<end>").ids] != [[1]]
+
+
+def test_what_depends_on_unseen_code_is_temporary_or_refused(monkeypatch):
+    corpus = TokenizeData(MapData(LINES, str), str.encode)
+    assert corpus.folder is None
+    assert not Path("cache").exists()
+    monkeypatch.setattr(token_cache, "_MOST_IN_MEMORY", 1000)
+    with pytest.raises(ValueError, match="version="):
+        TokenizeData(MapData(LINES, str), str.encode)
+    named = TokenizeData(MapData(LINES, str), str.encode, version="lines")
+    assert ids(corpus) == ids(named) == as_bytes(LINES)
+    assert not identity.differences(identity.fingerprint(corpus), identity.fingerprint(named))
+
+
+def test_two_splits_may_have_one_version():
+    for split in (LINES[:9], LINES[9:18]):
+        texts = DataFromGenerator(lambda split=split: split)
+        assert ids(TokenizeData(texts, str.encode, version=1)) == as_bytes(split)
 
 
 def read_file(path):
@@ -142,9 +176,15 @@ CHANGES = {
     "a list": (list, LINES, EDITED),
     "an array": (lambda texts: DataFromArrays({"text": np.array(texts)}), LINES, EDITED),
     "a list of paths": (listed_files, LINES, EDITED),
-    "a size": (lambda size: FixedSizeData(MapData(LINES, str), size), 2000, 2001),
-    "a repeat": (lambda times: RepeatedData(MapData(LINES, str), times), 1, 2),
-    "a filter": (lambda x: MapData(LINES, lambda text: None if x in text else text), "77", "78"),
+    "a size": (lambda size: FixedSizeData(LINES, size), 2000, 2001),
+    "a repeat": (lambda times: RepeatedData(LINES, times), 1, 2),
+    "a split": (lambda seed: random_split(LINES, [0.9, 0.1], seed=seed)[0], 1, 2),
+    "a filter": (
+        lambda x: MapData(LINES, lambda text: None if x in text else text),
+        "2998",
+        "2999",
+    ),
+    "a generator": (lambda size: DataFromGenerator(lambda: LINES[:size]), 2000, 3000),
     "a late map": (lambda x: MapData(LINES, lambda t: t.replace("2999", x), drops=False), "a", "b"),
 }
 
@@ -172,7 +212,7 @@ def encode(text):
         os.kill(os.getpid(), signal.SIGKILL)
     return text.encode()
 
-ds = TokenizeData(DataFromText("corpus", by="line"), encode)
+ds = TokenizeData(DataFromText("corpus", by="line"), encode, version=1)
 assert [bytes(x["ids"].tolist()).decode() for x in ds] == [f"line {n}" for n in range(3000)]
 """
 
@@ -219,6 +259,8 @@ def test_a_file_system_without_locks_serves_too(monkeypatch):
 def test_worker_processes_write_the_same_cache():
     write("corpus/a.txt", LINES)
     assert ids(from_files(workers=2)) == as_bytes(LINES)
+    in_memory = from_files(tokenizer=lambda text: text.encode(), workers=1)
+    assert ids(in_memory) == as_bytes(LINES)
 
 
 def test_a_damaged_cache_is_refused():
@@ -230,7 +272,7 @@ def test_a_damaged_cache_is_refused():
 
 def test_a_failure_names_the_document_and_leaves_no_cache():
     with pytest.raises(ZeroDivisionError, match="at document 2500: 'line 2500'"):
-        TokenizeData(MapData(LINES, str), lambda text: [1 // (text != "line 2500")])
+        TokenizeData(MapData(LINES, str), lambda text: [1 // (text != "line 2500")], version=1)
     assert not list(Path("cache").rglob("*.bin"))
 
 
@@ -243,8 +285,13 @@ def test_files_that_change_meanwhile_leave_no_cache():
     write("corpus/a.txt", LINES)
     write("corpus/b.txt", ["early"])
     with pytest.raises(ValueError, match="files changed meanwhile"):
-        from_files(tokenizer=encode)
+        from_files(tokenizer=encode, version=1)
     assert not list(Path("cache").rglob("*.bin"))
+
+
+def once():
+    lines = iter(LINES)
+    return lambda: lines
 
 
 def truncating():
@@ -268,8 +315,10 @@ REFUSED = {
     "eos= cannot": lambda: TokenizeData(["a"], lambda text: {"ids": [1]}, eos=2),
     "no token": lambda: TokenizeData([], str.encode),
     "endless": lambda: TokenizeData(RepeatedData(["a"], -1), str.encode),
-    "is random": lambda: TokenizeData(["a"], lambda text: os.urandom(9)),
-    "start anew": lambda: TokenizeData(DataFromGenerator(lambda x=iter(LINES): x), str.encode),  # noqa: B008
+    "is random": lambda: TokenizeData(
+        MapData("a b".split(), lambda _: os.urandom(9).hex()), str.encode, version=1
+    ),
+    "start anew": lambda: TokenizeData(DataFromGenerator(once()), str.encode, version=1),
     "folder on a disk": lambda: TokenizeData(["a"], str.encode, cache_dir="s3://bucket/tokens"),
 }
 
@@ -285,4 +334,4 @@ def test_a_cache_keeps_the_name_that_it_was_stored_under():
     texts = DataFromList([{"text": text} for text in ("a", "bc", "def")], shuffle=True)
     mixed = RandomChooseData([(RepeatedData(texts, 2), 1), (ConcatData([texts, texts]), 1)])
     ds = CacheData(LocallyShuffleData(MapData(JoinData([mixed]), dict), 2))
-    assert TokenizeData(ds, str.encode).folder.name == "0c4edaeaae38fa8cc9e989ca8167501a"
+    assert TokenizeData(ds, str.encode, version=1).folder.name == "f4b1b06c0e58de6a1821313144605e8d"
