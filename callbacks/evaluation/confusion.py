@@ -27,7 +27,8 @@ class ConfusionMatrix(Inferencer):
             classes a single logit.
         label: The batch's field with the true classes: a key, an index or a function of the batch.
         ignore: A label that does not count, such as 255 or -100, or several.
-        from_logits: False if a single output for two classes is a probability.
+        from_logits: Whether a single output for two classes is a logit or a probability. By
+            default a logit, and outputs that all lie between 0 and 1 are an error.
         prefix: Of the stats' names. By default the runner's, which is "validation".
 
     Attributes:
@@ -51,7 +52,7 @@ class ConfusionMatrix(Inferencer):
         output: Field | None = None,
         label: Field = "label",
         ignore: int | Sequence[int] | None = None,
-        from_logits: bool = True,
+        from_logits: bool | None = None,
         prefix: str | None = None,
     ) -> None:
         names = class_names(classes)
@@ -105,8 +106,7 @@ class ConfusionMatrix(Inferencer):
         }
         stats = {name: float(value) for name, value in (overall | per_class).items()}
         self.higher_is_better, self.quiet_stats = dict.fromkeys(stats, True), set(per_class)
-        if not self.in_trial:
-            self._data.warn_of_probabilities()
+        self._data.refuse_probabilities(self.in_trial)
         draw = None if self._data.has_nan else self.figure
         pictures.log(self, self._stat("confusion"), self._table(figures), draw)
         return stats

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from flowtrain.dataflow.core import datapoints
-from flowtrain.dataflow.core.warn import warn_once
 
 Field = str | int | Callable[[Any], Any]
 """A key or an index, or a function that takes the whole and returns the array."""
@@ -26,18 +25,19 @@ class Labelled:
         output: Field | None,
         label: Field,
         ignore: int | Sequence[int] | None,
-        from_logits: bool,
+        from_logits: bool | None,
     ) -> None:
         self._owner, self._output, self._label = owner, output, label
         self._ignore = None if ignore is None else np.atleast_1d(ignore)
         if self._ignore is not None and self._ignore.dtype.kind not in "iuf":
             raise TypeError(f"ignore must be a label's number, such as 255, but it is {ignore!r}.")
-        self._from_logits = from_logits
+        self._from_logits = from_logits is None or from_logits
+        self._is_known = from_logits is not None  # or some outputs have shown themselves as logits
         self.reset()
 
     def reset(self) -> None:
         self.has_nan = False
-        self._seem_probabilities: set[bool] = set()  # an answer for each batch
+        self._seem_probabilities = self._add_up = False
 
     def arrays(self, outputs: Any, batch: Any) -> tuple[Any, Any]:
         """The labels and the outputs, in the shapes that they came in."""
@@ -139,14 +139,18 @@ class Labelled:
             )
         if outputs.any():  # a head that starts at zero says nothing
             add_up = not per_class or (in_range and np.allclose(outputs.sum(-1), 1, atol=0.02))
-            self._seem_probabilities.add(in_range and add_up)
+            self._is_known |= not (in_range and add_up)
+            self._seem_probabilities, self._add_up = True, per_class
 
-    def warn_of_probabilities(self) -> None:
-        """Warns if the outputs of a whole pass looked like probabilities, and not like logits."""
-        if self._from_logits and self._seem_probabilities == {True}:
-            warn_once(
-                f"{self._owner} takes the outputs for logits, but all lie between 0 and 1. If "
-                "they are probabilities, its stats are wrong: pass from_logits=False."
+    def refuse_probabilities(self, in_trial: bool) -> None:
+        """Asks for `from_logits` if all outputs so far could be probabilities.
+
+        An untrained model's single logits may well lie between 0 and 1, so a trial lets them pass.
+        """
+        if self._seem_probabilities and not self._is_known and (self._add_up or not in_trial):
+            raise ValueError(
+                f"{self._owner} expects logits, but all the outputs lie between 0 and 1. If they "
+                "are probabilities, pass from_logits=False. If they are logits, from_logits=True."
             )
 
     def one_hot_error(self) -> ValueError:

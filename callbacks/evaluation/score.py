@@ -47,7 +47,8 @@ class Score(Inferencer):
             the only one, or "logits".
         label: The batch's field with the truth: a key, an index or a function of the batch.
         ignore: A label that does not count, such as -100 for padding, or several.
-        from_logits: False if the output holds probabilities.
+        from_logits: Whether the output holds logits or probabilities. By default logits, and an
+            output that looks like probabilities is an error.
         **options: Passed on to `fn`, such as `average="macro"`.
 
     Examples:
@@ -71,7 +72,7 @@ class Score(Inferencer):
         output: Field | None = None,
         label: Field = "label",
         ignore: int | Sequence[int] | None = None,
-        from_logits: bool = True,
+        from_logits: bool | None = None,
         **options: Any,
     ) -> None:
         checks.function("fn", fn)
@@ -154,11 +155,10 @@ class Score(Inferencer):
         self._parts = []
         if self._data.has_nan or not labels.size:
             return {stat: math.nan}
+        self._data.refuse_probabilities(self.in_trial)
         with warnings.catch_warnings():
             if self.in_trial:  # of what is undefined on one batch
                 warnings.simplefilter("ignore")
-            else:
-                self._data.warn_of_probabilities()
             value = self._fn(labels, predicted)
         value = getattr(value, "statistic", value)  # as SciPy returns a correlation
         if np.ndim(value) or np.asarray(value).dtype.kind not in "biuf":

@@ -131,12 +131,19 @@ def test_missing_targets_named_outputs_and_a_squeezed_last_example():
     assert score.result() == {"validation_r2_score": pytest.approx(expected)}
 
 
-def test_probabilities_are_declared_or_warned_of(caplog, capsys):
+def test_what_looks_like_probabilities_must_be_declared():
     chances = special.expit(LOGIT)
-    found = scored(Score(metrics.f1_score, from_logits=False), chances, YES)
-    assert found == {"f1_score": metrics.f1_score(YES, LOGIT > 0)}
-    scored(ConfusionMatrix(2), chances, YES)
-    assert "pass from_logits=False" in caplog.text + capsys.readouterr().out
+    for from_logits, threshold in ((False, 0.5), (True, 0)):
+        found = scored(Score(metrics.f1_score, from_logits=from_logits), chances, YES)
+        assert found == {"f1_score": metrics.f1_score(YES, chances > threshold)}
+    for outputs in (chances, np.stack([1 - chances, chances], -1)):
+        with pytest.raises(ValueError, match="pass from_logits=False"):
+            scored(Score(metrics.log_loss), outputs, YES)
+    with pytest.raises(ValueError, match="pass from_logits=False"):
+        scored(ConfusionMatrix(2), chances, YES)
+    score = Score(metrics.f1_score)
+    scored(score, LOGIT, YES)  # which shows that they are logits, whatever a later pass gives
+    assert scored(score, chances, YES) == {"f1_score": metrics.f1_score(YES, chances > 0)}
 
 
 @pytest.mark.parametrize(
