@@ -107,6 +107,7 @@ class LoaderReader(Reader):
     """Trains on every batch that a loader yields. Each process reads the whole batch."""
 
     is_live = must_count = is_dense = is_repeatable = False
+    reads_users_stream = True
 
     def __init__(self, loader: Any) -> None:
         self._loader, self._is_iterator = loader, isinstance(loader, Iterator)

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 from .core import batches, datapoints, turns
 from .core.chunk import START, Cursor
-from .core.flow import DataFlow, is_loader, node_of
+from .core.combinators import check_joins
+from .core.flow import DataFlow, UserStream, is_loader, node_of
+from .core.foreign import ForeignStream
 from .core.node import WHOLE, Context, Place, rows_with_cursors
 from .core.pool import Pools
-from .identity import gives_examples
+from .identity import gives_examples, sources_of
 from .sources import is_live
 
 
@@ -67,6 +69,11 @@ class Reader:
     def is_live(self) -> bool:
         """Whether each training batch must be read only just before its step."""
         return is_live(self._node)
+
+    @property
+    def reads_users_stream(self) -> bool:
+        """Whether a source is a stream from outside, which may differ from host to host."""
+        return any(isinstance(x, UserStream | ForeignStream) for x in sources_of(self._node))
 
     @property
     def must_count(self) -> bool:
@@ -139,6 +146,8 @@ class Reader:
         """
         if training not in self._first:
             ctx = self._context(0, training)._replace(pools=None, only_for_shapes=training)
+            if training:
+                check_joins(self._node, ctx)
             chunk = next(filter(len, self._node.read(ctx, START, 1)), None)
             if chunk is None:
                 raise _empty_error(training)

@@ -14,6 +14,8 @@ from .chunk import START, Chunk, Cursor
 from .keys import Indices
 from .node import Anchored, Context, Node, Place, Stream, in_chunks, rows_with_cursors
 
+PASSES_REMEMBERED = 8
+
 
 class Combined(Anchored):
     """The base of nodes that take each datapoint, unchanged, from one of several segments.
@@ -145,8 +147,8 @@ class Repeat(Combined):
 class Window(Combined):
     """Cuts the input, repeated for ever, into consecutive passes of `size` datapoints.
 
-    If the input's length is unknown, so is the place where a later pass begins. Each pass then
-    starts from the beginning of the input.
+    If the input's length is unknown, so is the place where a later pass begins. That is found by
+    reading from the start, unless the pass before has noted it.
     """
 
     def __init__(self, parent: Node, size: int) -> None:
@@ -154,6 +156,8 @@ class Window(Combined):
         self.size, self.shareable = size, parent.shareable
         self.finite, self.counted, self.endless = True, False, False
         self.tag = f"window of {size}"
+        self._starts: dict[tuple[int, int, bool], list[Any]] = {}  # of the latest few passes
+        self._open: dict[Context, Iterator[tuple[Any, int, Cursor]]] = {}  # for the next pass
 
     def count(self, ctx: Context) -> int:
         return self.size
@@ -169,31 +173,51 @@ class Window(Combined):
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
         """The saved state is how many datapoints were given, and the place in the input."""
         given, *place = state or (0,)
-        placed = itertools.islice(self._read_for_ever(ctx, place), self.size - given)
+        rest = (None if state else self._open.pop(ctx, None)) or self._read_for_ever(ctx, place)
+        placed = itertools.islice(rest, self.size - given)
+        if given == self.size:
+            self._note_end(ctx, place, None)
         while group := list(itertools.islice(placed, width)):
             given += len(group)
             _, number, cursor = group[-1]
+            if given == self.size:
+                self._note_end(ctx, [number, cursor], rest)
             rows = [row for row, _, _ in group]
             yield Chunk(np.arange(len(rows)), rows), (given, number, tuple(cursor))
 
+    def _note_end(self, ctx: Context, place: list[Any], rest: Iterator[Any] | None) -> None:
+        """Lets the next pass go on from here, where it would otherwise replay all before it."""
+        if not self.parents[0].finite:
+            recent = dict(list(self._starts.items())[-PASSES_REMEMBERED:])
+            self._starts = recent | {(ctx.seed, ctx.pass_num + 1, ctx.full_batches): place}
+            self._open = {ctx._replace(pass_num=ctx.pass_num + 1): rest} if rest else {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_open": {}}
+
     def _read_for_ever(self, ctx: Context, place: list[Any]) -> Iterator[tuple[Any, int, Cursor]]:
         """Yields the input's datapoints for ever, each with its pass and the cursor after it."""
-        parent, first, skip, cursor = self.parents[0], ctx.pass_num * self.size, 0, START
-        if place:
-            first, cursor = place[0], Cursor(*place[1])
-        elif parent.finite and first:
-            first, skip = (int(x[0]) for x in self.locate(ctx, np.zeros(1, np.int64)))
-            if parent.dense:
-                skip, cursor = 0, Cursor(skip)
+        parent, before = self.parents[0], ctx.pass_num * self.size
+        if place := place or self._starts.get((ctx.seed, ctx.pass_num, ctx.full_batches), []):
+            return self._read_from(ctx, place[0], Cursor(*place[1]))
+        first = 0
+        if parent.finite and before:
+            first, before = (int(x[0]) for x in self.locate(ctx, np.zeros(1, np.int64)))
+        if parent.dense and (parent.finite or parent.endless):
+            return self._read_from(ctx, first, Cursor(before))
+        return itertools.islice(self._read_from(ctx, first, START), before, None)
+
+    def _read_from(
+        self, ctx: Context, first: int, cursor: Cursor
+    ) -> Iterator[tuple[Any, int, Cursor]]:
         for number in itertools.count(first):
-            placed = rows_with_cursors(parent, self.segment(ctx, number)[1], cursor)
-            empty = not (skip or cursor.position)
-            for row, after in itertools.islice(placed, skip, None):
+            empty = not cursor.position
+            for row, after in rows_with_cursors(*self.segment(ctx, number), cursor):
                 empty = False
                 yield row, number, after
             if empty:
                 raise empty_input_error()
-            skip, cursor = 0, START
+            cursor = START
 
 
 def empty_input_error() -> ValueError:
@@ -223,3 +247,22 @@ class Zip(Stream):
     def made_from(self, place: Place) -> list[Place]:
         _, ctx, position, row, _ = place
         return [parent.nth(ctx.branch(i), position, row) for i, parent in enumerate(self.parents)]
+
+
+def check_joins(node: Node, ctx: Context) -> None:
+    """Refuses training data in which a `Zip` would cut off the same datapoints in every pass."""
+    for parent in node.parents:
+        check_joins(parent, ctx)
+    if not isinstance(node, Zip):
+        return
+    sized = [parent for parent in node.parents if parent.finite and not parent.counted]
+    shortest = min((parent.count(ctx) for parent in sized), default=0)
+    for parent in sized:
+        while isinstance(parent, Repeat):
+            parent = parent.parents[0]
+        if not parent.reshuffled and parent.count(ctx) > shortest:
+            raise ValueError(
+                f"JoinData ends after {shortest:,} datapoints, so the rest of an unshuffled input "
+                f"of {parent.count(ctx):,} would never be trained on. Shuffle that input, or have "
+                f"each pass go on in it with FixedSizeData(ds, {shortest})."
+            )

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .chunk import START, Anchor, Chunk, Cursor
-from .combinators import Combined, Repeat, Window, empty_input_error
+from .combinators import PASSES_REMEMBERED, Combined, Repeat, Window, empty_input_error
 from .keys import Indices, fold_in, split_key
 from .node import Context, Node, Place, rows_with_cursors
 
@@ -20,8 +20,6 @@ Weight = float | Callable[[int], float]
 Counts = tuple[int, ...]
 
 _SHORTEST, _PER_DOUBLING = 64, 1024
-
-_PASSES_REMEMBERED = 8
 
 
 def plan_interleaving(sizes: Sequence[int], start: int, key: int) -> tuple[Indices, Indices]:
@@ -265,5 +263,5 @@ class Mixture(Combined):
 
     def _remember(self, ctx: Context, position: int, anchors: list[Anchor | None]) -> None:
         if position == self.size:
-            recent = dict(list(self._pass_starts.items())[-_PASSES_REMEMBERED:])
+            recent = dict(list(self._pass_starts.items())[-PASSES_REMEMBERED:])
             self._pass_starts = recent | {(ctx.seed, ctx.pass_num + 1, ctx.full_batches): anchors}

@@ -13,6 +13,7 @@ from ..dataflow.core import batches
 from ..dataflow.core.pool import map_ahead
 from ..learner.trainable import Trainable
 from ..model.axis import as_one_device
+from ..model.inputs import check_widths
 from ..model.state import Batch, TrainState, Treatment, Tree
 from ..parallel import transfer
 from ..parallel.layout import Layout
@@ -59,17 +60,27 @@ class Inference:
 
         self._layout, self._by_device = layout, by_device
         self.program = jax.jit(transfer.receiving(layout, on_all_devices))
+        self._fields_read: dict[Any, frozenset[str]] = {}  # by the batch's structure
 
     def _start(
-        self, state: TrainState, inputs: Batch, index: int, carried: Tree = None
+        self, state: TrainState, batch: Batch, inputs: Batch, index: int, carried: Tree = None
     ) -> tuple[Tree, Tree]:
         """Returns the results, still on the devices, and what is carried on to the next batch."""
-        started: tuple[Tree, Tree] = self.program((state, np.int32(index), carried), inputs)
+        shared = state, np.int32(index), carried
+
+        def fields_read() -> frozenset[str]:
+            if (form := jax.tree.structure(inputs)) not in self._fields_read:
+                traced = self.program.trace(shared, inputs)
+                self._fields_read[form] = transfer.fields_read(traced, inputs)
+            return self._fields_read[form]
+
+        check_widths(batch, fields_read)
+        started: tuple[Tree, Tree] = self.program(shared, inputs)
         return started
 
     def __call__(self, state: TrainState, batch: Batch) -> Results:
         results: Results = transfer.fetch(
-            self._start(state, transfer.send(self._layout, batch), 0)[0]
+            self._start(state, batch, transfer.send(self._layout, batch), 0)[0]
         )
         return results
 
@@ -88,7 +99,7 @@ class Inference:
 
         with contextlib.closing(sent):
             for index, (inputs, batch) in enumerate(sent):
-                results, carried = self._start(state, inputs, index, carried)
+                results, carried = self._start(state, batch, inputs, index, carried)
                 started.append((results, batch))
                 if len(started) > _IN_FLIGHT:
                     yield oldest()

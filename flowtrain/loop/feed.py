@@ -13,9 +13,9 @@ from ..dataflow.core.values import is_text
 from ..dataflow.iterables import digest_of
 from ..dataflow.reader import Position, Reader
 from ..learner.learner import Learner
-from ..model.inputs import numeric_part
+from ..model.inputs import check_widths, numeric_part
 from ..model.state import Batch
-from ..parallel import processes
+from ..parallel import processes, transfer
 
 _GATHERING_SECONDS = 0.05  # a slow loader's batches do not wait for a full stack
 
@@ -34,6 +34,7 @@ class Feed:
 
     def __init__(self, reader: Reader, learner: Learner, start: Position) -> None:
         self._reader, self._learner = reader, learner
+        self._read: tuple[Any, frozenset[str]] = None, frozenset()
         groups = self._grouped(reader.training_batches(start, learner.steps_per_call))
         when_asked = (self._sent(group) for group in groups)
         self._stacks = when_asked if reader.is_live else map_ahead(self._sent, groups, threads=1)
@@ -58,6 +59,7 @@ class Feed:
         shape, due = None, time.monotonic() + patience
         try:
             for item in items:
+                check_widths(item[0], self._fields_read)
                 if (own := _shape(item[0])) != shape and group:
                     yield group, shape
                     group = []
@@ -70,6 +72,12 @@ class Feed:
             if group:  # the steps before a bad batch are still taken
                 yield group, shape
             raise
+
+    def _fields_read(self) -> frozenset[str]:
+        compiled = self._learner.compiled  # which unfreezing replaces
+        if self._read[0] is not compiled:
+            self._read = compiled, transfer.fields_read(compiled.traced, compiled.example[2])
+        return self._read[1]
 
     def _sent(self, grouped: tuple[list[Any], Any]) -> Stack:
         batches, positions = zip(*grouped[0], strict=True)
@@ -87,10 +95,10 @@ def _shape(batch: Any) -> Any:
 
 
 def check_same_batches(reader: Reader, training: bool) -> None:
-    """Each process keeps its share of a loader's batch, so all must read the same one."""
-    if reader.is_repeatable or processes.is_alone():
+    """Each process keeps its share of a loader's or a stream's batch, so all must read the same."""
+    if processes.is_alone() or not reader.reads_users_stream:
         return
-    if len(set(processes.gather(digest_of(reader.first_batch(training))))) > 1:
+    if len(set(processes.gather(digest_of(numeric_part(reader.first_batch(training)))))) > 1:
         raise ValueError(
             "The loader gives each process another batch, but it must give all of them the whole, "
             "global one. Seed it alike everywhere, and use no DistributedSampler or other sharding."

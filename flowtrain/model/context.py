@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import jax
-from jax.extend import core
 
 from ..dataflow.core.warn import warn_once
 from .state import Batch, Params, TrainState, Tree
+from .tracing import Trace, uses_argument
 
 
 def warn_of_inner_key() -> None:
@@ -16,6 +16,16 @@ def warn_of_inner_key() -> None:
         "traced once, so all its iterations get the same key. Call ctx.rng() outside, and split "
         "the key."
     )
+
+
+def check_fresh_key(trace: Trace) -> None:
+    """Refuses to draw a key in code that may run several times for each time that it is traced."""
+    if trace.may_repeat():
+        raise ValueError(
+            "ctx.rng() was called inside a scan, a vmap, a remat or another function that JAX "
+            "traces once and may run many times, each time with the same key. Draw the keys "
+            "outside, as in keys = jax.random.split(ctx.rng(), count), and pass one in."
+        )
 
 
 class Context:
@@ -47,7 +57,7 @@ class Context:
         self.training, self.step, self.params = training, step, params
         self.state: Tree = None
         self._key, self._draws, self._extra, self._call = key, 0, extra, call
-        self._trace = core.get_opaque_trace_state()
+        self._trace = Trace()
 
     @property
     def extra(self) -> Tree:
@@ -57,10 +67,10 @@ class Context:
     def rng(self) -> jax.Array:
         """Returns a fresh key at each call. Keys also differ between steps.
 
-        For a `scan` or a `vmap`, call it outside and split the key.
+        Inside a `scan`, `vmap`, `cond`, `jit` or `remat` it is an error, since every run of that
+        code would get the same key. Call it outside, split the key and pass the parts in.
         """
-        if core.get_opaque_trace_state() != self._trace:
-            warn_of_inner_key()
+        check_fresh_key(self._trace)
         return self._next_key()
 
     def _next_key(self) -> jax.Array:
@@ -74,6 +84,7 @@ class Context:
         training: bool | None = None,
         *,
         differentiable: bool = False,
+        key: jax.Array | None = None,
     ) -> Any:
         """Runs the network with other parameters, such as a teacher's.
 
@@ -84,13 +95,26 @@ class Context:
             fn: It gets the network with those parameters. Its result is returned.
             training: The mode of an NNX module, by default `ctx.training`. A Linen module takes
                 its mode as an argument, inside `fn`.
-            differentiable: Lets gradients flow into `params`, as MAML needs. Inside a `vmap` or a
-                `scan`, all its iterations then share their dropout masks.
+            differentiable: Lets gradients flow into `params`, as MAML needs.
+            key: The key for the network's dropout, by default a fresh one. Inside a `vmap` or a
+                `scan`, a network that draws random numbers needs one for each iteration.
         """
-        training = self.training if training is None else training
-        if differentiable:  # it is called inside `jax.grad`, where a key is no mistake
-            return self._call(params, fn, training, self._next_key())
-        return self._call(jax.lax.stop_gradient(params), fn, training, self.rng())
+        mode = self.training if training is None else training
+        params = params if differentiable else jax.lax.stop_gradient(params)
+
+        def run(key: jax.Array) -> Any:
+            return self._call(params, fn, mode, key)
+
+        if key is None:
+            key = self._next_key()
+            # While Linen creates the parameters, the network has keys of its own.
+            if self.params is not None and self._trace.may_repeat() and uses_argument(run, key):
+                raise ValueError(
+                    "The network draws random numbers in ctx.call, inside a scan, a vmap or the "
+                    "like, so every iteration would get the same ones. Draw keys outside, as in "
+                    "jax.random.split(ctx.rng(), count), and pass one: ctx.call(..., key=key)."
+                )
+        return run(key)
 
 
 Forward = Callable[[Any, Batch, Context], Any]

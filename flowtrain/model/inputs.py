@@ -1,8 +1,10 @@
 """From a dataflow's batch to the model's inputs."""
 
 import numbers
+from collections.abc import Callable, Collection
 from typing import Any
 
+import jax
 import numpy as np
 from jax.dtypes import canonicalize_dtype
 
@@ -23,7 +25,7 @@ from .state import Batch
 from .unusable import Unusable
 
 _WIDE = frozenset(map(np.dtype, ["int64", "uint64"]))
-_READY = frozenset(map(np.dtype, "?bhiBHIefdFD"))
+_READY = frozenset(map(np.dtype, "?bhilBHILefdFD"))
 
 
 def numeric_part(batch: Batch) -> Batch:
@@ -32,13 +34,9 @@ def numeric_part(batch: Batch) -> Batch:
     A field whose numbers cannot form an array is logged, and becomes an `Unusable`.
     """
     if type(batch) is dict:
-        for name, x in batch.items():
-            if type(x) is not np.ndarray:
+        for x in batch.values():
+            if type(x) is not np.ndarray or x.dtype not in _READY:
                 break
-            if x.dtype not in _READY:
-                if x.dtype not in _WIDE:
-                    break
-                _check_width((name,), x)
         else:
             return batch
     whole = batch.batch if isinstance(batch, datapoints.Part) else batch
@@ -58,22 +56,34 @@ def _numeric(path: Path, value: Any) -> Any:
         return _unusable(path, "a structured array", "Give each of its columns its own field")
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    if array.dtype in _WIDE:
-        _check_width(path, array)
     return array
 
 
-def _check_width(path: Path, array: Any) -> None:
-    """Warns of integers that JAX will wrap. Ids that the model never reads do no harm."""
-    if 0 <= np.bitwise_or.reduce(array, None) < 1 << 31:  # the usual case, in one quick pass
+def check_widths(batch: Batch, fields_read: Callable[[], Collection[str]]) -> None:
+    """Refuses integers that JAX would wrap, if the model reads them. Unread ids do no harm.
+
+    `fields_read` gives paths as `jax.tree_util.keystr` spells them. It is called only if needed.
+    """
+    arrays = numeric_part(batch)
+    if not any(map(_would_wrap, jax.tree.leaves(arrays))):
         return
+    for path, array in jax.tree.leaves_with_path(arrays):
+        if _would_wrap(array) and jax.tree_util.keystr(path) in fields_read():
+            name = jax.tree_util.keystr(path, simple=True, separator="/")
+            raise ValueError(
+                f"The model reads {field_name((name,) if name else ())}, whose integers go from "
+                f"{array.min()} to {array.max()}. They do not fit in 32 bits, and would wrap "
+                "around. Subtract an offset or renumber them with MapData, or set JAX_ENABLE_X64=1."
+            )
+
+
+def _would_wrap(array: Any) -> bool:
+    if array.dtype not in _WIDE or not isinstance(array, np.ndarray):
+        return False
+    if 0 <= np.bitwise_or.reduce(array, None) < 1 << 31:  # the usual case, in one quick pass
+        return False
     limits = np.iinfo(canonicalize_dtype(array.dtype))
-    if array.min() < limits.min or array.max() > limits.max:
-        warn_once(
-            f"The integers in {field_name(path)} do not fit in 32 bits, so the model sees them "
-            "wrapped around. If it reads them, subtract an offset or renumber them with MapData, "
-            "or set JAX_ENABLE_X64=1."
-        )
+    return bool(array.min() < limits.min or array.max() > limits.max)
 
 
 def _from_objects(path: Path, objects: Any) -> Any:

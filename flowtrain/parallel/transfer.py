@@ -20,6 +20,7 @@ from ..dataflow.core.datapoints import Part
 from ..model.inputs import numeric_part
 from ..model.rewriting import Rewrite
 from ..model.state import Batch, Tree
+from ..model.tracing import used_arguments
 from . import processes
 from .layout import Layout
 
@@ -140,6 +141,14 @@ def receiving(layout: Layout, fn: Callable[[Tree, Batch], Any]) -> Callable[[Tre
         return _UnevenBatch(layout, padded[0].shape[0])(fn, shared, received(layout, inputs))
 
     return on_inputs
+
+
+def fields_read(traced: Any, inputs: Batch) -> frozenset[str]:
+    """The paths of the fields that a traced program reads. Its last arrays are those sent."""
+    fields = jax.tree.leaves_with_path(inputs, is_leaf=_is_padded)
+    used = used_arguments(traced.jaxpr.jaxpr)
+    pairs = zip(fields, used[len(used) - len(fields) :], strict=True)
+    return frozenset(jax.tree_util.keystr(path) for (path, _), is_used in pairs if is_used)
 
 
 def returned(layout: Layout, x: Any, axis: int | None) -> Any:

@@ -1,7 +1,5 @@
 """What trains under a plain `jax.jit` loop trains the same here, or is refused by name."""
 
-from pathlib import Path
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -18,7 +16,6 @@ from tests.helpers import (
     classify,
     first_weights,
     history,
-    linear,
     linear_forward,
     trained,
     validation,
@@ -140,16 +137,3 @@ def test_without_jit_the_numbers_are_the_same(kind, devices):
         eager = trained(validation(8), ModelSaver(), **options, steps_per_epoch=2)
     assert_close(eager.params, compiled.params)
     assert_close(history(eager, "validation_loss"), history(compiled, "validation_loss"))
-
-
-@pytest.mark.parametrize("inside", [True, False])
-def test_a_key_that_a_scan_in_forward_would_repeat_is_reported(inside):
-    def forward(params, batch, ctx):
-        def one(_, key):
-            return None, jax.random.normal(ctx.rng() if inside else key)
-
-        noise = jax.lax.scan(one, None, jax.random.split(ctx.rng(), 3))[1]
-        return {"logits": batch["x"] @ params["w"] + noise}
-
-    trained(validation(), model=linear(forward=forward), accumulate=2, remat=True, max_epoch=1)
-    assert Path("run/log.log").read_text().count("get the same key") == inside

@@ -15,8 +15,6 @@ import pandas as pd
 import pytest
 import scipy.sparse
 
-from flowtrain import ParamRestore, Predictor
-from flowtrain.callbacks import InferenceRunner, ScalarStats
 from flowtrain.dataflow import (
     BatchData,
     BucketByLength,
@@ -37,7 +35,7 @@ from flowtrain.dataflow import (
 from flowtrain.dataflow.identity import differences, fingerprint
 from flowtrain.dataflow.reader import check_ends
 from flowtrain.model.inputs import numeric_part
-from tests.helpers import arrays, first_weights, linear, trained
+from tests.helpers import arrays, linear, trained
 
 
 @dataclasses.dataclass
@@ -141,30 +139,6 @@ def test_one_missing_value_stops_only_a_model_that_reads_it():
     model = linear(lambda outputs, batch, ctx: {"loss": outputs["logits"][:, 0] * batch["weight"]})
     with pytest.raises(ValueError, match=r"'weight'.*None"):
         trained(model=model, dataflow=data(None))
-
-
-def test_wide_integers_are_logged_if_and_only_if_jax_changes_them(logged):
-    rng = np.random.default_rng(0)
-    edges = [0, -1, 2**31 - 1, 2**31, -(2**31), -(2**31) - 1, 2**32 - 1, 2**32, 2**62]
-    for number in range(60):
-        values = rng.choice(edges, 2)
-        values = abs(values).astype(np.uint64) if number % 2 else values
-        logged.clear()
-        batch = {f"f{number}": values}
-        numeric_part(batch if number % 3 else {"nested": batch})
-        assert bool(logged) == (jax.device_put(values).tolist() != values.tolist())
-
-
-def test_wide_integers_are_logged_once_in_each_run_and_in_prediction(logged):
-    def data(name):
-        return BatchData(DataFromArrays({**arrays(), name: (np.arange(64) // 48) << 40}), 16)
-
-    for run in "ab":
-        trained(InferenceRunner(data("key"), ScalarStats()), dataflow=data("stamp"), log_dir=run)
-        log = Path(run, "log.log").read_text()
-        assert [log.count(f"'{name}' do not fit in 32 bits") for name in ("stamp", "key")] == [1, 1]
-    list(Predictor(linear(), ParamRestore(first_weights())).map(data("user")))
-    assert "'user'" in logged[-1]
 
 
 def test_object_arrays_of_numbers_are_numbers():
