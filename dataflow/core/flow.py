@@ -14,14 +14,14 @@ import numpy as np
 
 from . import datapoints
 from .checksums import checksum
-from .chunk import Chunk
+from .chunk import Chunk, Cursor
 from .columns import is_frame, named_columns, node_of_columns
 from .foreign import ForeignStream, is_foreign
 from .keys import Indices, generator
 from .node import Context, Items, Node, Stream, in_chunks
 from .pool import Pools
 from .primitives import Table
-from .warn import warn_once
+from .warn import logger
 
 # A user's `__iter__` may loop over other dataflows. While it runs, this gives each such loop a
 # context derived from the outer seed and pass, so that the inner data is reproducible too.
@@ -204,10 +204,17 @@ class UserStream(Stream):
     def count(self, ctx: Context) -> int:
         return len(self.flow)
 
+    def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Any]:
+        if cursor.anchor:
+            position, state = cursor.anchor
+            cursor = cursor._replace(anchor=(position, {**state, "taken": position}))
+        return super().tasks(ctx, cursor, width)
+
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
         """Runs one pass on a copy of the user's object, from `state` if one is given.
 
-        A state has a checksum of the datapoint that follows it, which a resume must arrive at.
+        A state has a checksum of the datapoint that follows it. If a resume does not arrive at that
+        one, the pass is replayed.
         """
         flow = self._copy_at(ctx, state)
         points = _read_in_scope(flow, ctx)
@@ -216,11 +223,15 @@ class UserStream(Stream):
             return
         ahead = list(itertools.islice(points, 1))
         if state is not None and "next" in state and state["next"] != checksum(ahead):
-            warn_once(
-                f"{type(flow).__name__} does not go on from its state_dict with the datapoint that "
-                "came next, so the resumed run reads other data. Update the state before each "
-                "yield, and keep in it what was drawn from self.rng earlier."
+            logger.warning(
+                "%s does not go on from its state_dict with the datapoint that came next, so its "
+                "pass is read again up to there. Update the state before each yield, and keep in "
+                "it what was drawn from self.rng earlier.",
+                type(flow).__name__,
             )
+            flow = self._copy_at(ctx, None)
+            points = itertools.islice(_read_in_scope(flow, ctx), state["taken"], None)
+            ahead = list(itertools.islice(points, 1))
         while ahead:
             rows, after = [*ahead, *itertools.islice(points, width - 1)], None
             # A short chunk means that the stream has ended. It may then have reset itself for the

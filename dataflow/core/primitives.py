@@ -153,12 +153,12 @@ class Batch(Node):
         inner, share = ctx.for_examples(), ctx.share
         end = self.parent.count(inner) if self.finite else 1 << 62
         grid = self._examples_of(ctx, positions, end)
-        if len(positions) > 1 and self.vectorised and share.parts == 1:
-            if grid.max() < end and (rows := self.parent.fetch(inner, grid.ravel())).stacked:
-                data = datapoints.map_fields(
-                    lambda _, x: x.reshape(grid.shape + x.shape[1:]), rows.data
-                )
-                return Chunk(positions, data, stacked=True)
+        at_once = len(positions) > 1 and self.vectorised and share.parts == 1 and grid.max() < end
+        if at_once and (rows := self.parent.fetch(inner, grid.ravel())).stacked:
+            data = datapoints.map_fields(
+                lambda _, x: x.reshape(grid.shape + x.shape[1:]), rows.data
+            )
+            return Chunk(positions, data, stacked=True)
         batches = []
         for position, row in zip(positions.tolist(), grid, strict=True):
             size = min(self.size, end - position * self.size)

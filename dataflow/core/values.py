@@ -24,6 +24,7 @@ _PLAIN = frozenset(
 _AS_THEY_ARE = ("RGB", "L", "I", "I;16", "I;16L", "I;16B", "I;16N", "F")
 # These are right as arrays too, if the field is a mask or a layer and not the picture.
 _OF_MASKS = ("P", "1", "LA", "RGBA")
+_IS_PICTURE: dict[Field, bool] = {"image": True, "mask": False}  # by the field's name
 # Pillow cannot convert these straight to RGB, or warns about their transparency.
 _BY_WAY_OF = {"P": "RGBA", "PA": "RGBA", "RGBa": "RGBA", "La": "LA"}
 
@@ -53,7 +54,7 @@ def as_array(path: Path, value: Any, picture: bool | None = None) -> Any:
 def unwrap(path: Path, value: Any, picture: bool | None = None) -> Any:
     """Converts a PIL image or a masked array, which NumPy would misread. Returns others as is."""
     if is_image(value):
-        named = True if path in ((), (0,)) or path[-1] == "image" else None
+        named = True if path in ((), (0,)) else _IS_PICTURE.get(path[-1])
         return _image_array(value, field_name(path), named if picture is None else picture)
     if isinstance(value, np.ma.MaskedArray):
         if np.ma.flatten_mask(value.mask).any() if value.dtype.names else value.mask.any():
@@ -181,14 +182,14 @@ def _image_array(image: Any, name: str, picture: bool | None) -> Any:
 
     Args:
         image: The image.
-        name: Its field's name, for a warning.
+        name: Its field's name, for an error.
         picture: True if the field is the picture, False if it is a mask, and None if unknown.
     """
     if image.mode in _AS_THEY_ARE or (image.mode in _OF_MASKS and not picture):
         if image.mode == "P" and picture is None:
-            warn_once(
-                f"Palette images in {name} become palette indices, as suits a mask. For their "
-                "colours, call image.convert('RGB') in a MapData. For a mask, call np.asarray."
+            raise ValueError(
+                f"There is a palette image in {name}, which may be a picture or a mask. For its "
+                "colours, call image.convert('RGB') in a MapData. For its ids, call np.asarray."
             )
         array = np.asarray(image)
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

@@ -47,8 +47,7 @@ class FixedSizeData(Stage):
     """Makes each pass exactly `size` datapoints long.
 
     Each pass continues where the previous one stopped, and starts the input again when it runs out,
-    so all of the input is used in turn. The exception is a generator or your own stream of unknown
-    length, which starts from its beginning for each pass.
+    so all of the input is used in turn.
 
     Args:
         ds: The input dataflow.
@@ -92,8 +91,8 @@ class ConcatData(Stage):
 class JoinData(Stage):
     """Reads dataflows side by side, like `zip`, and merges their datapoints into one.
 
-    A pass ends when the shortest dataflow ends. Shuffled inputs are shuffled independently of each
-    other, so their datapoints do not stay paired.
+    A pass ends when the shortest dataflow ends, so for training a longer one must be shuffled.
+    Shuffled inputs are shuffled independently of each other: their datapoints do not stay paired.
 
     Args:
         flows: A list of one or more dataflows. Either all yield dicts, which are merged and must

@@ -8,7 +8,7 @@ import pytest
 from flowtrain import dataflow as df
 from flowtrain.dataflow import lineage
 from flowtrain.dataflow.core.datapoints import Share
-from flowtrain.dataflow.reader import BEGINNING, Reader
+from flowtrain.dataflow.reader import BEGINNING, Position, Reader
 from tests.helpers import hooks, trained
 
 IDS = np.arange(11)
@@ -128,3 +128,59 @@ def test_a_trainer_sees_every_example_in_epochs_of_the_same_length():
     )
     assert [step for step, _ in seen] == [1, 2]
     assert seen[1][1] > seen[0][1]
+
+
+@pytest.mark.parametrize("endless", [False, True])
+def test_a_fixed_size_goes_on_in_a_stream_of_unknown_length(endless):
+    made = []
+
+    def points():
+        for n in itertools.count() if endless else IDS:
+            made.append(n)
+            yield {"id": n % 11}
+
+    def build():
+        return df.BatchData(df.FixedSizeData(df.DataFromGenerator(points), 8), 4)
+
+    expected = (np.arange(800) % 11).reshape(-1, 4).tolist()
+    placed = read(build(), 200)
+    assert ids(placed) == expected
+    assert len(made) < 900  # nothing is replayed
+    for done in (1, 2, 5, 6):
+        assert ids(read(build(), 6, placed[done - 1][1])) == expected[done : done + 6]
+    assert ids(read(build(), 4, Position(3))) == expected[6:10]
+
+
+def test_a_fixed_size_goes_on_in_an_endless_repeat():
+    ds = df.BatchData(df.FixedSizeData(df.RepeatedData(table(), -1), 4), 4)
+    assert ids(read(ds, 4)) == (np.arange(16) % 11).reshape(-1, 4).tolist()
+
+
+def test_a_join_that_would_always_cut_an_input_short_is_refused():
+    def first_batch(longer):
+        return Reader(df.BatchData(df.JoinData([[{"y": 0}] * 4, longer]), 4), 0).first_batch(True)
+
+    with pytest.raises(ValueError, match=r"never be trained on.*FixedSizeData\(ds, 4\)"):
+        first_batch(table())
+    assert first_batch(df.FixedSizeData(table(), 4))["id"].tolist() == [0, 1, 2, 3]
+    assert first_batch(df.RepeatedData([{"id": 7}], 9))["id"].tolist() == [7] * 4
+    assert len(first_batch(df.DataFromArrays({"id": IDS}, shuffle=True))["id"]) == 4
+
+
+def test_a_stream_whose_state_is_a_step_behind_resumes_without_a_repeat():
+    class Late(df.DataFlow):
+        at = 0
+
+        def __iter__(self):
+            while self.at < 40:
+                yield {"id": self.at}
+                self.at += 1
+
+        def state_dict(self):
+            return {"at": self.at}
+
+        def load_state_dict(self, state):
+            self.at = state["at"]
+
+    placed = read(df.BatchData(Late(), 4), 10)
+    assert ids(read(df.BatchData(Late(), 4), 7, placed[2][1])) == ids(placed[3:])

@@ -171,6 +171,11 @@ class ImageAugmentor(Augmentor):
                 f"{type(self).__name__} moves pixels, but would leave the boxes where they "
                 "were. Define apply_points or apply_boxes in a subclass of ImageAugmentor."
             )
+        if one.points and moves_pixels and not self._defines("apply_points"):
+            raise ValueError(
+                f"{type(self).__name__} moves pixels, but would leave the points where they "
+                "were. Define apply_points in a subclass of ImageAugmentor."
+            )
         return done
 
 

@@ -316,7 +316,7 @@ REFUSED = {
     "no token": lambda: TokenizeData([], str.encode),
     "endless": lambda: TokenizeData(RepeatedData(["a"], -1), str.encode),
     "is random": lambda: TokenizeData(
-        MapData("a b".split(), lambda _: os.urandom(9).hex()), str.encode, version=1
+        MapData(["a", "b"], lambda _: os.urandom(9).hex()), str.encode, version=1
     ),
     "start anew": lambda: TokenizeData(DataFromGenerator(once()), str.encode, version=1),
     "folder on a disk": lambda: TokenizeData(["a"], str.encode, cache_dir="s3://bucket/tokens"),

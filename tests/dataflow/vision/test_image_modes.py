@@ -84,6 +84,8 @@ def test_grey_images_and_palette_masks_keep_their_numbers():
                 batch["image"][0], COLOURS[..., 0].astype(dtype), strict=True
             )
             assert batch["mask"].ravel().tolist() == list(mask.tobytes())
+    with pytest.raises(ValueError, match="palette image in field 'img'"):
+        first(BatchData([{"img": mask}], 1))
     with pytest.raises(ValueError, match="grey and colour"):
         first(BatchData([{"image": mask.convert(mode)} for mode in ("L", "RGB")], 2))
 
