@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 
 from .._util.checks import choices
-from .._util.log import logger
 from .._util.trees import named, typed_like
 from ..dataflow.core.batches import has_rows
 from ..dataflow.core.node import WHOLE
@@ -102,12 +101,12 @@ class Evaluator:
             weights._select_all(learner.trainable.weights(learner.state)),
             weights._extra(),
         )
-        if missing := sorted(named(state.extra).keys() - extra.keys()):
-            logger.warning("The weights lack the extra state %s, so the live one is used.", missing)
+        # Without it the state has none, which is an error only for a model that reads it.
+        has_extra = all(map(weights._ignores_extra, named(state.extra).keys() - extra.keys()))
         borrowed = state._replace(
             params=with_values(state.params, arrays),
             model_state=with_values(state.model_state, arrays),
-            extra=with_values(state.extra, extra),
+            extra=with_values(state.extra, extra) if has_extra else None,
         )
         outer, self._borrowed = self._borrowed, borrowed
         try:

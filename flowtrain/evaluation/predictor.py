@@ -163,6 +163,7 @@ class Predictor:
                 lambda x: place(x, self._layout.replicated), self._weights._extra()
             )
             state = state._replace(extra=extra)
+            described.may_lack_extra = self._weights._ignores_extra
         return described, state
 
 

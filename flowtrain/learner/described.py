@@ -12,13 +12,14 @@ import numpy as np
 from optax import contrib
 
 from .._util.classes import overrides
-from .._util.log import logger
+from .._util.text import some
 from .._util.trees import (
     describe,
     matching,
     named,
     nodes_of,
     partition,
+    typed_like,
     with_named,
 )
 from ..dataflow.core.batches import size_of
@@ -55,11 +56,16 @@ class StepOptions(Protocol):
 
 
 class DescribedWeights(Trainable):
-    """The half that prediction needs too. `dtype` is the 16-bit type to compute in, if any."""
+    """The half that prediction needs too. `dtype` is the 16-bit type to compute in, if any.
+
+    Attributes:
+        may_lack_extra: Whether inference may take an array of the extra state from `init_extra`.
+    """
 
     def __init__(self, model: ModelDesc, layout: Layout, seed: int, dtype: Any = None) -> None:
         super().__init__(layout, seed)
         self.model, self.network = model, network_of(model, dtype)
+        self.may_lack_extra: Callable[[str], bool] = lambda name: False
 
     def create_weights(
         self,
@@ -124,13 +130,15 @@ class DescribedWeights(Trainable):
         """The extra state for inference. `PerExample` arrays start afresh for each batch."""
         fresh, per_example = unwrap_extra(self.model.init_extra(state.params, batch))
         kept = {name: x for name, x in named(state.extra).items() if name not in per_example}
-        if missing := sorted(named(fresh).keys() - per_example - kept.keys()):
-            logger.warning(
-                "The weights came without the extra state %s, so it is as init_extra makes it. "
-                "For its trained values, restore from a checkpoint and not from a weights file.",
-                missing[:10],
+        missing = sorted(named(fresh).keys() - per_example - kept.keys())
+        if missing := [name for name in missing if not self.may_lack_extra(name)]:
+            raise ValueError(
+                f"The model reads ctx.extra, but its weights came without the extra state "
+                f"{some(missing)}. Restore from a checkpoint, or from a file that export_weights "
+                'wrote with it. To do without its trained values, pass ignore="^extra_state/" to '
+                "ParamRestore."
             )
-        return with_named(fresh, kept)
+        return jax.tree.map(typed_like, jax.tree.map(jnp.asarray, fresh), with_named(fresh, kept))
 
 
 class Described(DescribedWeights):
@@ -153,8 +161,25 @@ class Described(DescribedWeights):
         self._is_schedule_free = bool(nodes_of(state.opt_state, contrib.ScheduleFreeState))
         state = self.prepare_step(state, self.treatment.untrained, {})
         if options.freeze_batch_norm and not self.network.held:
-            logger.warning("freeze_batch_norm holds no layer: none has all its parameters frozen.")
+            raise ValueError(
+                "freeze_batch_norm=True holds no layer, since no BatchNorm has all its parameters "
+                'frozen. Add them to freeze, name the layers as in freeze_batch_norm="^backbone/", '
+                "or leave it out."
+            )
+        if self._is_schedule_free:  # which refuses an optimizer whose weights cannot be evaluated
+            jax.eval_shape(self.evaluation_params, placeholders(state))
         return state
+
+    def weights(self, state: TrainState) -> Wanted:
+        """The statistics that `freeze_batch_norm` holds are frozen too."""
+        wanted, params = super().weights(state), list(named(state.params))
+        layers = held_layers(self._options.freeze_batch_norm, wanted.layers, params, wanted.frozen)
+        held = {
+            name
+            for name in named(state.model_state)
+            if name.removeprefix("batch_stats/").rpartition("/")[0] in layers
+        }
+        return wanted._replace(frozen=wanted.frozen | held)
 
     def optimizers_for(self, params: Params, untrained: Collection[str]) -> Optimizers:
         return Optimizers(self._optimizer, params, untrained)
@@ -243,7 +268,8 @@ class Described(DescribedWeights):
         )
 
     def _extra_for(self, state: TrainState, batch: Batch) -> Tree:
-        return super()._extra_for(state, batch) if self.treatment.per_example else state.extra
+        is_whole = state.extra is not None and not self.treatment.per_example
+        return state.extra if is_whole else super()._extra_for(state, batch)
 
     def for_evaluation(self, state: TrainState, params: Params) -> TrainState:
         shared = partition(state.extra, self.treatment.per_example)[0]

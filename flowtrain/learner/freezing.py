@@ -6,9 +6,9 @@ The rest of flowtrain sees only a new `Treatment`, a state of a new form, and a 
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypedDict
 
+import jax
 import jax.numpy as jnp
 
-from .._util.log import logger
 from .._util.text import some
 from .._util.trees import compile_patterns, matching, named, with_named
 from ..model.precision import at_least_float32
@@ -64,7 +64,8 @@ class Freezing:
                     "floating-point parameter. List it in the config's freeze too."
                 )
             found |= matched
-        model.optimizers_for(params, self.frozen - found)  # each must have an optimizer
+        optimizers = model.optimizers_for(params, self.frozen - found)  # each must have one
+        _refuse_reshaped(self._learner.state.opt_state, jax.eval_shape(optimizers.init, params))
         return self.frozen & found
 
     def set_frozen(self, frozen: frozenset[str]) -> None:
@@ -77,8 +78,6 @@ class Freezing:
         optimizers = model.optimizers_for(params, frozen)
         fresh = model.like_params(optimizers.init, params)
         kept = carried_over(state.opt_state, fresh)
-        if frozen < self.frozen and int(state.step):  # a resume loads its step later
-            _warn_of_reshaped(state.opt_state, named(fresh).keys() - kept.keys())
         opt_state, optimizers.late_starts = late_starts.settle(
             with_named(fresh, kept), kept, model.optimizers.late_starts
         )
@@ -128,11 +127,12 @@ class Freezing:
         self.set_frozen(self.at_first & {*constant, *written})
 
 
-def _warn_of_reshaped(old_state: Tree, afresh: Collection[str]) -> None:
-    old = set(map(unrestricted_path, named(old_state)))
-    if reshaped := sorted(path for path in afresh if unrestricted_path(path) in old):
-        logger.warning(
-            "Unfreezing changes the shape of the optimizer's %s, as under optax.flatten. That "
-            "state starts afresh, for the parameters that were being trained too.",
-            some(reshaped),
+def _refuse_reshaped(old_state: Tree, new_state: Tree) -> None:
+    old = {unrestricted_path(path): array.shape for path, array in named(old_state).items()}
+    new = {unrestricted_path(path): array.shape for path, array in named(new_state).items()}
+    if reshaped := sorted(path for path in old.keys() & new.keys() if old[path] != new[path]):
+        raise ValueError(
+            f"Unfreezing would change the shape of the optimizer's {some(reshaped)}, as under "
+            "optax.flatten, and so reset it for the parameters that are being trained. Remove "
+            "that wrapper, or give the frozen parameters an optimizer of their own."
         )

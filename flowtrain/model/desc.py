@@ -5,7 +5,6 @@ from typing import Any
 
 from optax import contrib
 
-from .._util.log import logger
 from .._util.trees import named, nodes_of, with_named
 from .context import Context, Forward, Step, StepContext
 from .state import Batch, Params, TrainState, Tree
@@ -202,11 +201,11 @@ def schedule_free_params(opt_state: Any, params: Params) -> Params:
     for state in nodes_of(opt_state, contrib.ScheduleFreeState):
         arrays, own = named(params), named(state.z)
         if not all(name in arrays and arrays[name].shape == z.shape for name, z in own.items()):
-            logger.warning(
+            raise ValueError(
                 "The schedule-free optimizer is wrapped so that its state does not mirror the "
-                "parameters, and the trained weights are evaluated. Override evaluation_params."
+                "parameters, and the weights to evaluate cannot be found. Remove the wrapper, such "
+                "as optax.flatten, or return them from the model's evaluation_params(state)."
             )
-            continue
         mixed = contrib.schedule_free_eval_params(state, with_named(state.z, arrays))
         params = with_named(params, {n: x.astype(arrays[n].dtype) for n, x in named(mixed).items()})
     return params

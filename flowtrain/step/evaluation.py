@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._util.log import logger
 from .._util.trees import named, partition, with_named
 from ..model import losses
 from ..model.axis import AXIS
@@ -69,7 +68,7 @@ class ModelEvaluation:
         forward: Forward = job.fn or model.forward
         ctx = self.network.context(state, evaluation_key(self.seed, index), False, extra)
         outputs, after = self.network.apply(forward, state.model_state, batch, ctx)
-        _warn_of_training_mode(state.model_state, after)
+        _refuse_training_mode(state.model_state, after)
         with _noting_why_loss_runs():
             values = losses.checked(model.loss(outputs, batch, ctx) if job.with_loss else {}, None)
         if job.carry:
@@ -112,10 +111,11 @@ def _continued(extra: Tree, carried: dict[str, Any]) -> Tree:
     return with_named(extra, {name: rows[: len(fresh[name])] for name, rows in carried.items()})
 
 
-def _warn_of_training_mode(before: Tree, after: Tree) -> None:
+def _refuse_training_mode(before: Tree, after: Tree) -> None:
     old, new = named(before), named(after)
     if any(name.startswith("batch_stats/") and new[name] is not old[name] for name in old):
-        logger.warning(
-            "BatchNorm is in training mode during evaluation, so results depend on the batch. "
-            "Pass ctx.training on to your module: use_running_average=not training."
+        raise ValueError(
+            "BatchNorm is in training mode during evaluation, so results would depend on the "
+            "batch. Pass ctx.training on to your module: use_running_average=not training. If you "
+            "mean to use each batch's own statistics, evaluate inside ctx.call(ctx.params, fn)."
         )

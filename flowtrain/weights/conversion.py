@@ -178,5 +178,8 @@ def _mean(name: str, parts: list[Lazy]) -> Any:
     if jnp.issubdtype(last.dtype, jnp.inexact):
         return np.where(same, last, mean.astype(last.dtype))
     if last.ndim and not same.all():  # a scalar is a counter, which is expected to differ
-        logger.warning("%s holds integers that differ, so it comes from the last source.", name)
+        raise ValueError(
+            f"Cannot average {name!r}: it holds integers that differ, as quantised weights or ids "
+            "do. Leave it out, with ignore= or only=, and take it from one source with base=."
+        )
     return last

@@ -1,6 +1,7 @@
 """Exporting weights to a file."""
 
 import io
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..rundir.storage import files
 from ..rundir.storage.locations import AnyPath, locate
 from .conversion import Conversion, Transforms, check_cast
 from .lazy import LazyDict
-from .sources import Source
+from .sources import Source, extra_for_file, split_extra
 from .weight_files import suffix_of
 
 
@@ -29,6 +30,8 @@ def export_weights(
     transform: Transforms | None = None,
 ) -> None:
     """Writes a model's weights to a .safetensors or .npz file, under names like "Dense_0/kernel".
+
+    A model's extra state goes under "extra_state/", untouched by `rename` and `transform`.
 
     Args:
         source: Anything that `ParamRestore` takes, such as a run's folder. A list of paths gives
@@ -56,10 +59,13 @@ def export_weights(
     kept = arrays.keys() if only is None else matching("only", only, list(arrays))
     if only is not None and not kept:
         raise ValueError("only has no patterns, so nothing would be written. Leave it out for all.")
-    on_host = {name: array.map(processes.to_host) for name, array in arrays.items() if name in kept}
+    proper, extra = split_extra({name: array for name, array in arrays.items() if name in kept})
+    on_host = {name: array.map(processes.to_host) for name, array in proper.items()}
     chosen = {entry.name: entry.array for entry in conversion.apply(on_host, "The export")}
     read = {name: _converted(name, array, dtype) for name, array in LazyDict(chosen).items()}
     weights = {name: read[name] for name in chosen}
+    for name, array in itertools.starmap(extra_for_file, LazyDict(extra).items()):
+        weights[name] = _converted(name, processes.to_host(array), dtype)
     if not processes.is_chief():
         return
     target.parent.mkdir(parents=True, exist_ok=True)

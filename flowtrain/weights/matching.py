@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._util.log import logger
 from .._util.text import some
 from .._util.trees import describe, matching
 from ..model.networks.network import Wanted
@@ -56,7 +55,8 @@ class Matcher:
         scales = [name for name in unused if _QUANTISATION.search(name)]
         arrays = {name: self._loadable(name, found, scales) for name, found in chosen.items()}
         if self._torch is None:
-            _warn_of_squares({n: entry for found in chosen.values() for n, entry in found.items()})
+            loaded = {n: entry for found in chosen.values() for n, entry in found.items()}
+            _refuse_squares(self._owner, loaded)
         return Match(arrays, ignored, unused)
 
     def _offered(self, entries: list[Entry]) -> dict[str, Entry]:
@@ -140,8 +140,8 @@ def layout_hint(unused: list[str], from_torch: bool) -> str:
     return ' These look like PyTorch\'s names: pass layout="torch".' * (is_torch and not from_torch)
 
 
-def _warn_of_squares(entries: dict[str, Entry]) -> None:
-    """Warns of square kernels from PyTorch, whose shape cannot show a missing transpose."""
+def _refuse_squares(owner: object, entries: dict[str, Entry]) -> None:
+    """Refuses square kernels from PyTorch, whose shape cannot show a missing transpose."""
     square = [
         name
         for name, entry in entries.items()
@@ -150,8 +150,9 @@ def _warn_of_squares(entries: dict[str, Entry]) -> None:
         and not entry.is_transformed
     ]
     if square:
-        logger.warning(
-            "These square kernels had PyTorch's names, and were loaded without a transpose: %s. "
-            'If they are from its Linear or Conv layers, that is wrong: pass layout="torch".',
-            some(square),
+        raise ValueError(
+            f"These square kernels have PyTorch's names in {owner}, and would be loaded without a "
+            f"transpose: {some(square)}. If they are from its Linear or Conv layers, pass "
+            'layout="torch". If their axes are right as they are, say so: '
+            f"transform={{{entries[square[0]].name!r}: lambda x: x}}."
         )

@@ -1,6 +1,7 @@
 """What `session_init` may be: where a run's state or a model's weights come from."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -10,9 +11,9 @@ from .._util.trees import compile_patterns
 from ..model.networks.network import Wanted
 from ..rundir.storage.locations import AnyPath, Location, locate, path_text
 from .conversion import Conversion, Transforms
-from .lazy import LazyDict
+from .lazy import Lazy, LazyDict
 from .matching import Match, Matcher, layout_hint
-from .sources import Source
+from .sources import EXTRA, Source, split_extra
 
 
 class _FromCheckpoint:
@@ -81,8 +82,8 @@ class ParamRestore:
     Linen's statistics are named "batch_stats/...". A transform is called more than once, so it
     should have no side effects. Arrays that `rename` gives one name reach it together, in their
     numbers' order. Orbax's and Flax's files have no checksums, so a flipped bit in one can go
-    unnoticed. As a `session_init`, it leaves the extra state to `init_extra`, so a teacher starts
-    as the loaded model.
+    unnoticed. Prediction takes the model's extra state too, under the names "extra_state/...". As a
+    `session_init`, it leaves that to `init_extra`, so a teacher starts as the loaded model.
 
     Args:
         source: A path as for `SaverRestore`; a .safetensors or .npz file; a folder of shards, or
@@ -98,7 +99,8 @@ class ParamRestore:
         transform: Maps regular expressions to functions, applied in turn, after `rename` and before
             `layout`. Each array in whose name a pattern is found is replaced by the function of
             it. To split an array, return a dict, whose keys replace what the pattern found.
-        strict: Whether to refuse a source that lacks any weight that is not ignored.
+        strict: Whether to refuse a source that lacks any weight that is not ignored. One that
+            lacks a frozen weight is refused either way.
         base: Another `ParamRestore`, for the weights that this source lacks, as an adapter does.
 
     Examples:
@@ -128,14 +130,19 @@ class ParamRestore:
         self._ignore = [pattern.pattern for pattern in compile_patterns("ignore", ignore)]
         self._averaged, self._strict, self._base = averaged, strict, base
         self._from_torch = layout == "torch"
+        self._offered_extra: dict[str, Lazy] = {}
         self.report: LoadReport | None = None
 
     def __repr__(self) -> str:
         return f"ParamRestore({self._source.as_text()})"
 
     def _extra(self) -> dict[str, Any]:
-        """The model's extra state, which only a checkpoint has. Select the weights first."""
-        return dict(LazyDict(self._source.extra())) or (self._base._extra() if self._base else {})
+        """The model's extra state, by its paths. Select the weights first."""
+        base = self._base._extra() if self._base else {}
+        return base | dict(LazyDict(self._offered_extra))
+
+    def _ignores_extra(self, name: str) -> bool:
+        return any(re.search(pattern, EXTRA + name) for pattern in self._ignore)
 
     def _release(self) -> None:
         self._source.release()
@@ -149,11 +156,12 @@ class ParamRestore:
     def _select(self, model: Wanted) -> tuple[Mapping[str, Any], LoadReport]:
         """The arrays to start training from. Each is read when it is looked up."""
         arrays, report = self._chosen(model, "which strict=True refuses" if self._strict else None)
-        if frozen := [name for name in report.missing + report.ignored if name in model.frozen]:
-            logger.warning(
-                "Frozen but not loaded, so they keep their initial, perhaps random, values for as "
-                "long as they are frozen: %s. Load them, or leave them out of freeze.",
-                some(frozen),
+        if frozen := [name for name in report.missing if name in model.frozen]:
+            unused = f" Its unused arrays are {some(report.unused)}." if report.unused else ""
+            raise ValueError(
+                f"{self} lacks {some(frozen)}, which would stay frozen at the initial, perhaps "
+                "random, values. Map names with rename=, leave them out of freeze, or accept that "
+                f"with ignore=.{unused}{layout_hint(report.unused, self._from_torch)}"
             )
         return arrays, report
 
@@ -185,8 +193,11 @@ class ParamRestore:
         return LazyDict(arrays), report
 
     def _match(self, model: Wanted) -> Match:
-        entries = self._conversion.apply(self._source.weights(self._averaged, together=True), self)
-        own = Matcher(self, model, self._from_torch).match(entries, self._ignore)
+        weights, extra = split_extra(self._source.weights(self._averaged, together=True))
+        self._offered_extra = {n: x for n, x in extra.items() if not self._ignores_extra(n)}
+        ignore = [pattern for pattern in self._ignore if not pattern.lstrip("^").startswith(EXTRA)]
+        entries = self._conversion.apply(weights, self)
+        own = Matcher(self, model, self._from_torch).match(entries, ignore)
         if self._base is None:
             return own
         base = self._base._match(model)

@@ -1,7 +1,11 @@
 """Where weights come from: arrays, files, the hub, a checkpoint, or the average of several."""
 
 import os
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, TypeGuard
+
+import jax
 
 from .._util.trees import named
 from ..checkpoint.checkpoint import Checkpoint
@@ -13,6 +17,28 @@ from .flax_files import holds_saves, is_one_save, open_saved
 from .hub import HubAddress
 from .lazy import Lazy, lazy_arrays
 from .weight_files import INDEX, MODEL, holds_weights, is_weights_name, open_weights
+
+EXTRA = "extra_state/"
+"""Begins the names of a model's extra state among its weights. Exported files have it."""
+_KEY = "@key="  # follows the name of a random key, and is followed by its kind
+
+
+def split_extra(arrays: Mapping[str, Lazy]) -> tuple[dict[str, Lazy], dict[str, Lazy]]:
+    """The weights proper, and the extra state by its own paths."""
+    extra = {}
+    for name, array in arrays.items():
+        if name.startswith(EXTRA):
+            path, _, kind = name.removeprefix(EXTRA).partition(_KEY)
+            as_key = partial(jax.random.wrap_key_data, impl=kind)
+            extra[path] = array.map(as_key, array.shape[:-1]) if kind else array
+    return {name: x for name, x in arrays.items() if not name.startswith(EXTRA)}, extra
+
+
+def extra_for_file(path: str, array: Any) -> tuple[str, Any]:
+    """The name and the numbers that an array of the extra state is exported as."""
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return f"{EXTRA}{path}{_KEY}{jax.random.key_impl(array)}", jax.random.key_data(array)
+    return EXTRA + path, array
 
 
 def _is_from_flax(path: Location) -> bool:
@@ -63,7 +89,7 @@ class Source:
         return not others and _is_checkpoint(place) and holds_whole_run(place)
 
     def weights(self, averaged: bool, together: bool) -> dict[str, Lazy]:
-        """The parameters and the model's state. With `together`, all processes must call it."""
+        """Parameters, model state and extra state. With `together`, all processes must call it."""
         if not self._places:
             return {name: Lazy.of(array) for name, array in named(self._tree).items()}
         self._opened = [
@@ -73,20 +99,17 @@ class Source:
         pairs = zip(self._places, self._opened, strict=True)
         return self._averaged([_weights(place, opened, averaged) for place, opened in pairs])
 
-    def extra(self) -> dict[str, Lazy]:
-        """The model's extra state, from the very checkpoints that `weights` last opened."""
-        found = [checkpoint for checkpoint in self._opened if checkpoint is not None]
-        if not found or len(found) < len(self._places):
-            return {}
-        return self._averaged([lazy_arrays(checkpoint, "extra") for checkpoint in found])
-
     def release(self) -> None:
         for checkpoint in filter(None, self._opened):
             checkpoint.copy.release()
 
     def _averaged(self, found: list[dict[str, Lazy]]) -> dict[str, Lazy]:
-        names = map(_text_of, self._places)
-        return average(list(zip(names, found, strict=True))) if len(found) > 1 else found[0]
+        """Extra state counts only if every source has it."""
+        if len(found) == 1:
+            return found[0]
+        if not all(split_extra(arrays)[1] for arrays in found):
+            found = [split_extra(arrays)[0] for arrays in found]
+        return average(list(zip(map(_text_of, self._places), found, strict=True)))
 
 
 def _place(path: AnyPath) -> Location | HubAddress:
@@ -111,4 +134,5 @@ def _weights(
         return open_saved(path) if _is_from_flax(path) else open_weights(path)
     averaged &= checkpoint.contents.get(BEST, {}).get("averaged", True)
     params = lazy_arrays(checkpoint, EVALUATION if averaged else "params")
-    return params | lazy_arrays(checkpoint, "model_state")
+    extra = {EXTRA + name: array for name, array in lazy_arrays(checkpoint, "extra").items()}
+    return params | lazy_arrays(checkpoint, "model_state") | extra

@@ -177,12 +177,19 @@ def test_outputs_that_are_not_per_example_do_not_depend_on_the_devices():
         assert_close(run.predict(batch, totals), totals(None, batch, None))
 
 
-def test_batch_norm_left_in_training_mode_is_reported(capsys):
+def test_batch_norm_left_in_training_mode_is_refused_unless_it_is_meant():
     class Forgetful(Mlp):
         def forward(self, net, batch, ctx):
             return {"logits": net(batch["x"], True)}
 
-    trainer(model=Mlp()).predict(arrays(4))
-    assert "training mode" not in capsys.readouterr().out
-    trainer(model=Forgetful()).predict(arrays(4))
-    assert "Pass ctx.training" in capsys.readouterr().out
+    data = arrays(4)
+    run = trainer(model=Forgetful(dropout=0))
+    with pytest.raises(ValueError, match=r"Pass ctx\.training"):
+        run.predict(data)
+
+    def meant(net, batch, ctx):
+        return ctx.call(ctx.params, lambda net: net(batch["x"], True))
+
+    hidden = data["x"] @ run.params["hidden"]["kernel"]
+    hidden = np.maximum((hidden - hidden.mean(0)) / np.sqrt(hidden.var(0) + 1e-5), 0)
+    assert_close(run.predict(data, fn=meant), hidden @ run.params["head"]["kernel"], 1e-4)

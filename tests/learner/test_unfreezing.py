@@ -197,13 +197,18 @@ def test_mistakes_fail_before_step_1(pattern, optimizer, message):
     assert run.global_step == 0
 
 
-def test_an_epoch_that_never_comes_and_state_that_is_lost_get_warnings():
-    model = stack(optax.flatten(optax.sgd(0.1, momentum=0.9)))
-    options = {"model": model, "freeze": "a|b", "max_epoch": None, "max_steps": 8}
+def test_an_epoch_that_never_comes_gets_a_warning():
+    options = {"model": stack(optax.sgd(0.1)), "freeze": "a|b", "max_epoch": None, "max_steps": 8}
     assert trained(Unfreeze("a", 1), Unfreeze("b", 2), **options).frozen == {"b"}
-    log = Path("run/log.log").read_text()
-    assert re.findall(r"(\S+) does nothing", log) == ["Unfreeze(2)"]
-    assert "trace, as under optax.flatten" in log
+    assert re.findall(r"(\S+) does nothing", Path("run/log.log").read_text()) == ["Unfreeze(2)"]
+
+
+def test_settings_that_would_not_do_what_they_say_are_refused():
+    model = stack(optax.flatten(optax.sgd(0.1, momentum=0.9)))
+    with pytest.raises(ValueError, match=r"trace, as under optax\.flatten"):
+        trained(Unfreeze("a", 1), model=model, freeze="a")
+    with pytest.raises(ValueError, match="holds no layer"):
+        trained(model=Mlp(), freeze="head", freeze_batch_norm=True)
 
 
 def stats_of(run):

@@ -25,7 +25,6 @@ from flowtrain import (
 )
 from flowtrain.callbacks import DivergenceGuard, InferenceRunner, MinSaver, ModelSaver, ScalarStats
 from tests.helpers import (
-    Mlp,
     Terminate,
     arrays,
     assert_close,
@@ -107,44 +106,46 @@ def test_inference_sees_the_live_teacher_and_a_fresh_carry(make, capsys):
     assert_identical(run.state.extra, extra)
     assert "WARNING" not in capsys.readouterr().out
     export_weights("run", "w.npz")
-    without = Predictor(Carrying(), ParamRestore("w.npz"))(data)["logits"]
+    assert_close(Predictor(Carrying(), ParamRestore("w.npz"))(data)["logits"], logits)
+    assert_close(fresh.evaluate(weights=ParamRestore("w.npz")), run.evaluate())
+    assert "WARNING" not in capsys.readouterr().out
+    export_weights("run", "bare.npz", only="^(?!extra_state/)")
+    with pytest.raises(ValueError, match="without the extra state seen, teacher/bias"):
+        Predictor(Carrying(), ParamRestore("bare.npz"))(data)
+    with pytest.raises(ValueError, match="without the extra state seen, teacher/bias"):
+        run.evaluate(weights=ParamRestore("bare.npz"))
+    accepted = ParamRestore("bare.npz", ignore="^extra_state/")
+    without = Predictor(Carrying(), accepted)(data)["logits"]
     assert_close(without, logits_by_hand(run.params, run.params, 0, data["x"]))
-    assert "without the extra state ['seen', 'teacher/bias'" in capsys.readouterr().out
-    assert run.evaluate(weights=ParamRestore("w.npz")) == run.evaluate()
-    assert "so the live one is used" in capsys.readouterr().out
+    assert run.evaluate(weights=accepted) == run.evaluate()
 
 
-def test_a_teacher_starts_from_the_restored_weights():
-    weights = {"kernel": np.ones((4, 3), np.float32), "bias": np.ones(3, np.float32)}
-    run = trainer(model=Carrying(), session_init=ParamRestore(weights))
-    assert_identical(run.state.extra["teacher"], weights)
+def test_a_random_key_in_the_extra_state_is_exported_too():
+    class Noisy(Carrying):
+        def init_extra(self, params, batch):
+            return {"key": jax.random.key(0)}
 
+        def update_extra(self, extra, step):
+            return {"key": jax.random.key(step.global_step)}
 
-@pytest.mark.parametrize("kind", ["linen", "nnx"])
-def test_a_call_passes_no_gradient_and_leaves_batchnorm_alone(kind):
-    class Twice(Mlp):
         def forward(self, net, batch, ctx):
-            outputs = super().forward(net, batch, ctx)
-            other = ctx.call(
-                ctx.params, lambda net: Mlp.forward(self, net, {"x": batch["x"] + 9}, ctx)
-            )
-            return {**outputs, "other": other["logits"]}
+            return {"logits": net(batch["x"]), "noise": jax.random.normal(ctx.extra["key"], (4,))}
 
-        def loss(self, outputs, batch, ctx):
-            return {"loss": [classify(outputs, batch, ctx)["loss"], outputs["other"] ** 2]}
-
-    plain = trained(model=Mlp(kind, dropout=0), log_dir="plain", devices=2)
-    assert_close(trained(model=Twice(kind, dropout=0), devices=2).state, plain.state)
+    trained(ModelSaver(), model=Noisy(), max_epoch=1)
+    export_weights("run", "w.safetensors", "float16")
+    found = Predictor(Noisy(), ParamRestore("w.safetensors"), devices=1)(arrays(4))["noise"]
+    assert_close(found, jax.random.normal(jax.random.key(4), (4,)))
 
 
-def test_an_overflow_leaves_the_extra_state_as_it_was():
-    class Overflowing(Carrying):
-        def loss(self, outputs, batch, ctx):
-            return {
-                "loss": classify(outputs, batch, ctx)["loss"] * jnp.where(ctx.step == 2, 1e6, 1)
-            }
+def test_extra_state_that_inference_does_not_read_may_be_missing():
+    class Plain(Carrying):
+        def forward(self, net, batch, ctx):
+            return {"logits": net(batch["x"])}
 
-    assert trained(model=Overflowing(), precision="fp16").state.extra["seen"] == 7 * 16
+    weights = {"kernel": np.ones((4, 3)), "bias": np.zeros(3)}
+    data = arrays(21, 9)
+    found = Predictor(Plain(), ParamRestore(weights), devices=1)(data)["logits"]
+    assert_close(found, data["x"] @ weights["kernel"])
 
 
 @pytest.mark.parametrize("scale", [None, 2])
@@ -164,7 +165,7 @@ def test_evaluation_params_are_validated_kept_and_exported(scale):
     assert_close(run.predict(data, averaged=True)["logits"], logits)
     assert_close(run.predict(data)["logits"], logits_by_hand(run.params, teacher, 0, data["x"]))
     for averaged, expected in ((True, chosen), (False, run.params)):
-        export_weights("run", "w.safetensors", averaged=averaged)
+        export_weights("run", "w.safetensors", averaged=averaged, only="^(kernel|bias)")
         assert_identical(safetensors.numpy.load_file("w.safetensors"), expected)
     best = run.evaluate(weights=ParamRestore("run/min-validation_loss"))
     assert_close(best["validation_loss"], min(history(run, "validation_loss")))

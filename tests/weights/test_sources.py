@@ -227,17 +227,33 @@ def test_a_name_that_safetensors_dropped_for_a_tie_is_found():
     assert_identical(loaded(X, np.float32, "w.safetensors"), X)
 
 
-def test_strict_and_the_warning_of_frozen_weights(capsys):
+def test_strict_and_a_frozen_weight_that_is_not_loaded():
     def start(freeze, **options):
         init = ParamRestore({"bias": WEIGHTS["bias"]}, **options)
-        assert trainer(model=Net(dense), session_init=init, freeze=freeze).params
-        return str(capsys.readouterr())
+        return trainer(model=Net(dense), session_init=init, freeze=freeze).params["bias"]
 
     with pytest.raises(ValueError, match="lacks kernel, which strict=True refuses"):
         start((), strict=True)
-    assert "Frozen but not loaded" not in start("bias")
-    for options in ({}, {"ignore": "kernel", "strict": True}):
-        assert re.search("Frozen but not loaded[^:]*: kernel", start("kernel", **options))
+    with pytest.raises(ValueError, match=r"lacks kernel, which would stay frozen.*ignore="):
+        start("kernel")
+    assert_close(start("bias"), WEIGHTS["bias"])
+    assert_close(start("kernel", ignore="kernel"), WEIGHTS["bias"])
+
+
+@pytest.mark.parametrize("kind", ["linen", "nnx"])
+def test_statistics_that_are_held_must_be_loaded(kind):
+    init = ParamRestore({"norm/scale": np.ones(8), "norm/bias": np.zeros(8)})
+    options = {"model": Mlp(kind), "session_init": init, "freeze": "norm"}
+    assert trainer(**options).frozen == {"norm/scale", "norm/bias"}
+    with pytest.raises(ValueError, match=r"norm/mean.*would stay frozen"):
+        trainer(freeze_batch_norm=True, **options).train()
+
+
+def test_integers_that_differ_are_not_averaged():
+    for number in (1, 2):
+        np.savez(f"{number}.npz", kernel=np.full(3, number, np.int8))
+    with pytest.raises(ValueError, match="Cannot average 'kernel': it holds integers"):
+        export_weights(["1.npz", "2.npz"], "mean.npz")
 
 
 def test_an_adapter_is_exported_alone_and_restored_on_its_base(monkeypatch):

@@ -1,7 +1,5 @@
 """PyTorch's weights in Flax's layers, against the formulas of PyTorch's layers in NumPy."""
 
-import re
-
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
@@ -171,13 +169,14 @@ def test_a_layer_with_unknown_axes_needs_a_transform():
     )
 
 
-def test_a_square_kernel_that_was_renamed_by_hand_gets_a_warning(capsys):
+def test_a_square_kernel_that_was_renamed_by_hand_needs_its_axes_declared():
     weights, rename = {"weight": normal(4, 4)}, {"weight": "kernel"}
-    assert_close(predict(dense, X, weights, rename=rename), X @ weights["weight"])
-    assert re.search('without a transpose: kernel.*layout="torch"', str(capsys.readouterr()))
-    predict(dense, X, weights, rename=rename, transform={"kernel": np.transpose})
-    predict(dense, X, {"kernel": normal(4, 4)})
-    assert "transpose" not in str(capsys.readouterr())
+    with pytest.raises(ValueError, match=r'without a transpose: kernel.*layout="torch"'):
+        predict(dense, X, weights, rename=rename)
+    for fn in (np.transpose, lambda x: x):
+        found = predict(dense, X, weights, rename=rename, transform={"kernel": fn})
+        assert_close(found, X @ fn(weights["weight"]))
+    assert_close(predict(dense, X, {"kernel": weights["weight"]}), X @ weights["weight"])
 
 
 @pytest.mark.parametrize(
