@@ -150,6 +150,7 @@ class Node:
         counted: `count` has to read a whole pass to find the length.
         endless: A pass is known never to end.
         reshuffled: Any of its datapoints may come anywhere in a pass, so none is always last.
+        buffered: The size of the buffer that it is shuffled through, or 0.
         batched: Its datapoints are batches, and it obeys `Context.full_batches`.
         shareable: It can load just one process's `Part` of each batch, as `Context.share` asks.
         vectorised: It runs no Python code for each example, so large chunks are cheap.
@@ -166,6 +167,7 @@ class Node:
     counted = False
     endless = False
     reshuffled = False
+    buffered = 0
     batched = False
     shareable = False
     vectorised = False
@@ -253,6 +255,10 @@ class Node:
 
 class InPlace(Node):
     """A node whose datapoints keep the positions that they have in its one input."""
+
+    def __init__(self, parent: Node) -> None:
+        super().__init__(parent)
+        self.buffered = parent.buffered
 
     def made_from(self, place: Place) -> list[Place]:
         return [place._replace(node=self.parents[0])]

@@ -139,6 +139,12 @@ class Batch(Node):
         """Whether the last full batch may differ from pass 0's, for the sake of the tail."""
         return ctx.full_batches and ctx.pass_num > 0 and not self.parent.reshuffled
 
+    def _in_turn(self, ctx: Context, tail: int) -> Indices:
+        """Which of the last batch's and the tail's examples a pass takes."""
+        if 2 * tail <= self.parent.buffered:  # that shuffle gives each as good a chance already
+            return np.arange(self.size)
+        return turns.in_turn(self.size, self.size + tail, ctx.pass_num)
+
     def count(self, ctx: Context) -> int:
         full, rest = divmod(self.parent.count(ctx.for_examples()), self.size)
         return full + 1 if rest and self._keeps_tail(ctx) else full
@@ -175,8 +181,7 @@ class Batch(Node):
         grid = positions[:, None] * self.size + np.arange(self.size)
         full, rest = divmod(end, self.size)
         if rest and self._takes_turns(ctx):
-            chosen = turns.in_turn(self.size, self.size + rest, ctx.pass_num)
-            grid[positions == full - 1] = (full - 1) * self.size + chosen
+            grid[positions == full - 1] = (full - 1) * self.size + self._in_turn(ctx, rest)
         return grid
 
     def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Any]:
@@ -197,7 +202,7 @@ class Batch(Node):
         if following is None or len(following) == self.size:
             return group
         both = join([group, following])
-        chosen = turns.in_turn(self.size, len(both), ctx.pass_num)
+        chosen = self._in_turn(ctx, len(following))
         return Chunk(both.positions[chosen], [both.data[index] for index in chosen])
 
     def made_from(self, place: Place) -> list[Place]:
@@ -212,7 +217,7 @@ class Batch(Node):
         if self._takes_turns(place.ctx):
             after = self._positions_from(place, examples[-1] + 1)
             if len(tail := list(itertools.islice(after, self.size))) < self.size:
-                chosen = turns.in_turn(self.size, self.size + len(tail), ctx.pass_num)
+                chosen = self._in_turn(place.ctx, len(tail))
                 examples = np.array(examples + tail)[chosen].tolist()
         return [Place(self.parent, ctx, examples[place.row], None, place.anchor)]
 

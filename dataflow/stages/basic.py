@@ -223,6 +223,7 @@ class LocallyShuffleData(Stage):
             yield from (buffer[index] for index in rng.permutation(len(buffer)))
 
         super().__init__(Rearrange(node_of(ds), shuffle))
+        self._node.buffered = size
 
 
 class CacheData(Stage):

@@ -81,8 +81,20 @@ def test_hosts_share_the_last_batch():
     assert [n for part in parts for n in part.batch["id"]] == LAST_BATCHES[1]
 
 
-def test_shuffled_data_is_trained_on_as_it_comes():
-    ds = df.BatchData(df.DataFromArrays({"id": IDS}, shuffle=True), 4, remainder=False)
+def test_a_small_shuffle_buffer_loses_no_tail():
+    placed = read(df.BatchData(df.LocallyShuffleData(stream(), 2), 4), 8)
+    assert {n for batch in ids(placed) for n in batch} == set(IDS)
+
+
+@pytest.mark.parametrize(
+    "shuffled",
+    [
+        lambda: df.DataFromArrays({"id": IDS}, shuffle=True),
+        lambda: df.PrefetchData(df.LocallyShuffleData(stream(), 6), 1),
+    ],
+)
+def test_shuffled_data_is_trained_on_as_it_comes(shuffled):
+    ds = df.BatchData(shuffled(), 4, remainder=False)
     assert ids(read(ds, 6)) == [batch["id"].tolist() for _ in range(3) for batch in ds]
 
 
