@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from ..dataflow.core.batches import size_of
+from ..dataflow.core.datapoints import Part
 from ..dataflow.core.pool import map_ahead
 from ..dataflow.core.values import is_text
 from ..dataflow.iterables import digest_of
@@ -98,7 +99,9 @@ def check_same_batches(reader: Reader, training: bool) -> None:
     """Each process keeps its share of a loader's or a stream's batch, so all must read the same."""
     if processes.is_alone() or not reader.reads_users_stream:
         return
-    if len(set(processes.gather(digest_of(numeric_part(reader.first_batch(training)))))) > 1:
+    first = reader.first_batch(training)
+    digest = None if isinstance(first, Part) else digest_of(numeric_part(first))  # as of a cache
+    if len(set(processes.gather(digest))) > 1:
         raise ValueError(
             "The loader gives each process another batch, but it must give all of them the whole, "
             "global one. Seed it alike everywhere, and use no DistributedSampler or other sharding."

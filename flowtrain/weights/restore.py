@@ -193,9 +193,11 @@ class ParamRestore:
         return LazyDict(arrays), report
 
     def _match(self, model: Wanted) -> Match:
-        weights, extra = split_extra(self._source.weights(self._averaged, together=True))
+        offered = self._source.weights(self._averaged, together=True)
+        is_taken = any(name.startswith(EXTRA) for name in model.arrays)  # by a StepModel's field
+        weights, extra = (offered, {}) if is_taken else split_extra(offered)
         self._offered_extra = {n: x for n, x in extra.items() if not self._ignores_extra(n)}
-        ignore = [pattern for pattern in self._ignore if not pattern.lstrip("^").startswith(EXTRA)]
+        ignore = [x for x in self._ignore if is_taken or not x.lstrip("^").startswith(EXTRA[:-1])]
         entries = self._conversion.apply(weights, self)
         own = Matcher(self, model, self._from_torch).match(entries, ignore)
         if self._base is None:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, TypeGuard
 
 import jax
+import jax.numpy as jnp
 
 from .._util.trees import named
 from ..checkpoint.checkpoint import Checkpoint
@@ -36,7 +37,7 @@ def split_extra(arrays: Mapping[str, Lazy]) -> tuple[dict[str, Lazy], dict[str, 
 
 def extra_for_file(path: str, array: Any) -> tuple[str, Any]:
     """The name and the numbers that an array of the extra state is exported as."""
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         return f"{EXTRA}{path}{_KEY}{jax.random.key_impl(array)}", jax.random.key_data(array)
     return EXTRA + path, array
 
