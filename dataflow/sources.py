@@ -268,7 +268,7 @@ class DataFromStream(Stage):
     A Hugging Face stream gets `set_epoch` for each pass, which reorders its shards. A stream that
     is passed straight to a stage is read as `DataFromStream(stream)` is.
 
-    Do not split a stream among hosts: each reads all of it, and keeps its part of each batch.
+    Each host reads all of the stream and keeps its part of each batch, so splitting it is an error.
 
     Args:
         stream: The stream, or a function `fn(seed)` that builds it. The seed is new for each pass,

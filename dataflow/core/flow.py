@@ -47,6 +47,7 @@ class DataFlow:
 
     A resumed run reads a stream's current pass again up to the saved position. To avoid that,
     define `state_dict()` and `load_state_dict(state)`, and update the state before each `yield`.
+    A state that does not lead to the next datapoint is noticed, and not used.
 
     Stages and trainers run each pass of a stream on a copy of the object that has its own lists,
     dicts, sets and arrays. Shuffling one of them in place therefore does not affect other passes.

@@ -11,18 +11,18 @@ import jax
 
 from flowtrain import SyncMultiDeviceTrainer, init_distributed
 from flowtrain.callbacks import InferenceRunner, ModelSaver, ScalarStats
+from flowtrain.dataflow import DataFromGenerator
 from tests.helpers import config, history
 from tests.loop.test_loaders import Loader
 from tests.model.test_step_model import model
 
 
-def main(rank, port, epochs, seed_by_rank=False):
+def main(rank, port, epochs, seed_by_rank=False, as_stream=False):
     init_distributed(f"127.0.0.1:{port}", 2, rank)
     callbacks = ModelSaver(), InferenceRunner(Loader(9), ScalarStats())
     loader = Loader(rank * seed_by_rank)
-    run = SyncMultiDeviceTrainer(
-        config(*callbacks, model=model(), dataflow=loader, max_epoch=epochs)
-    )
+    data = DataFromGenerator(lambda: loader, len(loader)) if as_stream else loader
+    run = SyncMultiDeviceTrainer(config(*callbacks, model=model(), dataflow=data, max_epoch=epochs))
     run.train()
     found = {
         "params": jax.tree.map(lambda x: x.tolist(), run.params),

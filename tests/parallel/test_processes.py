@@ -213,6 +213,7 @@ def test_a_users_own_step_and_loader_give_their_own_loops_result_and_resume():
     assert seen(0) == seen(1)
     assert_close(seen(0)["params"], jax.tree.map(lambda x: x.tolist(), wanted.params))
     assert_close(seen(0)["validation_loss"], test_step_model.eval_step(wanted, arrays(21))["loss"])
-    statuses, outputs = launch(own_loop_job, epochs=3, seed_by_rank=True)
-    assert all(statuses)
-    assert "gives each process another batch" in outputs[0]
+    for as_stream in (False, True):
+        statuses, outputs = launch(own_loop_job, epochs=3, seed_by_rank=True, as_stream=as_stream)
+        assert all(statuses)
+        assert "gives each process another batch" in outputs[0]
