@@ -2,9 +2,11 @@
 
 import argparse
 import importlib.util
+import inspect
 import os
 import symtable
 import sys
+import typing
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -99,8 +101,19 @@ def parse_settings(
         for name, value in _read_yaml(path, yaml_texts).items():
             from_files[name] = value
     parsed = parser.parse_args(flags, namespace=from_files)
+    for name, value in parsed.items():
+        if isinstance(value, str) and value == "None" and _may_be_none(get_config, name, parser):
+            raise Refusal(f"{name} would be the text 'None'. For Python's None, write null.")
     launch.note_settings(parsed.clone().as_dict())
     return dict(vars(parser.instantiate(parsed)))
+
+
+def _may_be_none(get_config: Any, name: str, parser: jsonargparse.ArgumentParser) -> bool:
+    parameter = inspect.signature(get_config).parameters.get(name)
+    if parameter is None:  # a field of a dataclass
+        return parser.get_defaults().get(name, "") is None
+    is_text = parameter.annotation in (str, "str") or parameter.default == "None"
+    return not (is_text or "None" in typing.get_args(parameter.annotation))
 
 
 def _read_yaml(path: Path, texts: dict[str, str]) -> dict[str, Any]:

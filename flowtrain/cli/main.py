@@ -14,6 +14,7 @@ from ..rundir.storage.locations import Location, as_url, locate
 from ..tools import watch
 
 _SWEEP = "train a script with each combination of some settings, and find the best"
+_ANYWAY = "--resume-anyway"
 _COMMAND = "COMMAND replaces the one that the run recorded, as in: -- flowtrain run train.py --lr 1"
 
 
@@ -94,6 +95,9 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("script", nargs=argparse.REMAINDER, help="the script and its settings")
 
     run = command("run", "train with the config that a script's get_config returns")
+    run.add_argument(
+        _ANYWAY, action="store_true", help="resume although the experiment has changed"
+    )
     run.add_argument("script", type=Path)
     run.add_argument(
         "settings", nargs=argparse.REMAINDER, help="--config FILE.yaml, --NAME VALUE or --help"
@@ -177,7 +181,9 @@ def _with_script(args: argparse.Namespace, command: Sequence[str]) -> int:
 
     try:
         if args.command == "run":
-            return script_commands.run(args.script, args.settings)
+            settings = [word for word in args.settings if word != _ANYWAY]
+            anyway = args.resume_anyway or _ANYWAY in args.settings
+            return script_commands.run(args.script, settings, anyway)
         if args.command == "check":
             return script_commands.check(args.script, args.device_memory)
         if args.command == "explain":
@@ -206,8 +212,11 @@ def _tool(args: argparse.Namespace) -> int:
 
         plot(args.runs, args.output, args.stats, args.log, args.smooth, _goal(args))
     elif args.command == "export":
+        import jax
+
         from ..weights.export import export_weights
 
+        jax.config.update("jax_platforms", "cpu")  # a live run may be using the GPU or TPU
         export_weights(args.source, args.output, args.dtype, averaged=not args.raw, only=args.only)
     else:
         from ..callbacks.notify.sender import send_test

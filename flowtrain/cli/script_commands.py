@@ -11,12 +11,11 @@ import jax
 
 from .._util.checks import Refusal
 from .._util.filenames import EVAL
-from .._util.log import logger
-from .._util.text import printable
+from .._util.text import printable, some
 from ..cluster import gpus
 from ..cluster.distributed import init_distributed
 from ..rundir import status, trials
-from ..rundir.record import launch
+from ..rundir.record import launch, record, run_file
 from ..rundir.record.secrets import WITHHELD
 from ..rundir.storage.locations import Location
 from ..scripts import trainer_of
@@ -25,17 +24,13 @@ from ..tools.explain import report
 from ..trainers import Trainer
 
 
-def run(script: Path, arguments: Sequence[str]) -> int:
+def run(script: Path, arguments: Sequence[str], resume_anyway: bool) -> int:
     init_distributed()
     cwd = os.getcwd()
-    trainer, settings = trainer_of(script, arguments)
-    # Only numbers and flags: a string might be a secret.
-    shown = {name: value for name, value in settings.items() if isinstance(value, int | float)}
-    logger.info("Settings: %s", shown)
-    texts = [value for value in settings.values() if isinstance(value, str)]
-    if "None" in texts:
-        logger.warning("A setting is the text 'None'. For Python's None, write null.")
-    with launch.declared(script, arguments, cwd, texts):
+    trainer, _ = trainer_of(script, arguments)
+    if resume_anyway:
+        trainer.config.resume = "anyway"
+    with launch.declared(script, arguments, cwd):
         trainer.train()
     return 0
 
@@ -101,13 +96,19 @@ def _trainer_of_run(verb: str, folder: Location, given: Sequence[str]) -> Iterat
                 f"With these settings, get_config gives the run in {log_dir}. The script may have "
                 f"passed it others. Give this run's: {by_hand} flowtrain run SCRIPT --NAME VALUE"
             )
-        if log_dir != folder and (log_dir / status.STATUS).exists():
-            warning = (
-                f"WARNING: This command trains the run in {log_dir}. Unless {folder} is a copy of "
-                "that, it is being rebuilt with another run's settings and data."
+        is_anothers = log_dir != folder and (log_dir / status.STATUS).exists()
+        if (is_anothers or not given) and (changed := _changed_settings(folder)):
+            raise Refusal(
+                f"These are not the settings of the run in {folder}: {some(changed)}. Give its "
+                f"own, as flags: {by_hand} {shlex.join(command)} --NAME VALUE"
             )
-            print(printable(warning), file=sys.stderr, flush=True)
         yield trainer
+
+
+def _changed_settings(folder: Location) -> list[str]:
+    """A default or a YAML file may have been edited since the run's last launch."""
+    last = run_file.last_launch(folder)
+    return record.changed_settings(last) if last else []
 
 
 def _recorded_command(folder: Location, by_hand: str) -> launch.Launch:
@@ -119,15 +120,13 @@ def _recorded_command(folder: Location, by_hand: str) -> launch.Launch:
     again = f"{by_hand} {shlex.join(found.command)}"
     if any(WITHHELD in word for word in found.command):
         raise Refusal(
-            "The run's command had text in it, which is not recorded, since it might be a secret. "
-            f"Fill that in, and in {found.cwd} run: {again}"
+            "A part of the run's command is not recorded, since it might be a secret. Put it back "
+            f"in the place of each {WITHHELD}, and in {found.cwd} run: {again}"
         )
     if not os.path.isdir(found.cwd):
         raise Refusal(f"The run was started in {found.cwd}, which is gone. Adapt this: {again}")
     if launch.script_has_changed(folder):
-        print(
-            f"The script has been edited or moved since {folder} last ran it. The run has a copy."
-        )
+        print(f"The script has been edited or moved since {folder} last ran it.")
     return found
 
 

@@ -23,7 +23,8 @@ def record_launch(run: Run) -> None:
             "processes": jax.process_count(),
             "slurm_job": slurm.job_id(),
         }
-        record.write(run.folder.path, list(_secrets(run)), _compared(run), facts)
+        secrets = list(_secrets(run))
+        record.write(run.folder.path, secrets, _compared(run), facts, run.config.record_source)
     except Exception as error:
         # The text of any other might quote the script, or a callback's secret.
         cause = error if isinstance(error, OSError) else type(error).__name__

@@ -90,7 +90,7 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def _fingerprint(name: str, value: Any) -> Any:
     """Text may be a secret, so only a slow digest of it is kept."""
-    is_plain = _is_number(value) and abs(value) < 1e9 and not is_secret(name, str(value))
+    is_plain = _is_number(value) and abs(value) < 1e9 and not is_secret(name, value)
     if value is None or isinstance(value, bool) or is_plain:
         return value
 
@@ -132,10 +132,11 @@ def _examine(script: _Script, texts: Mapping[str, str]) -> dict[str, Any]:
         elif len(typed := [script.value(name, text) for text in values]) > 1:
             if repeated := [x for x in typed if typed.count(x) > 1]:
                 raise Refusal(f"--{name} lists {repeated[0]} twice. Remove one of them.")
-            if any(is_secret(name, text) for text in typed if isinstance(text, str)):
+            if any(is_secret(name, script.settings(**{name: x}).get(name, x)) for x in values):
                 raise Refusal(
-                    f"--{name} seems to be a secret, and listed values go into folders' names. If "
-                    f"it is one text with a comma, put it in double quotes: --{name} '\"A,B\"'"
+                    f"--{name} seems to be a secret, by its name or type, and listed values go "
+                    "into folders' names. If it is none, rename it. If it is one text with a "
+                    f"comma, put it in double quotes: --{name} '\"A,B\"'"
                 )
             axes[name] = typed
         else:

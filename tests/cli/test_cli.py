@@ -283,8 +283,28 @@ def test_hyper_txt_is_forgiving_and_a_bad_line_stops_nothing(capsys):
     assert re.findall(r"Ignored line (\d)", capsys.readouterr().out) == list("1234")
 
 
-@pytest.mark.parametrize("word", ["None", "null"])
-def test_run_warns_of_a_none_that_is_text(cli, word):
-    write_script("def get_config(clip=None): return config()")
-    status, out = cli("run", "script.py", "--clip", word)
-    assert (status, "write null" in out) == (0, word == "None")
+@pytest.mark.parametrize(
+    ("flag", "is_refused"), [("--clip=None", True), ("--clip=null", False), ("--norm=None", False)]
+)
+def test_run_refuses_a_none_that_would_be_text(cli, flag, is_refused):
+    write_script("def get_config(clip=None, norm: str = 'batch'): return config()")
+    status, out = cli("run", "script.py", flag)
+    assert (status, "write null" in out) == (is_refused, is_refused)
+
+
+@pytest.mark.parametrize("words", ["--resume-anyway script.py", "script.py --resume-anyway"])
+def test_run_can_be_told_to_resume_anyway(cli, words):
+    write_script("""
+        class Telling(SyncMultiDeviceTrainer):
+            def train(self):
+                print(self.config.resume)
+
+        def get_config(): return Telling(config())
+    """)
+    assert cli("run", *words.split()) == (0, "anyway\n")
+
+
+def test_export_leaves_the_accelerator_alone():
+    run = trained(ModelSaver())
+    python("-m", "flowtrain", "export", "run", "w.safetensors", JAX_PLATFORMS="absent")
+    assert_identical(safetensors.numpy.load_file("w.safetensors"), run.params)

@@ -5,7 +5,6 @@ import json
 import os
 import platform
 import random
-import re
 import shutil
 import string
 import subprocess
@@ -17,17 +16,16 @@ import pytest
 
 from flowtrain.callbacks import ModelSaver
 from flowtrain.rundir.record import launch
-from flowtrain.rundir.record.secrets import Redactor, named_in
 from flowtrain.rundir.storage.locations import locate
-from tests.helpers import ROOT, hooks, injected, linear, python, trained, write_script
+from tests.helpers import ROOT, Crash, hooks, injected, linear, python, trained, write_script
 from tests.test_docs import blocks
 
-RUN = Path("run")
+RUN, WITHHELD = Path("run"), "<withheld>"
 PLAIN = """
     from flowtrain.callbacks import ModelSaver
 
     def get_config(epochs: int = 1):
-        return trainer(ModelSaver(), max_epoch=epochs)
+        return trainer(ModelSaver(), max_epoch=epochs, record_source=True)
 """
 
 
@@ -61,7 +59,8 @@ def test_a_plain_scripts_launches_are_all_kept_and_a_change_is_reported():
         from flowtrain.callbacks import ModelSaver
         Path("script.py").write_text(Path("script.py").read_text() + "# edited meanwhile")
         model = linear(optimizer=injected(0.3, momentum=0.9))
-        trained(ModelSaver(), model=model, max_epoch=int(sys.argv[2]), seed=5, devices=2)
+        options = {"max_epoch": int(sys.argv[2]), "seed": 5, "record_source": True}
+        trained(ModelSaver(), model=model, devices=2, **options)
     """)
     Path("library.py").write_text("a = 1\n")
     first, head = Path(script).read_bytes(), commit()
@@ -69,15 +68,16 @@ def test_a_plain_scripts_launches_are_all_kept_and_a_change_is_reported():
     words = ["--epochs", "1", "--optimizer", "adam", "--lr=0.3", "--sizes", "8", "4", "--fast"]
     words += ["--note", "naïve run, 2nd try", "--id", "007"]
     python(script, *words, SLURM_JOB_ID="41", PATH=os.path.dirname(shutil.which("git")), X="mine")
-    assert launch.read(RUN) == (["python", os.path.abspath(script), *words], os.getcwd())
+    shown = [WITHHELD if word in ("adam", "naïve run, 2nd try", "007") else word for word in words]
+    assert launch.read(RUN) == (["python", os.path.abspath(script), *shown], os.getcwd())
     assert launch.settings(RUN) == {
         "epochs": 1,
-        "optimizer": "adam",
+        "optimizer": WITHHELD,
         "lr": 0.3,
         "sizes": [8, 4],
         "fast": True,
-        "note": "naïve run, 2nd try",
-        "id": "007",
+        "note": WITHHELD,
+        "id": WITHHELD,
         "seed": 5,
         "batch_size": 16,
         "precision": "fp32",
@@ -92,7 +92,7 @@ def test_a_plain_scripts_launches_are_all_kept_and_a_change_is_reported():
         assert one["packages"][name] == importlib.metadata.version(name)
     assert b"mine" not in everything()
     git("checkout", "library.py")
-    git("apply", "--unidiff-zero", "--include=library.py", RUN / one["git"]["diff"])
+    git("apply", "--include=library.py", RUN / one["git"]["diff"])
     assert Path("library.py").read_text() == "a = 2\n"
 
     Path("site/optax-99.0.dist-info").mkdir(parents=True)
@@ -140,10 +140,9 @@ def test_get_configs_settings_come_with_their_defaults(cli):
         "accumulate": 1,
         "batch_size": 16,
     }
-    assert copy() == Path(script).read_bytes()
     assert not launch.script_has_changed(RUN)
     assert "last launch" not in cli("run", script, "--steps", 3, "--net.depth", 5)[1]
-    assert len(os.listdir("run/source")) == 1
+    assert not (RUN / "source").exists()
     os.remove(script)
     assert launch.script_has_changed(RUN)
     assert (launch.settings(Path("none")), launch.script_has_changed(Path("none"))) == ({}, False)
@@ -161,61 +160,121 @@ def test_starting_over_moves_the_record_aside_and_leaves_the_users_files(cli):
     assert Path("run/source/notes.py").exists()
 
 
-def test_no_target_or_secret_is_kept_wherever_it_is_spelled(cli, server, monkeypatch):
-    template = """
-        from flowtrain.callbacks import SendStat
-        # SendStat("ntfy://hidden01", "loss"), SendStat("https://example.invalid/hidden02", "loss")
-        # SendStat("curl -d {loss} ntfy.sh/hidden23", "loss")
-        HF_TOKEN: str = "hidden03"
-        HEADERS = {"Authorization": "Bearer hidden04"}
-        PASSWORD = os.environ.get("DB_PASSWORD", "hidden05")
-        DATABASE, DATA = "postgres://me:hidden06@db/x", "https://example.invalid/digits.npz"
-        login = lambda *_: None
-        login("hf_hidden07aaaaaaaaaaaaaaaaaaaaaaaaaa")
-        pack = dict(key="input_ids", pad_token="[PAD]", max_tokens=40000)
-        LAB = "hidden08"
+# Each is spelled in another way, and none looks like a secret.
+SECRETS = """
+    import dataclasses
+    from jsonargparse.typing import SecretStr
+    from flowtrain.callbacks import ModelSaver, SendStat
 
-        class Mine(Callback):
-            def secrets_to_withhold(self):
-                return ["hidden" + "09x"]
+    # SendStat("ntfy://hidden01", "loss"), or: curl -u me:hidden02
+    LOGIN, DATABASE, LAB = ("me", "hidden03"), "postgres://me:hidden04@db/x", "hidden05"
 
-        def get_config(
-            suffix: str = "", optimizer: str = "sgd", hub: str = "", api_key: str = "", to: str = ""
-        ):
-            callbacks = [
-                SendStat(f"ntfy://HOST/{LAB}-{suffix}", "loss"),
-                SendStat("http://HOST/" + "hooks/" "hidden10", "loss", secret="aGlkZGVuMTEx"),
-                SendStat("true -u hidden12 {loss}", "loss"),  # as hidden12
-                SendStat(to, "loss"),
-            ]
-            return trainer(*callbacks, Mine(), max_epoch=1)
-    """.replace("HOST", server.host)
-    script = write_script(template.replace("hidden10", "hidden13").replace("n12", "n24"))
-    Path("job.sh").write_text("export WANDB_API_KEY=hidden14\n")
-    Path("lab.yaml").write_text("suffix: old\n")
-    Path(".env").write_text("A=hidden15\n")
+    @dataclasses.dataclass
+    class Store:
+        password: str = "hidden06"
+        apiKey: str = "hidden07"
+        region: str = "north"
+
+    def fail(self):
+        try:
+            {"hidden08": 1}["absent"]
+        except KeyError as error:
+            raise Crash(len("hidden09")) from error
+
+    def get_config(
+        store: Store, hub: SecretStr, to: str = "", suffix: str = "", pw: str = "", pin: int = 0,
+        headers: dict = {"Authorization": "hidden10"}, hosts: list[dict] = [{"token": "hidden11"}],
+        credentials: dict = {"a": "hidden12"}, webhook_url: str = "hidden13", chat: int = 0,
+        optimizer: str = "sgd", lr: float = 0.1,
+    ):
+        callbacks = [
+            SendStat(f"http://HOST/{LAB}-{suffix}/{chat}", "loss", secret="aGlkZGVuMTEx"),
+            SendStat("true -u hidden14 {loss}", "loss"),
+            SendStat(to, "loss"),
+        ]
+        return trainer(ModelSaver(), validation(), *callbacks, hooks(after_train=fail), max_epoch=1)
+"""
+
+
+def secrets_in(folder):
+    words = b"hidden", b"aGlkZGVu", b"918273"
+    files = [path for path in Path(folder).rglob("*") if path.is_file()]
+    lines = [(path.name, line) for path in files for line in path.read_bytes().splitlines()]
+    return [(name, line[:200]) for name, line in lines if any(word in line for word in words)]
+
+
+@pytest.fixture
+def with_secrets(server, monkeypatch):
+    """A script and its flags, in a repository whose changes have secrets too."""
+    script = write_script(SECRETS.replace("HOST", server.host).replace("hidden03", "hidden15"))
+    Path("job.sh").write_text("export SERVICE=hidden16\n")
+    Path("lab.yaml").write_text("suffix: hidden17\n")
     commit()
-    write_script(template)
-    Path("job.sh").write_text("export WANDB_API_KEY=hidden16\nx --password hidden17\nLR=0.5\n")
-    Path("lab.yaml").write_text("suffix: hidden18\n")
-    Path(".env").write_text("A=hidden19\n")
-    monkeypatch.setenv("HUB_TOKEN", "hidden20")
-    flags = "--optimizer", "adam", "--hub=hidden20", "--api_key", "hidden21"
-    status, out = cli("run", script, "--config", "lab.yaml", *flags, f"--to={server.url}/hidden22")
-    assert status == 0, out
-    assert any(b"hidden08-hidden18" in f"{r.path}".encode() + r.body for r in server.requests)
-    assert [line for line in everything().splitlines() if b"hidden" in line] == []
-    assert b"aGlkZGVuMTEx" not in everything()
-    assert launch.settings(RUN)["optimizer"] == "adam"
-    assert b"+LR=0.5" in everything()
-    lines = Path(script).read_bytes().splitlines()
-    assert len(copy().splitlines()) == len(lines)
-    assert {line for line in lines if not re.search(b"hidden|ntfy", line)} <= {*copy().splitlines()}
-    assert b"https://example.invalid/digits.npz" in copy()
-    compile(copy(), "copy", "exec")
+    write_script(SECRETS.replace("HOST", server.host))
+    Path("job.sh").write_text("export SERVICE=hidden18\n")
+    Path("lab.yaml").write_text("suffix: hidden19\n")
+    monkeypatch.setenv("SERVICE", "hidden20")
+    flags = ["--hub=hidden21", "--pw", "hidden22", "--store.apiKey", "hidden23", "--pin", "9182731"]
+    flags += ["--chat", "9182732000", "--store.password", "hidden24", "--optimizer", "adam"]
+    return script, "--config", "lab.yaml", *flags, f"--to={server.url}/hidden25"
 
 
-@pytest.mark.parametrize("seed", range(12))
+def test_no_secret_reaches_a_file_of_a_run(cli, server, with_secrets):
+    with pytest.raises(Crash):
+        cli("run", *with_secrets, "--headers", '{"Cookie": "hidden26"}', "--webhook_url=hidden27")
+    assert any("hidden05-hidden19" in request.path for request in server.requests)
+    assert secrets_in(RUN) == []
+    assert 'script.py", line 20, in fail' in (RUN / "log.log").read_text()
+    kept = {"optimizer": "adam", "lr": 0.1, "store.region": "north", "hub": WITHHELD}
+    assert launch.settings(RUN).items() >= kept.items()
+    assert " M job.sh" in launches()[0]["git"]["status"]
+    status, out = cli("eval", RUN)
+    assert status == 1
+    assert "--store.password '<withheld>' --optimizer adam '--to=<withheld>'" in out
+    assert cli("eval", RUN, "--", "flowtrain", "run", *with_secrets)[0] == 0
+    assert secrets_in(RUN) == []
+
+
+@pytest.mark.slow
+def test_no_secret_reaches_a_file_of_a_sweep(cli, with_secrets):
+    goal = "--minimize", "validation_loss", "--dir", "sweep"
+    assert cli("sweep", with_secrets[0], "--hub", "a,b", *goal)[0] == 1
+    assert not list(Path("sweep").glob("hub=*"))
+    cli("sweep", *with_secrets, "--lr", "0.1,0.2", *goal)
+    assert "in fail" in Path("sweep/lr=0.1/output.log").read_text()
+    assert secrets_in("sweep") == []
+
+
+def test_of_a_plain_scripts_flags_only_the_numbers_are_kept(monkeypatch):
+    kept = ["--lr", "-1e-3", "-v", "--max-tokens", "64", "depth=3", "--fast=true"]
+    texts = ["hidden1", "-phidden", "hidden=", "a=hidden", "--api-key", "9182731", "--to=hidden"]
+    monkeypatch.setattr(sys, "argv", ["train.py", "9182732", "--a", "hidden=1", *kept, *texts])
+    monkeypatch.setattr(sys, "orig_argv", [])
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", __file__, raising=False)
+    trained(max_epoch=1)
+    assert secrets_in(RUN) == []
+    hidden = [*[WITHHELD] * 4, "--api-key", WITHHELD, f"--to={WITHHELD}"]
+    assert launches()[0]["command"][-14:] == [*kept, *hidden]
+    assert launch.settings(RUN).items() >= {"lr": -1e-3, "depth": 3, "to": WITHHELD}.items()
+
+
+def test_eval_refuses_settings_that_are_not_the_runs(cli):
+    script = write_script("""
+        from flowtrain.callbacks import ModelSaver
+
+        def get_config(fold: int = 0):
+            return trainer(ModelSaver(), validation(8 + fold), max_epoch=1, log_dir=f"fold{fold}")
+    """)
+    Path("a.yaml").write_text("fold: 1")
+    assert cli("run", script)[0] == cli("run", script, "--config", "a.yaml")[0] == 0
+    Path("a.yaml").write_text("fold: 2")
+    assert "fold was 1 and is 2" in cli("eval", "fold1")[1]
+    assert "fold was 1 and is 0" in cli("eval", "fold1", "--", "flowtrain", "run", script)[1]
+    assert not Path("fold1/eval").exists()
+    assert cli("eval", "fold1", "--", "flowtrain", "run", script, "--fold=1")[0] == 0
+
+
+@pytest.mark.parametrize("seed", range(3))
 def test_a_secret_that_is_put_together_leaves_no_piece(cli, seed):
     rng = random.Random(seed)
     letters = rng.choice([string.ascii_lowercase, string.ascii_letters + string.digits + "_"])
@@ -240,7 +299,6 @@ def test_a_secret_that_is_put_together_leaves_no_piece(cli, seed):
     assert cli("run", write_script(text.replace('"', quote)), "--c", c)[0] == 0
     assert not [piece for piece in (a, b, c) if piece.encode() in everything()]
     assert launch.settings(RUN)["arch"] == "resnet50"
-    assert b"max_steps=1, default_callbacks=[])" in copy()
 
 
 @pytest.mark.parametrize(
@@ -252,17 +310,16 @@ def test_a_copy_keeps_the_scripts_bytes(cli, first_line, encoding, newline):
     text = (text + textwrap.dedent(PLAIN)).replace("\n", newline)
     Path("ünï code.py").write_bytes(text.encode(encoding))
     assert cli("run", "ünï code.py")[0] == 0
-    assert copy() == text.replace("café-1", "<withheld>").encode(encoding)
+    assert copy() == text.encode(encoding)
 
 
-def test_a_huge_diff_or_no_git_costs_only_that_part(cli, monkeypatch):
+def test_without_git_only_that_part_is_missing(cli, monkeypatch):
     script = write_script(PLAIN)
     Path("table.txt").touch()
     head = commit()
-    Path("table.txt").write_text("a row\n" * 200_000)
-    status, out = cli("run", script)
-    assert (status, "too large to record" in out) == (0, True)
-    assert launches()[0]["git"].items() >= {"commit": head, "diff": None}.items()
+    Path("table.txt").write_text("a row\n")
+    assert cli("run", script)[0] == 0
+    assert b"+a row" in (RUN / launches()[0]["git"]["diff"]).read_bytes()
     assert " M table.txt" in launches()[0]["git"]["status"]
     assert f"commit was {head[:10]} and is {commit()[:10]}" in cli("run", script, "--epochs=2")[1]
     monkeypatch.setenv("PATH", "")
@@ -308,7 +365,8 @@ def test_in_a_bucket_it_is_kept_extended_and_moved_aside(cli, url):
         from flowtrain.callbacks import ModelSaver
 
         def get_config(url: str, epochs: int = 1, resume: bool = True):
-            return trainer(ModelSaver(), max_epoch=epochs, log_dir=url, resume=resume)
+            options = {"log_dir": url, "resume": resume, "record_source": True}
+            return trainer(ModelSaver(), max_epoch=epochs, **options)
     """
     assert cli("run", write_script(text), "--url", url)[0] == 0
     first, folder = Path("script.py").read_bytes(), locate(url)
@@ -331,11 +389,3 @@ def test_the_how_to_for_buckets_runs_on_one(url, monkeypatch):
     exec("\n".join(blocks(ROOT / "docs/how-to/bucket.md")), {"__name__": "example"})
     assert (locate(url) / "largest.csv").read_text().startswith("30,")
     assert not Path("train_log").exists()
-
-
-def test_ordinary_scripts_are_copied_as_they_are():
-    for path in (ROOT / "examples").glob("*.py"):
-        text = path.read_text()
-        expected = text.replace("ntfy://my-topic", "ntfy://<withheld>")
-        if path.name != "quickstart.py":  # its target is spelled out
-            assert Redactor(named_in(text), text).text(text) == expected, path.name

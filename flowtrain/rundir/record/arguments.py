@@ -11,49 +11,79 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..storage.locations import is_bucket
-from .secrets import WITHHELD, Redactor, is_secret
+from .secrets import WITHHELD, is_held, is_secret
 
-_FLAG = re.compile(r"-[A-Za-z]([a-z_-]*|\d{1,4})|--([A-Za-z][\w.+-]*)?")
-_SETTING = re.compile(r"([-+]{0,2}[A-Za-z][\w.+-]*=)(?!=|$)(.*)", re.DOTALL)
+_FLAG = re.compile(r"-[A-Za-z]|--([A-Za-z][\w.+-]*)?")
+_JOINED = re.compile(r"((--|\+{0,2})[A-Za-z][\w.+-]*=)(.*)", re.DOTALL)
 _NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,10})(\.\d*)?|\.\d+)(e[-+]?\d{1,2})?", re.I)
-# A long number, base64, a long jumble of letters and digits, or a password attached to -p.
-_OPAQUE = re.compile(r"^\d{12,}$|^[\w+/]{6,}=+$|(?![a-z]{24}|\d{24})[a-z\d]{24,}|^-p\S", re.I)
+_UNNAMED = "arguments"
 
 
-class Argument(NamedTuple):
-    """One word of a command line: `prefix + value`. A bare flag has no value."""
+class _Word(NamedTuple):
+    """One word of a command line, which is `prefix + value`. A bare flag has no value."""
 
     name: str
     prefix: str
     value: str | None
 
 
-def parse(words: Sequence[str]) -> Iterator[Argument]:
-    """Reads `--name value ...`, `--name=value` and `name=value`, without the script's parser."""
-    flag, has_value = "", True
+def _parse(words: Sequence[str]) -> Iterator[_Word]:
+    """Reads `--name value ...`, `--name=value` and `name=number`, without the script's parser."""
+    name, has_value = "", True
     for word in words:
-        setting = _SETTING.fullmatch(word)
+        joined = _JOINED.fullmatch(word)
         if _FLAG.fullmatch(word):
-            flag, has_value = word, False
-            yield Argument(flag, word, None)
-        elif setting and (word.startswith("-") or has_value or not is_secret(flag, word)):
-            flag, has_value = "", True
-            yield Argument(setting[1], setting[1], setting[2])
+            name, has_value = word.strip("-+").replace("-", "_"), False
+            yield _Word(name, word, None)
+        elif joined and (joined[2] == "--" or (has_value and _NUMBER.fullmatch(joined[3]))):
+            name, has_value = "", True
+            yield _Word(joined[1].strip("-+=").replace("-", "_"), joined[1], joined[3])
         else:
             has_value = True
-            yield Argument(flag, "", word)
+            yield _Word(name, "", word)
 
 
-def flags(words: Sequence[str]) -> dict[str, Any]:
-    """The settings that a plain script's arguments give. A bare flag is True."""
+def of_plain_script(
+    words: Sequence[str], held: Collection[str]
+) -> tuple[list[str], dict[str, Any]]:
+    """The words and the settings to record. Nothing is known of them, so no text is kept."""
+    shown: list[str] = []
     found: dict[str, list[Any]] = {}
-    for argument in parse(words):
-        if name := argument.name.strip("-+=").replace("-", "_"):
-            if argument.prefix:
-                found[name] = []
-            found[name] += [] if argument.value is None else [_typed(argument.value)]
-    return {name: x if len(x) > 1 else x[0] if x else True for name, x in found.items()}
+    for name, prefix, text in _parse(words):
+        if prefix and name:
+            found[name] = []
+        if text is None:
+            shown.append(prefix)
+            continue
+        is_number = name and not isinstance(_typed(text), str)
+        value = _kept(name, _typed(text), held) if is_number else WITHHELD
+        shown.append(prefix + (WITHHELD if value == WITHHELD else text))
+        found.setdefault(name or _UNNAMED, []).append(value)
+    return shown, {name: x if len(x) > 1 else x[0] if x else True for name, x in found.items()}
+
+
+def of_get_config(
+    words: Sequence[str], given: Mapping[str, Any], held: Collection[str]
+) -> tuple[list[str], dict[str, Any]]:
+    """The words and the settings to record. A flag's value is kept if all that it sets is."""
+    settings = flat(_kept("", plain(given), held))
+    shown = []
+    for name, prefix, text in _parse(words):
+        # A flag may stand for a group of settings, or be the start of a name.
+        meant = [x for x in settings if f"{x}.".startswith(f"{name}.")]
+        meant = meant or [x for x in settings if x.startswith(name)]
+        is_hidden = any(WITHHELD in str(settings[x]) for x in meant) or is_held(text, held)
+        shown.append(prefix if text is None else prefix + (WITHHELD if is_hidden else text))
+    return shown, settings
+
+
+def _kept(name: str, value: Any, held: Collection[str]) -> Any:
+    """A JSON value, with `WITHHELD` in the place of each secret."""
+    if isinstance(value, list):
+        return [_kept(name, item, held) for item in value]
+    if isinstance(value, dict) and not is_secret(name, value):
+        return {key: _kept(key, item, held) for key, item in value.items()}
+    return WITHHELD if is_secret(name, value) or is_held(value, held) else value
 
 
 def _typed(text: str) -> Any:
@@ -64,6 +94,8 @@ def _typed(text: str) -> Any:
 
 def plain(value: Any) -> Any:
     """A JSON value. Any other object is only named, since its repr differs at each launch."""
+    if is_secret("", value):
+        return WITHHELD
     if isinstance(value, enum.Enum):
         return value.name
     if isinstance(value, np.generic):
@@ -92,28 +124,3 @@ def flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         is_nested = isinstance(value, dict) and value
         found |= flat(value, f"{prefix}{name}.") if is_nested else {prefix + name: value}
     return found
-
-
-def kept(name: str, value: Any, redactor: Redactor, cwd: str) -> Any:
-    """A setting's value, or `WITHHELD`. A path that exists is judged by known secrets alone."""
-    if not isinstance(value, str):
-        return redactor.value(name, value)
-    is_file = os.sep in value or "." in value
-    if is_bucket(value) or (is_file and os.path.exists(os.path.join(cwd, value))):
-        return WITHHELD if redactor.holds_secret(value) else value
-    return WITHHELD if _OPAQUE.search(value) else redactor.value(name, value)
-
-
-def without_secrets(
-    words: Sequence[str], texts: Collection[str], redactor: Redactor, cwd: str
-) -> list[str]:
-    """The arguments as they were typed. `texts` are strings, even if they look like numbers."""
-    shown = []
-    for name, prefix, text in parse(words):
-        if text is None:
-            shown.append(WITHHELD if redactor.holds_secret(prefix) else prefix)
-            continue
-        value = text if text in texts else _typed(text)
-        is_hidden = kept(name, value, redactor, cwd) != value
-        shown.append(redactor.text(prefix) + (WITHHELD if is_hidden else text))
-    return shown

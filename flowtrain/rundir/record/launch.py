@@ -5,14 +5,13 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..._util.checks import Refusal
 from ..storage.locations import Location
 from . import provenance, run_file
-from .arguments import flags
 
 # Set while `flowtrain check`, or `eval` and `explain`, use a script in a single process.
 CHECK_VARIABLE, EVAL_VARIABLE = "FLOWTRAIN_CHECK", "FLOWTRAIN_EVAL"
@@ -49,14 +48,16 @@ class Script:
 
 
 class Started(NamedTuple):
-    """How this process was started, secrets and all. A notebook has no program and no script."""
+    """How this process was started, secrets and all. A notebook has no program and no script.
+
+    `settings` are the arguments of `get_config`, if `flowtrain` has called it.
+    """
 
     program: list[str]
     arguments: Sequence[str]
     cwd: str
     script: Script | None
-    settings: Mapping[str, Any]
-    texts: Collection[str] = ()
+    settings: Mapping[str, Any] | None = None
 
     def repository(self) -> provenance.Repository | None:
         """The script's, or the working directory's if there is none or it is an installed one."""
@@ -124,12 +125,10 @@ def parsed_settings() -> Mapping[str, Any]:
 
 
 @contextlib.contextmanager
-def declared(
-    script: Path, arguments: Sequence[str], cwd: str, texts: Collection[str]
-) -> Iterator[None]:
-    """For `flowtrain run`, which knows that `texts` are strings even if they look like numbers."""
+def declared(script: Path, arguments: Sequence[str], cwd: str) -> Iterator[None]:
+    """For `flowtrain run`, whose arguments are the settings of a `get_config`."""
     program, loaded = ["flowtrain", "run", str(script)], _script(Path(cwd, script))
-    _Process.declared = Started(program, arguments, cwd, loaded, _Process.settings, texts)
+    _Process.declared = Started(program, arguments, cwd, loaded, _Process.settings)
     try:
         yield
     finally:
@@ -141,7 +140,7 @@ def of_this_process() -> Started:
         return _Process.declared
     spec, file = getattr(sys.modules.get("__main__"), "__spec__", None), _main_file()
     if not (_Process.cwd and (script := _script(Path(_Process.cwd, file)))):
-        return Started([], [], _Process.cwd, None, {})
+        return Started([], [], _Process.cwd, None)
     target = ["-m", spec.name] if spec and spec.name != "__main__" else [file]
     arguments = sys.argv[1:]
     # The script may have taken its arguments out of sys.argv as it parsed them.
@@ -149,7 +148,7 @@ def of_this_process() -> Started:
         if target[-1] in (word, f"{word}.__main__") or Path(_Process.cwd, word) == Path(file):
             arguments = sys.orig_argv[place:]
             break
-    return Started(["python", *target], arguments, _Process.cwd, script, flags(arguments))
+    return Started(["python", *target], arguments, _Process.cwd, script)
 
 
 def read(folder: Location) -> Launch | None:

@@ -6,11 +6,10 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-_GIT_SECONDS, _LARGEST_DIFF, _MOST_FILES = 5, 1_000_000, 200
+_GIT_SECONDS, _MOST_FILES = 5, 200
 _PACKAGE = re.compile(r"([\w.]+)-([^-]+)(-py[\d.]+)?\.(dist|egg)-info")
 
 
@@ -20,31 +19,24 @@ class Repository(NamedTuple):
     Attributes:
         commit: That of HEAD.
         status: The first lines of `git status --short`, or None if git gave no answer in time.
-        diff: The changes to tracked files, or None if they are too large to keep.
+        diff: The changes to tracked files, or None likewise.
     """
 
     commit: str
     status: list[str] | None
-    diff: str | None
+    diff: bytes | None
 
 
-def _git(folder: Path, *arguments: str) -> str | None:
-    """The start of git's output, or None if there is no git, no repository or no answer."""
-    with (
-        contextlib.suppress(OSError, subprocess.SubprocessError),
-        tempfile.TemporaryFile() as output,
-    ):
-        subprocess.run(
+def _git(folder: Path, *arguments: str) -> bytes | None:
+    """Git's output, or None if there is no git, no repository or no answer."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        return subprocess.check_output(
             ["git", "--no-optional-locks", "-c", "core.quotePath=false", *arguments],
             cwd=folder,
             stdin=subprocess.DEVNULL,
-            stdout=output,
             stderr=subprocess.DEVNULL,
-            check=True,
             timeout=_GIT_SECONDS,
         )
-        output.seek(0)
-        return output.read(_LARGEST_DIFF + 1).decode(errors="surrogateescape")
     return None
 
 
@@ -60,12 +52,9 @@ def repository(folder: Path) -> Repository | None:
     if (commit := _git(folder, "rev-parse", "--verify", "HEAD")) is None:
         return None
     status = _git(folder, "status", "--porcelain")
-    # With no lines of context, which might hold secrets, the diff still applies once redacted.
-    paths = ":(top)", ":(top,exclude,glob)**/.env*", ":(top,exclude,glob)**/*.env"
-    diff = "" if status == "" else _git(folder, "diff-index", "-p", "-U0", "HEAD", "--", *paths)
-    is_whole = diff is not None and len(diff.encode(errors="surrogateescape")) <= _LARGEST_DIFF
-    lines = None if status is None else status.splitlines()[:_MOST_FILES]
-    return Repository(commit.strip(), lines, diff if is_whole else None)
+    diff = b"" if status == b"" else _git(folder, "diff-index", "-p", "HEAD", "--", ":(top)")
+    lines = None if status is None else os.fsdecode(status).splitlines()[:_MOST_FILES]
+    return Repository(commit.decode().strip(), lines, diff)
 
 
 @functools.cache

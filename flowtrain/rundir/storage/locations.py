@@ -59,12 +59,6 @@ def locate(path: AnyPath, fix: str = "") -> Location:
     return BucketPath(scheme, match[1], PurePosixPath(key))
 
 
-def is_bucket(text: str) -> bool:
-    """True for a bucket's path that has no room for a secret."""
-    scheme, _, rest = text.partition("://")
-    return scheme in CLIENTS and _IN_BUCKET.fullmatch(rest) is not None
-
-
 def storage_of(path: Location) -> Storage:
     return Bucket() if isinstance(path, BucketPath) else Disk()
 
