@@ -14,7 +14,6 @@ from ..parallel import processes
 from ..rundir.folder import RunFolder
 from ..rundir.lock import Lock
 from ..rundir.storage import files as run_files
-from ..rundir.storage import outage
 from ..rundir.storage.locations import Location, storage_of
 from ..rundir.storage.working_copy import WorkingCopy
 from . import checkpoint
@@ -22,6 +21,7 @@ from .constant_files import ConstantFiles
 from .staging import Staging
 from .store import Store
 
+_CHIEF_SECONDS = 86_400  # it may be waiting out an outage, and its death ends the job anyway
 _ADVICE = {
     errno.ENOSPC: "Free some space",
     errno.EDQUOT: "Free some space within your quota",
@@ -80,6 +80,9 @@ class PendingSave:
     def finish(self) -> None:
         store, storage = self._store, storage_of(self._store.path)
         with self._guarded():
+            if self._partial.is_temporary:  # a bucket cannot rename, and a copy would be slow
+                name = processes.from_chief(self._partial.place.name, self._reserve, _CHIEF_SECONDS)
+                self._partial.place = store.path / name
             sums = self._finish()
             self._partial.release()
             if not processes.is_chief():
@@ -87,12 +90,21 @@ class PendingSave:
             self._folder.prepare_commit()
             if (history := store.path.parent / HISTORY).exists():
                 storage.sync(history)
-            run_files.move(self._partial.place, target := store.name_for(self._step))
+            if self._partial.is_temporary:
+                run_files.finish_filling(target := self._partial.place)
+            else:
+                run_files.move(self._partial.place, target := store.name_for(self._step))
             storage.sync(store.path)
             storage.sync(store.path.parent)
         self._files.found_in(target, sums)
         logger.info("Saved %s/%s.", store.path.name, target.name)
         store.retain(target, *self._retention)
+
+    def _reserve(self) -> str:
+        """The name of the checkpoint's final folder, which every process may then upload to."""
+        self._folder.lock.confirm()
+        run_files.begin_filling(target := self._store.name_for(self._step))
+        return target.name
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -101,8 +113,10 @@ class PendingSave:
                 yield
             except Exception:
                 self._partial.release()
-                with contextlib.suppress(OSError), outage.impatient():
-                    run_files.discard(self._partial.place)
+                # Others may still be uploading to a bucket, so the next launch tidies up there.
+                if not self._partial.is_temporary:
+                    with contextlib.suppress(OSError):
+                        run_files.discard(self._partial.place)
                 raise
 
 

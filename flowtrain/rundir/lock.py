@@ -20,7 +20,7 @@ from .storage.locations import Location, storage_of
 
 _LOCK, _LEASE, _OWNER = ".lock", ".lease-", ".owner"
 _LEASE_SECONDS = 30.0
-_BEATS = 6  # in the time that the lease takes to run out
+_BEATS = 3  # in the time that the lease takes to run out
 _RELEASED = b"released"
 
 

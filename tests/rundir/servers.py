@@ -1,11 +1,14 @@
 """An S3 server and a Cloud Storage emulator on loopback, and the settings that lead to them."""
 
 import contextlib
+import http.client
 import json
 import os
 import subprocess
 import sys
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import requests
@@ -110,3 +113,47 @@ class Emulator(_Server):
         return gcsfs.GCSFileSystem(
             project="test", token="anon", endpoint_url=self.url, use_listings_cache=False
         )
+
+
+class Proxy:
+    """Stands before a server and notes each request. `instead` may give a status and a body."""
+
+    def __init__(self, server):
+        self.requests, self.instead = [], lambda method, path: None
+        outer = self
+
+        class Handler(BaseHTTPRequestHandler):
+            protocol_version = "HTTP/1.1"
+
+            def forward(self):
+                body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                method = "COPY" if "x-amz-copy-source" in self.headers else self.command
+                outer.requests.append((method, self.path))
+                if answer := outer.instead(method, self.path):
+                    (status, content), headers = answer, {}
+                else:
+                    behind = http.client.HTTPConnection("127.0.0.1", server.ports[0])
+                    with contextlib.closing(behind):
+                        behind.request(self.command, self.path, body, dict(self.headers))
+                        reply = behind.getresponse()
+                        status, headers, content = reply.status, dict(reply.headers), reply.read()
+                headers.pop("Transfer-Encoding", None)
+                with contextlib.suppress(OSError):
+                    self.send_response_only(status)
+                    for name, value in {"Content-Length": len(content), **headers}.items():
+                        self.send_header(name, str(value))
+                    self.end_headers()
+                    self.wfile.write(b"" if method == "HEAD" else content)
+
+            do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
+
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self._server.shutdown()
+        self._server.server_close()

@@ -17,13 +17,14 @@ from pathlib import Path
 import pytest
 
 from flowtrain.rundir import lock
+from flowtrain.rundir.storage.bucket import Bucket
 from tests.checkpoint.test_kills import Launch, aim, outcome
 from tests.helpers import ROOT
 
 pytestmark = [pytest.mark.bucket, pytest.mark.parametrize("storage", ["s3"], indirect=True)]
 KILLS = int(os.environ.get("FLOWTRAIN_KILLS", 6))
-MOMENTS = ["upload", "any", "commit", "rollback", "upload", "validation", "command", "start"]
-UNFINISHED = {"upload": "[cm][hi]*/.partial-*", "commit": "[cm][hi]*/.unfinished-*"}
+MOMENTS = ["upload", "any", "upload", "rollback", "upload", "validation", "command", "start"]
+UNFINISHED = {"upload": "[cm][hi]*/.unfinished-*"}
 
 
 def on_a_new_host(prefixes, settings):
@@ -33,7 +34,7 @@ def on_a_new_host(prefixes, settings):
     os.chdir(tempfile.mkdtemp(prefix="host-", dir="."))
     os.environ.update(settings, TMPDIR=os.getcwd(), FLOWTRAIN_CACHE=os.getcwd())
     tempfile.tempdir = None
-    lock._LEASE_SECONDS = 3.0
+    lock._LEASE_SECONDS, Bucket.pace = 3.0, 4
 
 
 @pytest.fixture

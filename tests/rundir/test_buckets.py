@@ -57,7 +57,7 @@ only_s3 = pytest.mark.parametrize("storage", ["s3"], indirect=True)
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr(control, "_POLL_SECONDS", 0.02)
+    monkeypatch.setattr(control, "_POLL_SECONDS", 0.005)
     monkeypatch.setattr(lock, "_LEASE_SECONDS", 3.0)
 
 
@@ -252,7 +252,7 @@ def test_an_outage_beyond_all_patience_ends_the_run_with_the_cause(storage, url,
             storage.stop()
 
     try:
-        with pytest.raises(OSError, match=r"Could not save step 12.*has not answered") as caught:
+        with pytest.raises(OSError, match=r"Could not save step 12.*has failed a") as caught:
             trained(ModelSaver(), hooks(trigger_step=stop_server), log_dir=url, max_epoch=3)
     finally:
         storage.start()

@@ -17,11 +17,15 @@ from . import outage
 from .storage import Stamp
 
 CLIENTS = {"s3": ("s3fs", "S3FileSystem", "s3"), "gs": ("gcsfs", "GCSFileSystem", "gcs")}
+_BULK_BYTES = 1 << 20
 
 
 @functools.cache
-def _client(scheme: str, pid: int) -> Any:
-    """A client does not survive a fork. It caches no listing, since other hosts write too."""
+def _client(scheme: str, pid: int, is_bulk: bool) -> Any:
+    """A client does not survive a fork. It caches no listing, since other hosts write too.
+
+    Large transfers get one of their own, or the lease would wait behind them for a connection.
+    """
     module, name, extra = CLIENTS[scheme]
     make = getattr(optional_import(module, extra), name)
     return outage.request(
@@ -105,8 +109,11 @@ class BucketPath:
 
     absolute = resolve
 
-    def _ask(self, call: Callable[[Any, str], Any]) -> Any:
-        client, bucket = _client(self.scheme, os.getpid()), f"{self.scheme}://{self.bucket}"
+    def _ask(self, call: Callable[[Any, str], Any], is_bulk: bool = False) -> Any:
+        client, bucket = (
+            _client(self.scheme, os.getpid(), is_bulk),
+            f"{self.scheme}://{self.bucket}",
+        )
         return outage.request(bucket, self, lambda: call(client, self._address))
 
     def _type(self) -> str | None:
@@ -155,7 +162,7 @@ class BucketPath:
         return bytes(self._ask(lambda client, at: client.cat_file(at)))
 
     def write_bytes(self, data: bytes) -> None:
-        self._ask(lambda client, at: client.pipe_file(at, bytes(data)))
+        self._ask(lambda client, at: client.pipe_file(at, bytes(data)), len(data) > _BULK_BYTES)
 
     def read_text(self, encoding: str = "utf-8", errors: str = "strict") -> str:
         return self.read_bytes().decode(encoding, errors)
@@ -186,7 +193,7 @@ class BucketPath:
 class Bucket:
     """The `Storage` of s3:// and gs://. It has no links, renames or locks."""
 
-    is_local, pace = False, 4
+    is_local, pace = False, 20
 
     def write(self, target: BucketPath, data: bytes, sync: bool = True) -> None:
         target.write_bytes(data)
@@ -202,7 +209,7 @@ class Bucket:
         """What the server has accepted is safe."""
 
     def copy(self, source: BucketPath, target: BucketPath) -> None:
-        target._ask(lambda client, at: client.cp_file(source._address, at))
+        target._ask(lambda client, at: client.cp_file(source._address, at), is_bulk=True)
 
     def link(self, source: BucketPath, target: BucketPath) -> bool:
         return False
@@ -210,7 +217,16 @@ class Bucket:
     rename = link
 
     def delete(self, folder: BucketPath) -> None:
+        """A hierarchical bucket of Google's has real folders, which outlast their files."""
         outage.each(lambda name: (folder / name).unlink(), self.stamps(folder))
+        if folder.scheme != "gs" or not folder.is_dir():
+            return
+        left = folder._below(
+            lambda client, at: client.find(at, withdirs=True, detail=True).values()
+        )
+        for name in sorted([*left, ""], reverse=True):
+            with contextlib.suppress(OSError), outage.impatient():  # a later save tries again
+                (folder / name)._ask(lambda client, at: client.rmdir(at))
 
     def is_taken(self, path: BucketPath) -> bool:
         return path.exists()
@@ -231,10 +247,10 @@ class Bucket:
         return None
 
     def upload(self, source: Path, target: BucketPath) -> None:
-        target._ask(lambda client, at: client.put_file(str(source), at))
+        target._ask(lambda client, at: client.put_file(str(source), at), is_bulk=True)
 
     def download(self, source: BucketPath, target: Path) -> None:
-        source._ask(lambda client, at: client.get_file(at, str(target)))
+        source._ask(lambda client, at: client.get_file(at, str(target)), is_bulk=True)
 
 
 class _Upload(io.BytesIO):

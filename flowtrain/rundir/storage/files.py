@@ -90,15 +90,14 @@ def move(source: Location, target: Location) -> None:
     """Moves a file or a folder. At every moment, one of the two is whole."""
     target.parent.mkdir(parents=True, exist_ok=True)
     storage = storage_of(source)
-    if _mark(target).exists():
-        _delete_marked(target)
+    _delete_if_marked(target)
     if storage.rename(source, target):
         return
     if not source.is_dir():
         storage.copy(source, target)
         source.unlink()
         return
-    write(_mark(target), b"")
+    begin_filling(target)
     is_spare = durable.is_partial(source.name)  # so it need not stay whole meanwhile
 
     def bring(name: str) -> None:
@@ -107,8 +106,18 @@ def move(source: Location, target: Location) -> None:
             storage.copy(source / name, target / name)
 
     outage.each(bring, stamps(source))
-    _mark(target).unlink()
+    finish_filling(target)
     discard(source)
+
+
+def begin_filling(folder: Location) -> None:
+    """Makes a new folder count as absent until `finish_filling`."""
+    _delete_if_marked(folder)
+    write(_mark(folder), b"")
+
+
+def finish_filling(folder: Location) -> None:
+    _mark(folder).unlink()
 
 
 def move_entries(source: Location, target: Location) -> None:
@@ -130,6 +139,11 @@ def discard(folder: Location) -> None:
         storage.delete(partial)
     else:
         write(_mark(folder), b"")
+        _delete_marked(folder)
+
+
+def _delete_if_marked(folder: Location) -> None:
+    if _mark(folder).exists():
         _delete_marked(folder)
 
 
