@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import jax
 
 from .._util.checks import whole_number
-from .._util.log import logger
 from ..rundir.record.launch import CHECK_VARIABLE, EVAL_VARIABLE
 from . import kubernetes, launchers
 from .failures import exit_at_once_on_error
-from .job import Job
+from .job import Job, number
+
+_JOIN_VARIABLE = "FLOWTRAIN_JOIN_SECONDS"
 
 
 def init_distributed(
@@ -33,6 +34,9 @@ def init_distributed(
     have called `jax.distributed.initialize` yourself. In a JobSet of several Jobs, set
     JAX_COORDINATOR_ADDRESS too, and a JAX_PROCESS_ID that is unique among all of them. Without
     `--bind-to none`, `mpirun` may confine a rank and its data workers to one core.
+
+    The processes have 300 seconds to join, or 1,800 under Kubernetes, which starts each pod when it
+    has a node for it. FLOWTRAIN_JOIN_SECONDS changes that.
 
     Args:
         coordinator: Where process 0 listens, as "host:port".
@@ -75,6 +79,7 @@ def init_distributed(
         local_devices,
         cluster_detection_method="deactivate",  # some detectors call cloud metadata servers
         coordinator_bind_address=coordinator if host in ("localhost", "127.0.0.1") else None,
+        initialization_timeout=number(_JOIN_VARIABLE, 1800 if kubernetes.is_indexed_pod() else 300),
         heartbeat_timeout_seconds=heartbeat_seconds,
     )
     launchers.mark_joined()
@@ -88,11 +93,11 @@ def _job_to_join() -> Job | None:
         return job if job is not None and job.is_per_command else None
     job = launchers.find_job(may_ask_tpu_vm=True)
     if job is None and not launchers.is_excused():
-        _warn_if_half_declared()
+        _refuse_if_half_declared()
     return job
 
 
-def _warn_if_half_declared() -> None:
+def _refuse_if_half_declared() -> None:
     count = os.environ.get("JAX_NUM_PROCESSES")
     if count and count != "1":
         missing = "JAX_PROCESS_ID"
@@ -100,8 +105,7 @@ def _warn_if_half_declared() -> None:
         missing = "JAX_NUM_PROCESSES"
     else:
         return
-    logger.warning(
-        "This process may be one of several, but it joins no others, because %s is not set. Set "
-        "it to train one model, or set %s=1 for independent runs.",
-        *(missing, launchers.INDEPENDENT),
+    raise RuntimeError(
+        f"This process may be one of several, but it can join no others, because {missing} is not "
+        f"set. Set it to train one model, or set {launchers.INDEPENDENT}=1 for independent runs."
     )

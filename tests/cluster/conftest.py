@@ -46,6 +46,7 @@ def joining(monkeypatch):
             return None
         (address, size, rank, devices), keywords = initialize.call_args
         assert keywords["cluster_detection_method"] == "deactivate"
+        join.seconds = keywords["initialization_timeout"]
         host, port = address.rsplit(":", 1)
         return Joined(host, int(port), size, rank, devices)
 

@@ -99,6 +99,15 @@ def test_a_process_on_its_own_joins_nothing_and_asks_nobody(joining, metadata, w
 
 
 @pytest.mark.parametrize(
+    ("variables", "seconds"),
+    [(SRUN, 300), (INDEXED_JOB, 1800), ({**INDEXED_JOB, "FLOWTRAIN_JOIN_SECONDS": "7200"}, 7200)],
+)
+def test_pods_have_time_to_get_their_nodes(joining, variables, seconds):
+    joining(variables)
+    assert joining.seconds == seconds
+
+
+@pytest.mark.parametrize(
     ("variables", "missing"),
     [
         ({**POD, "JOB_COMPLETION_INDEX": "3"}, "JAX_NUM_PROCESSES"),
@@ -106,10 +115,10 @@ def test_a_process_on_its_own_joins_nothing_and_asks_nobody(joining, metadata, w
         ({**POD, "JAX_NUM_PROCESSES": "4"}, "JAX_PROCESS_ID"),
     ],
 )
-def test_a_job_that_may_be_trials_is_told_how_to_join(joining, warnings, variables, missing):
-    assert joining(variables) is None
-    assert len(warnings) == 1
-    assert f"because {missing} is not set" in warnings[0]
+def test_a_job_that_may_be_trials_must_say_what_it_is(joining, variables, missing):
+    with pytest.raises(RuntimeError, match=f"because {missing} is not set"):
+        joining(variables)
+    assert joining({**variables, "FLOWTRAIN_INDEPENDENT": "1"}) is None
 
 
 @pytest.mark.parametrize(

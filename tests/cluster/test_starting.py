@@ -8,13 +8,11 @@ import jax
 import pytest
 
 from flowtrain.callbacks import ModelSaver
-from flowtrain.cluster import unjoined
 from tests.cluster.launches import DECLARED, INDEXED_JOB, OPEN_MPI_5, SRUN, mpirun, run
 from tests.helpers import (
     ROOT,
     environment,
     free_ports,
-    hooks,
     stats_rows,
     trained,
     trainer,
@@ -28,14 +26,19 @@ def launched(monkeypatch):
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
 
-    monkeypatch.setattr(unjoined, "_end_of_wait", lambda: 0)
     return set_variables
 
 
 @pytest.mark.parametrize(
-    ("variables", "launcher"), [(INDEXED_JOB, "A Kubernetes Job"), (DECLARED, "JAX_NUM_PROCESSES")]
+    ("variables", "launcher"),
+    [
+        (INDEXED_JOB, "A Kubernetes Job"),
+        (DECLARED, "JAX_NUM_PROCESSES"),
+        (SRUN, "srun"),
+        (OPEN_MPI_5, "mpirun"),
+    ],
 )
-def test_a_declared_job_that_has_not_joined_is_refused(launched, variables, launcher):
+def test_a_job_that_has_not_joined_is_refused(launched, variables, launcher):
     launched(variables)
     with pytest.raises(RuntimeError, match=rf"{launcher} started 4 .*init_distributed\(\)"):
         trained()
@@ -49,33 +52,6 @@ def test_the_hosts_of_a_pod_that_have_not_joined_are_refused(monkeypatch):
     monkeypatch.setattr(jax, "process_count", lambda: 4)
     with pytest.raises(RuntimeError, match="4 processes, but they have not joined"):
         made.train()
-
-
-@pytest.mark.parametrize(
-    ("variables", "rank", "launcher"),
-    [(SRUN, "SLURM_PROCID", "srun"), (OPEN_MPI_5, "OMPI_COMM_WORLD_RANK", "mpirun")],
-)
-def test_a_task_is_warned_and_one_that_comes_to_its_folder_is_refused(
-    launched, capsys, variables, rank, launcher
-):
-    def come_late(self):
-        launched({rank: "0"})
-        with pytest.raises(RuntimeError, match=f"{launcher} started 4 .* processes 0 and 3 would"):
-            trained()
-
-    launched(variables)
-    assert trained(hooks(after_train=come_late)).global_step == 8
-    assert f"WARNING: {launcher} started 4 processes, but" in capsys.readouterr().out
-    launched({rank: "3", "SLURM_STEP_ID": "1", "PMIX_NAMESPACE": "prterun-gpu-a-9@1"})
-    assert trained(max_epoch=3).global_step == 12  # the clash was another launch's
-    assert not [*Path("run").glob(".task*")]
-
-
-def test_a_task_whose_folder_cannot_be_made_is_told_that(launched):
-    Path("file").touch()
-    launched(SRUN)
-    with pytest.raises(OSError, match="Cannot write to log_dir"):
-        trained(log_dir="file/run")
 
 
 @pytest.mark.parametrize(
@@ -106,22 +82,20 @@ def test_ranks_that_have_not_joined_do_not_train_in_one_folder():
 
 
 @pytest.mark.mpi
-@pytest.mark.parametrize(("first", "independent"), [("", ""), ("init_distributed()", "1")])
-def test_ranks_may_train_independent_runs(first, independent):
-    script = write_script(f"""
+def test_ranks_may_train_independent_runs():
+    script = write_script("""
         from flowtrain import init_distributed
-        {first}
+        init_distributed()
         rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
         trained(log_dir="ab"[rank], max_epoch=rank + 1)
     """)
-    done = mpirun(script, FLOWTRAIN_INDEPENDENT=independent)
+    done = mpirun(script, FLOWTRAIN_INDEPENDENT="1")
     assert done.returncode == 0, done.stdout
     assert [stats_rows(folder)[-1]["global_step"] for folder in "ab"] == [4, 8]
-    assert done.stdout.count("have not joined") == (0 if independent else 2)
 
 
 @pytest.mark.mpi
-def test_ranks_that_joined_through_jax_train_and_hear_if_their_folders_differ():
+def test_ranks_that_joined_through_jax_train_but_only_in_one_folder():
     address = f"127.0.0.1:{free_ports(1)[0]}"
     script = write_script(f"""
         rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
@@ -129,12 +103,13 @@ def test_ranks_that_joined_through_jax_train_and_hear_if_their_folders_differ():
             {address!r}, 2, rank,
             coordinator_bind_address={address!r}, cluster_detection_method="deactivate",
         )
+        trained(devices=None)
         trained(devices=None, log_dir="ab"[rank])
     """)
     done = mpirun(script)
-    assert done.returncode == 0, done.stdout
+    assert done.returncode != 0
     assert "4 cpu devices in 2 processes" in done.stdout
-    assert done.stdout.count("their log_dirs differ") == 1
+    assert "RuntimeError: The processes have joined to train one model, but their" in done.stdout
     assert "have not joined" not in done.stdout
 
 
@@ -155,9 +130,8 @@ def test_tasks_with_a_folder_each_train_independent_runs():
         rank = int(os.environ["SLURM_PROCID"])
         trained(log_dir="ab"[rank], max_epoch=rank + 1)
     """)
-    assert run("srun", "-n2", sys.executable, script).count("so this one trains alone") == 2
+    run("srun", "-n2", sys.executable, script, FLOWTRAIN_INDEPENDENT="1")
     assert [stats_rows(folder)[-1]["global_step"] for folder in "ab"] == [4, 8]
-    assert not [*Path().glob("*/.task*")]
 
 
 @pytest.mark.slurm
