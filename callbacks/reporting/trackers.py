@@ -6,6 +6,7 @@ import io
 import itertools
 import re
 import time
+import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
@@ -84,7 +85,8 @@ class WandbMonitor(_Tracker):
 
     A run that is paused, or stopped by a signal, is marked as preempted.
 
-    Steps that are done again after a resume appear twice.
+    Steps that are done again after a resume appear twice. If W&B's run has been deleted, a new one
+    begins. W&B's record of the command line and the code is off, unless `settings=` turns it on.
 
     Args:
         **options: Passed to `wandb.init`, such as `project=`.
@@ -97,11 +99,24 @@ class WandbMonitor(_Tracker):
 
     def _open(self) -> None:
         name, folder = self.trainer.log_dir.name, self.trainer.local_path("wandb").parent
-        resume = {"id": self._id, "resume": "allow"} if self._id else {}
-        self._session = self._wandb.init(**{"name": name, "dir": folder, **self._options, **resume})
+        settings = self._wandb.Settings(x_disable_meta=True, save_code=False)
+        given = self._options.get("settings") or {}
+        settings.update_from_settings(
+            self._wandb.Settings(**given) if isinstance(given, dict) else given
+        )
+        options = {"name": name, "dir": folder, **self._options, "settings": settings}
+        self._session = self._resumed(options) if self._id else self._wandb.init(**options)
         self._id = self._session.id
         # W&B's own step cannot go back, as a resume may.
         self._session.define_metric("*", step_metric="global_step")
+
+    def _resumed(self, options: dict[str, Any]) -> Any:
+        """With "allow", W&B would try to create a deleted run again, which its server refuses."""
+        try:
+            return self._wandb.init(**options | {"id": self._id, "resume": "must"})
+        except self._wandb.errors.UsageError:
+            logger.warning("W&B cannot resume its run %s, so a new one begins.", self._id)
+        return self._wandb.init(**options | {"id": uuid.uuid4().hex[:8], "resume": "never"})
 
     def process_scalars(self, records: Sequence[Record]) -> None:
         for step, _, scalars in records:

@@ -1,6 +1,7 @@
 """The trackers' real clients, with no server. test_mlflow.py has the real one."""
 
 import contextlib
+import gzip
 import json
 import os
 import signal
@@ -93,8 +94,13 @@ def test_wandbs_real_client_records_every_step_and_each_ending_offline(server):
             launch(WandbMonitor(mode="offline", dir=ending), ending)
     """)
     done = python(
-        script, WANDB_ERROR_REPORTING="false", WANDB_BASE_URL=server.url, HOME=os.getcwd()
+        script,
+        "--pw=MADEUP",
+        WANDB_ERROR_REPORTING="false",
+        WANDB_BASE_URL=server.url,
+        HOME=os.getcwd(),
     )
+    assert not [x for x in Path().rglob("*") if x.is_file() and b"MADEUP" in x.read_bytes()]
     assert "losing" not in done.stdout
     files = [next(Path(ending).glob("wandb/offline-*/*.wandb")) for ending in ENDINGS]
     assert len({file.name for file in files}) == 1
@@ -111,3 +117,41 @@ def test_wandbs_real_client_records_every_step_and_each_ending_offline(server):
     assert list(files[0].parent.glob("files/media/images/*.png"))
     page = next(files[0].parent.glob("files/media/html/*.html"))
     assert "<pre>&lt;b&gt;</pre>" in page.read_text()
+
+
+@pytest.mark.slow
+def test_a_run_that_was_deleted_in_wandb_does_not_block_the_resume(server):
+    """The server knows no run that is asked for, and refuses an id that it has had before."""
+    created = []
+
+    def respond(request):
+        body = gzip.decompress(request.body) if request.body[:2] == b"\x1f\x8b" else request.body
+        asked = json.loads(body) if request.path == "/graphql" else {}
+        query, name = asked.get("query", ""), (asked.get("variables") or {}).get("name")
+        project = {"name": "p", "entity": {"name": "me"}}
+        data = {"viewer": {"id": "1", "entity": "me", "username": "me", "flags": "{}"}}
+        if "RunResumeStatus" in query:
+            Path("deleted").write_text(created[0])
+            data = {"model": {**project, "bucket": None}}
+        elif "upsertBucket" in query:
+            if Path("deleted").exists() and name == created[0]:
+                return 409, {}, b'{"errors": [{"message": "previously created and deleted"}]}'
+            created.append(name)
+            data = {"upsertBucket": {"bucket": {"id": name, "name": name, "project": project}}}
+        elif "createRunFiles" in query:
+            data = {"createRunFiles": {"files": []}}
+        return 200, {"Content-Type": "application/json"}, json.dumps({"data": data}).encode()
+
+    server.respond = respond
+    script = write_script("""
+        from flowtrain.callbacks import ModelSaver, WandbMonitor
+        for epochs in (1, 2):
+            monitor = WandbMonitor(project="p", settings={"init_timeout": 10})
+            print("reached", trained(ModelSaver(), monitor, max_epoch=epochs).global_step)
+    """)
+    variables = {"WANDB_ERROR_REPORTING": "false", "WANDB_API_KEY": "a" * 40, "HOME": os.getcwd()}
+    out = python(script, "--pw=MADEUP", WANDB_BASE_URL=server.url, **variables).stdout
+    assert f"cannot resume its run {created[0]}" in out
+    assert "reached 8" in out
+    assert len(set(filter(None, created))) == 2
+    assert not [x for x in Path("run").rglob("*") if x.is_file() and b"MADEUP" in x.read_bytes()]
