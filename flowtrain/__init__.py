@@ -4,7 +4,13 @@ Exports load at first use, so that importing the package does not import JAX.
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+if sys.platform == "win32":
+    raise ImportError(
+        "flowtrain needs the signals and file locks of Linux or macOS. On Windows, run it in WSL."
+    )
 
 if TYPE_CHECKING:
     from .cluster.distributed import init_distributed
@@ -74,4 +80,11 @@ if not TYPE_CHECKING:  # a type checker should still report a misspelt name
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_MODULES[name], __name__), name)
+        try:
+            module = importlib.import_module(_MODULES[name], __name__)
+        except AttributeError as error:  # Python would drop it, and say that there is no such name
+            raise ImportError(
+                f"flowtrain.{name} could not be imported: {error}. Two libraries probably do not "
+                "match, such as Flax and JAX. Install flowtrain again, so that pip picks a pair."
+            ) from error
+        return getattr(module, name)

@@ -34,6 +34,14 @@ print("unchanged")
     assert python("-c", code).stdout == "unchanged\n"
 
 
+def test_a_failed_import_names_its_cause():
+    code = "import sys; sys.platform = 'win32'; import flowtrain"
+    assert "On Windows, run it in WSL" in python("-c", code, check=False).stderr
+    Path("jax.py").write_text("import os; os.a_name_that_was_removed")
+    error = python("-c", "from flowtrain import ModelDesc", check=False).stderr.splitlines()[-1]
+    assert re.match("ImportError: .*a_name_that_was_removed.*Flax and JAX", error)
+
+
 def test_the_stock_callbacks_door_to_the_engine_has_only_public_names():
     from flowtrain import callbacks
     from flowtrain.callbacks import base
