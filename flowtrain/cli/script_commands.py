@@ -97,7 +97,9 @@ def _trainer_of_run(verb: str, folder: Location, given: Sequence[str]) -> Iterat
                 f"passed it others. Give this run's: {by_hand} flowtrain run SCRIPT --NAME VALUE"
             )
         is_anothers = log_dir != folder and (log_dir / status.STATUS).exists()
-        if (is_anothers or not given) and (changed := _changed_settings(folder)):
+        # `explain` checks its replay against the log, and itself names what has changed.
+        must_match = is_anothers or (verb == "eval" and not given)
+        if must_match and (changed := _changed_settings(folder)):
             raise Refusal(
                 f"These are not the settings of the run in {folder}: {some(changed)}. Give its "
                 f"own, as flags: {by_hand} {shlex.join(command)} --NAME VALUE"
