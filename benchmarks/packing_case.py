@@ -60,7 +60,7 @@ def compare_packers(name, folder, rounds):
     median, spread, length, count = CORPORA[name]
     documents = corpus(median, spread, count)
     listed = DataFromList(documents, shuffle=True)
-    cached = TokenizeData(documents, dict, None, shuffle=True, cache_dir=folder)
+    cached = TokenizeData(documents, dict, None, shuffle=True, version=name, cache_dir=folder)
     # Grain's bin packers refuse a long document, so they get it split, at no cost to them.
     split = [
         {"ids": x["ids"][i : i + length]}

@@ -5,17 +5,8 @@ from typing import Any, Protocol
 
 import jax
 
-from ..dataflow.core.warn import warn_once
 from .state import Batch, Params, TrainState, Tree
 from .tracing import Trace, uses_argument
-
-
-def warn_of_inner_key() -> None:
-    warn_once(
-        "ctx.rng() was called inside a scan, a vmap or another JAX transformation. A loop is "
-        "traced once, so all its iterations get the same key. Call ctx.rng() outside, and split "
-        "the key."
-    )
 
 
 def check_fresh_key(trace: Trace) -> None:
@@ -134,7 +125,7 @@ class StepContext(Protocol):
     batch_size: int
 
     def rng(self) -> jax.Array:
-        """Returns a fresh key at each call. For a `scan`, call it outside and split the key."""
+        """Returns a fresh key at each call. In a `scan` it is an error: split one outside."""
 
     def gradient(
         self,

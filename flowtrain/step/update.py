@@ -19,7 +19,7 @@ from .._util.trees import check_fits, diff, named, partition, typed_like, with_n
 from ..dataflow.core.batches import size_of
 from ..model import losses
 from ..model.axis import AXIS
-from ..model.context import Step, warn_of_inner_key
+from ..model.context import Step, check_fresh_key
 from ..model.desc import ModelDesc
 from ..model.precision import at_least_float32
 from ..model.state import (
@@ -32,6 +32,7 @@ from ..model.state import (
     split_rows,
     unwrap_extra,
 )
+from ..model.tracing import Trace
 from ..model.unusable import Unusable
 from .gradients import Gradients
 from .optimizers import hyperparams
@@ -78,6 +79,7 @@ class TrainStepContext:
         self._gradients, self._optimizers, self._seed = gradients, optimizers, seed
         self._log_grad_norm, self._observed = log_grad_norm, observed
         self._trace, self._draws = core.get_opaque_trace_state(), 0
+        self._outermost = Trace()
         self._applied: set[str] = set()
         self._latest_call: tuple[TrainState, Batch, jax.Array, str] | None = None
         self._means: list[tuple[Any, Any]] = []  # each with its `losses.fractions`, if any
@@ -120,8 +122,7 @@ class TrainStepContext:
         return bool(core.get_opaque_trace_state() != self._trace)
 
     def rng(self) -> jax.Array:
-        if self._is_inner:
-            warn_of_inner_key()
+        check_fresh_key(self._outermost)
         key = self._next_key(0)
         for axis in self._gradients.replica_axes:
             key = jax.random.fold_in(key, jax.lax.axis_index(axis))

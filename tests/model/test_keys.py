@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from tests.helpers import Mlp, arrays, assert_close, linear, trainer
+from tests.helpers import Mlp, arrays, assert_close, linear, trained, trainer
 
 REPEATING = {
     "scan": lambda fn: jax.lax.scan(lambda _, x: (None, fn(x)), None, jnp.zeros(3))[1],
@@ -71,3 +71,13 @@ def test_a_network_that_is_called_in_a_vmap_needs_keys_only_if_it_draws(kind, ca
         predicted(copies(False), Dropping(kind, dropout=0.5))
     dropped = predicted(copies(True), Dropping(kind, dropout=0.5))
     assert len({mask.tobytes() for mask in dropped == 0}) == 3
+
+
+def test_a_key_that_a_scan_in_train_step_would_repeat_is_refused():
+    class Looping(Mlp):
+        def train_step(self, state, batch, ctx):
+            REPEATING["scan"](lambda x: jax.random.normal(ctx.rng()))
+            return super().train_step(state, batch, ctx)
+
+    with pytest.raises(ValueError, match="was called inside"):
+        trained(model=Looping())

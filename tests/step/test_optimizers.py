@@ -203,10 +203,10 @@ def test_a_schedule_free_run_is_validated_kept_and_exported_at_its_evaluation_we
     assert_close(trainer(model=model(SGD), session_init=best, log_dir="new").params, expected)
 
 
-def test_a_schedule_free_state_that_cannot_be_read_is_reported():
+def test_a_schedule_free_state_that_cannot_be_read_is_refused():
     optimizer = optax.flatten(contrib.schedule_free_sgd(0.1))
-    trained(ModelSaver(), model=model(optimizer), max_epoch=1)
-    assert "Override evaluation_params" in Path("run/log.log").read_text()
+    with pytest.raises(ValueError, match="evaluation_params"):
+        trained(model=model(optimizer), max_epoch=1)
 
 
 def test_complex_weights_descend_with_a_line_search_too():
