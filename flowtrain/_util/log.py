@@ -4,8 +4,10 @@ import contextlib
 import logging
 import logging.handlers
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 logger = logging.getLogger("flowtrain")
 FILE_ONLY = {"file_only": True}
@@ -55,6 +57,26 @@ def root_logger_kept() -> Iterator[None]:
         logging.root.handlers[:] = before
 
 
+def traceback_without_source(error: BaseException) -> str:
+    """Each frame's file, line number and function. The line itself might hold a secret."""
+    whole = traceback.TracebackException.from_exception(error)
+    parts = [whole]
+    for part in parts:
+        frames = [(frame.filename, frame.lineno or 0, frame.name, "") for frame in part.stack]
+        part.stack = traceback.StackSummary.from_list(frames)
+        parts += [x for x in (part.__cause__, part.__context__, *(part.exceptions or ())) if x]
+    return "".join(whole.format()).rstrip()
+
+
+class _FileFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        record.exc_text = None  # another handler's, which quotes the source
+        return super().format(record)
+
+    def formatException(self, info: Any) -> str:
+        return traceback_without_source(info[1])
+
+
 class FileLog:
     """Collects messages from the start, and writes them once the run's folder is ready."""
 
@@ -72,7 +94,7 @@ class FileLog:
 
     def open(self, path: Path) -> None:
         handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        handler.setFormatter(_FileFormatter("%(asctime)s %(levelname)s %(message)s"))
         self._buffer.setTarget(handler)
         self._buffer.flush()
 

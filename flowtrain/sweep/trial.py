@@ -6,12 +6,12 @@ import os
 import signal
 import sys
 import threading
-import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from .. import scripts
+from .._util.log import traceback_without_source
 from ..callbacks import Callback, MinSaver, SendStat, StopTraining
 from ..rundir.record import launch as record
 from ..rundir.record import provenance, run_file
@@ -155,11 +155,10 @@ def _code(*folders: Path) -> dict[str, str]:
 
 def _train(request: Mapping[str, Any], folder: Path, watcher: SweepTrial) -> Outcome:
     cwd, script, arguments = os.getcwd(), Path(request["script"]), request["arguments"]
-    trainer, settings = scripts.trainer_of(script, arguments, request["yaml_texts"])
+    trainer, _ = scripts.trainer_of(script, arguments, request["yaml_texts"])
     code = _code(Path(cwd), Path(cwd, script).parent, Path(cwd, script).resolve().parent)
     _adapt(trainer, folder, watcher)
-    texts = [value for value in settings.values() if isinstance(value, str)]
-    with record.declared(script, arguments, cwd, texts):
+    with record.declared(script, arguments, cwd):
         trainer.train()
     values, progress = [value for _, value in watcher.history()], trainer.progress
     reason = progress.end_reason or ""
@@ -200,7 +199,7 @@ def _main() -> int:
         except _BadStat as error:
             outcome, status = Outcome("failed", [], str(error), request["launch"]), BAD_STAT
         except Exception as error:
-            traceback.print_exc()
+            print(traceback_without_source(error), file=sys.stderr)  # it goes to output.log
             state = "diverged" if isinstance(error, FloatingPointError) else "failed"
             detail = f"{type(error).__name__}: {error}"[:500]
             outcome = Outcome(state, read_outcome(folder).values, detail, request["launch"])

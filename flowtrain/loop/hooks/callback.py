@@ -162,7 +162,8 @@ class Callback:
     def secrets_to_withhold(self) -> Sequence[str]:
         """Returns the addresses and tokens that it holds, which the run's record then leaves out.
 
-        That covers run.json, the copy of the script and the git diff. It is asked after `on_setup`.
+        A setting that has one of them in it, or is a part of one, is not recorded in run.json.
+        It is asked after `on_setup`.
         """
         return ()
 
