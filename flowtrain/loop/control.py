@@ -76,7 +76,7 @@ class Control:
     @outage.impatient()
     def _serve(self, seen: set[str], over: threading.Event) -> None:
         pace = storage_of(self._folder.path).pace
-        due = time.monotonic() + pace * _STATUS_SECONDS
+        due = time.monotonic() + _STATUS_SECONDS
         while not over.wait(pace * _POLL_SECONDS):
             if self._folder.lock.is_lost():  # the commands there are for another run
                 self._actions.put(FolderGone())
@@ -87,7 +87,7 @@ class Control:
                         seen.add(name)
                         self._actions.put(Command(name, command))
             if time.monotonic() > due:
-                due = time.monotonic() + pace * _STATUS_SECONDS
+                due = time.monotonic() + _STATUS_SECONDS
                 self._publish("alive")
 
     def _publish(self, state: str, detail: str = "", diverged: bool = False) -> None:

@@ -47,7 +47,7 @@ def gather_results(work: Callable[[], Any]) -> list[Any]:
 def collect_results(key: str, work: Callable[[], Any], seconds: int) -> list[Any]:
     """Like `gather_results`, but for the chief alone, which waits up to `seconds` for each.
 
-    It uses no device, so a background thread may call it. `key` must be new to the job.
+    It uses no device, so a background thread may call it. `key` must not be in use.
     """
     client: Any = distributed.global_state.client
     if not is_chief():
@@ -59,6 +59,22 @@ def collect_results(key: str, work: Callable[[], Any], seconds: int) -> list[Any
         client.key_value_delete(name)
         results.append(_result(rank, *json.loads(outcome)))
     return results
+
+
+def from_chief(key: str, work: Callable[[], Any], seconds: int) -> Any:
+    """What `work` returns in the chief. Like `collect_results`, it may be called by a thread."""
+    client: Any = distributed.global_state.client
+    if is_alone():
+        return work()
+    if is_chief():
+        outcome = _outcome(work)
+        for rank in range(1, jax.process_count()):
+            client.key_value_set(f"flowtrain/{key}/to-{rank}", json.dumps(outcome))
+    else:
+        name = f"flowtrain/{key}/to-{jax.process_index()}"
+        outcome = json.loads(client.blocking_key_value_get(name, 1000 * seconds))
+        client.key_value_delete(name)
+    return _result(0, *outcome)
 
 
 def _outcome(work: Callable[[], Any]) -> tuple[Any, str | None]:
