@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 from ._util import log
 from .cluster.failures import failing_together
 from .cluster.signals import Signals
-from .cluster.unjoined import refusing_unjoined
+from .cluster.unjoined import refuse_unjoined
 from .config import TrainConfig, check_config
 from .evaluation.evaluator import Evaluator, PassOptions
 from .learner.compiled import CACHE_FOLDER, cache_kept_in
@@ -65,9 +65,9 @@ class BaseTrainer(TrainerHandle):
                 "one, which resumes from the last checkpoint if there is one."
             )
         self._check_config()
+        refuse_unjoined(self.log_dir)  # before the lock: a first exchange will not wait long
         folder, signals = self._folder, Signals(lambda number: self._actions.put(Signal(number)))
         with (
-            refusing_unjoined(self.log_dir),  # before the lock: a first exchange will not wait long
             signals.caught(),
             folder.lock.held() if self.is_chief else contextlib.nullcontext(),
             folder.mirror.running(),
