@@ -5,8 +5,12 @@ MessagePack extension types are used: 1 is an array, stored as `[dtype, shape, b
 scalar in the same form; 3 is a tuple; 4 is the bytes of an image file, which is read as RGB.
 """
 
+import bisect
 import contextlib
+import functools
+import itertools
 import os
+import resource
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -132,13 +136,9 @@ class DataFromArrayRecord(Stage):
         *,
         decode: Callable[[bytes], Any] | None = None,
     ) -> None:
-        from array_record.python.array_record_data_source import ArrayRecordDataSource
-
         listed = [paths] if isinstance(paths, str | os.PathLike) else sorted_if_set(paths)
         names = [str(Path(path).expanduser().resolve(strict=True)) for path in listed]
-        for name in names:
-            _check_readable(name)
-        source = ArrayRecordDataSource(names)
+        source = _Shards(names)
 
         def table(decoded: bool) -> Node:
             def load(indices: Indices) -> list[Any]:
@@ -154,6 +154,30 @@ class DataFromArrayRecord(Stage):
 
         super().__init__(table(decoded=True))
         self._encoded = table(decoded=False)
+
+
+class _Shards:
+    """The records of several files, of which only some are open: a process may open few."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names, self._starts = names, [0, *itertools.accumulate(map(_count_records, names))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, number: int) -> bytes:
+        shard = bisect.bisect_right(self._starts, number) - 1
+        record: bytes = self._reader(self._names[shard]).read([number - self._starts[shard]])[0]
+        return record
+
+    @functools.cached_property
+    def _reader(self) -> Callable[[str], Any]:
+        """A reader that drops out of the cache closes its file once no thread uses it."""
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return functools.lru_cache(limit // 4 if limit > 0 else None)(_open_records)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_names": self._names, "_starts": self._starts}
 
 
 class _ImageFile(bytes):
@@ -220,14 +244,20 @@ def _open_packed_image(point: Any, number: int, decoded: bool) -> Any:
     return datapoints.with_fields(point, {key: image.decode() if decoded else image})
 
 
-def _check_readable(name: str) -> None:
+def _open_records(name: str) -> Any:
     from array_record.python.array_record_module import ArrayRecordReader
 
-    reader = ArrayRecordReader(name)
-    try:
-        reader.close()
-    except RuntimeError as error:
-        raise ValueError(f"{name} is not a whole ArrayRecord file: {error}") from error
+    reader = ArrayRecordReader(name, "readahead_buffer_size:0", file_reader_buffer_size=32768)
+    if not reader.ok():
+        try:
+            reader.close()  # only this tells why
+        except RuntimeError as error:
+            raise ValueError(f"{name} is not a whole ArrayRecord file: {error}") from error
+    return reader
+
+
+def _count_records(name: str) -> int:
+    return int(_open_records(name).num_records())
 
 
 def _unpack_or_explain(record: bytes) -> Any:

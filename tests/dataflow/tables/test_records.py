@@ -1,4 +1,6 @@
 import io
+import os
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -128,3 +130,16 @@ BAD = {
 def test_bad_input_names_the_cause(message):
     with pytest.raises(ValueError, match=message):
         BAD[message]()
+
+
+def test_there_may_be_more_shards_than_a_process_may_open(tmp_path):
+    paths = [tmp_path / f"{number}.array_record" for number in range(300)]
+    for number, path in enumerate(paths):
+        write_array_record([{"n": 2 * number}, {"n": 2 * number + 1}], path)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) * 2 + 100, limits[1]))
+    try:
+        read = [point["n"] for point in DataFromArrayRecord(paths, shuffle=True)]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert sorted(read) == list(range(600))
