@@ -43,8 +43,6 @@ class NnxNetwork(Network):
         module.train()
         for layer, flag in kept:
             setattr(layer, flag, True)
-        for layer in layers:
-            set_layer_dtype(layer, self.dtype)
 
     def _apply(
         self, fn: Forward, model_state: Tree, batch: Batch, ctx: Context
@@ -59,7 +57,8 @@ class NnxNetwork(Network):
             p: tree.unflatten(jax.tree.leaves(values[p])) for p, tree in self.structures.items()
         }
         net = nnx.merge(self.graphs[ctx.training], nnx.from_flat_state(flat), copy=True)
-        for path, layer in nnx.iter_modules(net) if self.held else ():
+        for path, layer in nnx.iter_modules(net) if self.held or self.dtype else ():
+            set_layer_dtype(layer, self.dtype)
             if joined(path) in self.held:
                 batch_norm.hold_nnx_layer(layer)
         outputs = fn(net, batch, ctx)
