@@ -80,7 +80,7 @@ class DivergenceGuard(Monitor):
         if (tries := self.trainer.progress.rollbacks) >= self._max_tries:
             raise FloatingPointError(
                 f"{event.text} Giving up after {tries} rollback(s). Try a lower learning rate or "
-                "gradient clipping, then run the same command to resume. "
+                'gradient clipping, with resume="anyway". '
                 + how_to_explain(self.trainer.log_dir, event.step)
             )
         self.trainer.request_rollback(event.step, self._skip, event.text)

@@ -12,27 +12,36 @@ from .watching import stat_names
 class ModelSaver(Callback):
     """Saves the whole run in the background: after each epoch, on a signal and at the end.
 
-    On a CPU, a run that saves keeps a spare copy of a large state in memory. All checkpoints of a
-    run share one copy of the frozen weights, so damage to it reaches them all. A write counts as
+    It also saves by the clock and after an error. Such a checkpoint lasts only until the next one.
+
+    On a CPU, a run that saves keeps a spare copy of a large state in memory. A write counts as
     stuck, and fails the save, after 20 minutes plus 100 seconds for each GB.
 
     Args:
         max_to_keep: How many of the newest checkpoints to keep, or None for all.
         keep_checkpoint_every_n_hours: Also keeps one older checkpoint for every so many hours.
+        every_minutes: The longest time without a checkpoint, or None for no limit.
     """
 
     phase, provides = "save", ()
 
     def __init__(
-        self, max_to_keep: int | None = 5, keep_checkpoint_every_n_hours: float | None = None
+        self,
+        max_to_keep: int | None = 5,
+        keep_checkpoint_every_n_hours: float | None = None,
+        *,
+        every_minutes: float | None = 15,
     ) -> None:
         self._keep = None if max_to_keep is None else whole_number("max_to_keep", max_to_keep)
         self._hours = hours = keep_checkpoint_every_n_hours
         if hours is not None and not hours > 0:
             raise ValueError(f"keep_checkpoint_every_n_hours must be above 0, but it is {hours}.")
+        if every_minutes is not None and not every_minutes > 0:
+            raise ValueError(f"every_minutes must be above 0, or None, but it is {every_minutes}.")
+        self._minutes = every_minutes
 
     def on_setup(self) -> None:
-        self.trainer.checkpoints.keep(self._keep, self._hours)
+        self.trainer.checkpoints.keep(self._keep, self._hours, save_every_minutes=self._minutes)
 
     def trigger(self) -> None:
         self.trainer.request_save()
@@ -51,7 +60,7 @@ class MinSaver(Callback):
         weights_only: Saves only the model. That is smaller, but suits `ParamRestore` alone.
     """
 
-    phase, provides = "save", ()
+    phase, provides, not_saved = "save", (), ("_best",)
     _maximize = False
 
     def __init__(self, stat: str, *, weights_only: bool = False) -> None:

@@ -79,7 +79,10 @@ class PeriodicTrigger(Callback):
             self.trigger()
 
     def trigger_epoch(self) -> None:
-        if self._is_due() or (self._epochs and self.epoch_num % self._epochs == 0):
+        if self.trainer.progress.steps_left_in_epoch:  # the run ends here, in mid-epoch
+            if not (self._steps and self.global_step % self._steps == 0):
+                self.trigger()
+        elif self._is_due() or (self._epochs and self.epoch_num % self._epochs == 0):
             self.trigger()
 
     def trigger(self) -> None:

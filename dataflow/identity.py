@@ -15,7 +15,7 @@ import itertools
 import math
 import mmap
 import os
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set, Sized
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from flowtrain._util.text import some
 
 from .core import datapoints
 from .core.checksums import evenly_spaced
-from .core.flow import Stage, UserStream, is_loader, node_of
+from .core.flow import Stage, UserStream, has_length, is_loader, node_of
 from .core.foreign import is_library_instance
 from .core.node import Arrays, Classes, Context, Files, Items, Node, Records
 from .core.primitives import Transform
@@ -67,6 +67,8 @@ def fingerprint(ds: Any) -> dict[str, Any]:
     It has each source's length and digests of its content. No stage is run, no stream is read and
     no `__getitem__` of the user's is called. Content that is not repeatable is left out.
     """
+    if is_loader(ds):
+        return {"sources": [_of_loader(ds)]}
     sources = _sources(ds)
     spot_checked = evenly_spaced(range(len(sources)), _DISK_SOURCES)
     return {
@@ -74,6 +76,17 @@ def fingerprint(ds: Any) -> dict[str, Any]:
             {"size": _known_size(source), "digests": _digests(source, number in spot_checked)}
             for number, source in enumerate(sources)
         ]
+    }
+
+
+def _of_loader(loader: Any) -> dict[str, Any]:
+    """It may shuffle and batch anew in each launch, so only what it declares counts."""
+    dataset, size = getattr(loader, "dataset", None), getattr(loader, "batch_size", None)
+    is_sized = isinstance(dataset, Sized) and has_length(dataset.__len__)
+    digests = _declared_version(dataset) | _declared_version(loader)
+    return {
+        "size": len(dataset) if dataset is not None and is_sized else None,
+        "digests": digests | ({"batch_size": str(size)} if isinstance(size, int) else {}),
     }
 
 
@@ -99,6 +112,10 @@ def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
         name = f"its source {number} of {len(after)}" if len(after) > 1 else "its source"
         if None not in (old["size"], new["size"]) and old["size"] != new["size"]:
             found.append(f"{name} has {new['size']:,} examples, and had {old['size']:,}")
+        elif (was := old["digests"].get("batch_size")) and new["digests"].get(
+            "batch_size", was
+        ) != was:
+            found.append(f"its batch size was {was}")
         elif any(old["digests"].get(key, value) != value for key, value in new["digests"].items()):
             found.append(f"{name} holds other examples")
     return found if len(found) <= 4 else [*found[:3], f"{len(found) - 3} more sources differ"]
@@ -107,8 +124,7 @@ def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 def check_same_classes(train_ds: Any, other_ds: Any) -> None:
     """Checks that the image folders of two dataflows give each class the same label.
 
-    A class that no training folder has is logged as a warning. So is a disagreement that a user's
-    own stage may have mended.
+    A class that no training folder has is logged as a warning.
 
     Args:
         train_ds: The training data.
@@ -120,9 +136,7 @@ def check_same_classes(train_ds: Any, other_ds: Any) -> None:
     trained, others = _folders(train_ds), _folders(other_ds)
     for first, second in itertools.product(trained, others):
         if problem := _disagreement(first, second):
-            if not (_has_users_code(node_of(train_ds)) or _has_users_code(node_of(other_ds))):
-                raise ValueError(problem)
-            logger.warning("%s Ignore this if your own stage maps the labels.", problem)
+            raise ValueError(problem)
     known = {name for folder in trained for name in folder.names}
     if not trained:
         return
@@ -149,14 +163,19 @@ def _has_users_code(node: Node) -> bool:
 def _disagreement(train: Classes, other: Classes) -> str | None:
     labels = {name: label for label, name in enumerate(train.names)}
     moved = [(name, i) for i, name in enumerate(other.names) if labels.get(name, i) != i]
-    if not moved:
+    taken = [pair for pair in zip(train.names, other.names, strict=False) if pair[0] != pair[1]]
+    if moved:
+        name, label = moved[0]
+        clash = f"{name!r} has label {labels[name]} in the first and {label} in the second"
+    elif taken:
+        first, second = taken[0]
+        clash = f"label {labels[first]} is {first!r} in the first and {second!r} in the second"
+    else:
         return None
-    name, label = moved[0]
     missing = sorted(labels.keys() - set(other.names))
     extra = sorted(set(other.names) - labels.keys())
     message = (
-        f"The images of {train.folder} and {other.folder} disagree on their classes: {name!r} "
-        f"has label {labels[name]} in the first and {label} in the second. "
+        f"The images of {train.folder} and {other.folder} disagree on their classes: {clash}. "
     )
     if missing:
         message += f"Only the first has {_quoted(missing)}. "
@@ -215,8 +234,8 @@ def _array_digests(columns: Mapping[Any, Any], spot_check: bool) -> dict[str, st
         in_memory = {path: _digest_array(x) for path, x in group.items() if _is_in_memory(x)}
         found |= _digest_fields(key, in_memory)
     if spot_check:
-        rows = sorted(_digest_array(_some_rows(column)) for column in columns.values())
-        found["rows with objects" if others else "rows"] = _digest(rows)
+        for path, column in columns.items():
+            found[f"rows of {_as_builtins(path)}"] = _digest_array(_some_rows(column))
     return found
 
 

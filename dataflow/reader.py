@@ -76,6 +76,11 @@ class Reader:
         return any(isinstance(x, UserStream | ForeignStream) for x in sources_of(self._node))
 
     @property
+    def is_fixed(self) -> bool:
+        """Whether the first batch is meant to be the same in every launch."""
+        return self.is_repeatable and not any(map(is_live, sources_of(self._node)))
+
+    @property
     def must_count(self) -> bool:
         """Whether `steps_per_pass` has to read a whole pass, as it does after a filter."""
         return self._node.counted

@@ -88,6 +88,7 @@ class BaseTrainer(TrainerHandle):
         with contextlib.ExitStack() as ending:
             try:
                 run = self._open(to_train=True).run
+                run.beginning.check_experiment()
                 self._set_up_callbacks(ending)
                 run.learner.observe(run.hooks.observers())
                 lifecycle.claim_folder(run)
@@ -131,7 +132,9 @@ class BaseTrainer(TrainerHandle):
                 name = "validation-other" if name == "validation" else name
                 if weights is None and not run.beginning.has_weights:
                     log.logger.warning(
-                        "These weights were neither trained nor restored from %s.", self.log_dir
+                        "These weights were neither trained nor restored from %s. To score saved "
+                        "ones, pass weights=ParamRestore(path).",
+                        self.log_dir,
                     )
             if weights is not None:
                 ending.enter_context(evaluator.using(weights))

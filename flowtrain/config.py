@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from flowtrain._util.checks import choices, whole_number
 
@@ -77,6 +77,7 @@ class TrainConfig:
         seed: Decides the initial weights, the data's order and every random draw.
         session_init: A `SaverRestore`, `Branch` or `ParamRestore` to begin from.
         resume: Whether to go on from a checkpoint in `log_dir`. If not, the old run is moved aside.
+            With "anyway", it goes on although the experiment has changed.
         freeze: Regular expressions. Parameters in whose path one is found are not trained.
         freeze_batch_norm: If True, a BatchNorm layer whose parameters are frozen also uses its
             running statistics in training, and leaves them as they are. Regular expressions hold
@@ -110,7 +111,7 @@ class TrainConfig:
     log_dir: AnyPath = field(default_factory=_default_log_dir)
     seed: int = 0
     session_init: SaverRestore | Branch | ParamRestore | None = None
-    resume: bool = True
+    resume: bool | Literal["anyway"] = True
     freeze: str | Sequence[str] = ()
     ema_decay: float | None = None
     accumulate: int = 1
@@ -140,10 +141,10 @@ def check_config(config: TrainConfig) -> None:
     if not isinstance(config.log_dir, str | os.PathLike):
         raise TypeError(f"log_dir must be a path or a bucket's URL, but it is {config.log_dir!r}.")
     locate(config.log_dir, "Set log_dir to a folder on a disk, or to one on s3:// or gs://.")
-    if not isinstance(config.resume, bool):
+    if not isinstance(config.resume, bool) and config.resume != "anyway":
         raise TypeError(
-            f"resume must be True or False, but it is {config.resume!r}. To go on from another "
-            "folder, use session_init=SaverRestore(path)."
+            f'resume must be True, False or "anyway", but it is {config.resume!r}. To go on from '
+            "another folder, use session_init=SaverRestore(path)."
         )
     if config.ema_decay is not None and not 0 < config.ema_decay < 1:
         raise ValueError(f"ema_decay must lie between 0 and 1, but it is {config.ema_decay}.")

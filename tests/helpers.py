@@ -159,9 +159,12 @@ class Crash(Exception):
 
 
 def crash_at(step):
+    """It loses the steps since the last checkpoint, as a kill does, by first changing a list."""
+
     def trigger_step(self, metrics):
         if self.global_step == step:
             self.trainer.monitors.get_latest("loss")
+            self.crashes = [step]
             raise Crash
 
     return hooks(provides=(), trigger_step=trigger_step)

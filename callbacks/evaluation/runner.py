@@ -44,7 +44,7 @@ class InferenceRunner(Callback):
     ) -> None:
         check_ends(ds)
         self.state_key = f"{self.state_key}({prefix})" if prefix else self.state_key
-        self._ds = ds
+        self._ds = self.validates_on = ds
         self._inferencers = [*inferencers] if isinstance(inferencers, Sequence) else [inferencers]
         self._pass_options: dict[str, Any] = {
             "prefix": prefix,

@@ -69,7 +69,7 @@ class Verdict(Callback):
         >>> default_callbacks = [Verdict(min_seconds=60)]
     """
 
-    phase, provides = "report", ()
+    phase, provides, not_saved = "report", (), ("_culprit",)
 
     def __init__(self, *, min_seconds: float = 10.0) -> None:
         if not min_seconds >= 0:
@@ -150,7 +150,7 @@ class Profiler(Callback):
         steps: How many steps it covers.
     """
 
-    provides = ()
+    provides, not_saved = (), ("_tracing",)
 
     def __init__(self, start: int = 10, steps: int = 5) -> None:
         self._start = whole_number("start", start)

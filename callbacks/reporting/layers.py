@@ -35,6 +35,7 @@ class LayerStats(StepCallback):
     """
 
     provides: list[str]
+    not_saved = "provides", "_layers"
 
     def __init__(
         self, every: int = 100, *, histograms: bool = True, depth: int | None = None

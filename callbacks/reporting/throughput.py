@@ -69,6 +69,7 @@ class Throughput(StepCallback):
     """
 
     provides: list[str]
+    not_saved = "_timed", "_started", "_units", "_counted_steps"
 
     def __init__(
         self,

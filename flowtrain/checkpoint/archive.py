@@ -20,7 +20,7 @@ import numpy as np
 from .._util.filenames import HISTORY
 from ..rundir.storage.locations import Location
 from ..rundir.storage.working_copy import WorkingCopy
-from .formats.format5 import Block, Series
+from .formats.format6 import Block, Series
 
 _DTYPES = "<i8", "<f8"  # of the steps and of the values
 _DEEPEST = 4  # previous/<time>/checkpoints/step-N lies so far below its run

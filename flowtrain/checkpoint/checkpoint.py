@@ -1,4 +1,4 @@
-"""One checkpoint on disk. `formats/format5.py` has the names in it."""
+"""One checkpoint on disk. `formats/format6.py` has the names in it."""
 
 import json
 import re
@@ -22,7 +22,7 @@ from ..rundir.storage.locations import Location, storage_of
 from ..rundir.storage.working_copy import WorkingCopy
 from . import arrays, checksums
 from .constant_files import ConstantFiles
-from .formats import format5
+from .formats import format6, values
 from .formats.upgrades import upgraded
 from .staging import Staging
 
@@ -44,7 +44,7 @@ class DamagedCheckpoint(ValueError):
 
 
 def _is_frozen(name: str) -> bool:
-    return name.startswith(f"{format5.FROZEN}/")
+    return name.startswith(f"{format6.FROZEN}/")
 
 
 class Checkpoint:
@@ -70,9 +70,9 @@ class Checkpoint:
         return upgraded(json.loads((self.path / CONTENTS).read_bytes()))
 
     @property
-    def files(self) -> format5.Files:
+    def files(self) -> format6.Files:
         """The checksums in checkpoint.json. Older formats have them all in SHA256SUMS instead."""
-        files: format5.Files = self.contents.get(format5.FILES, {})
+        files: format6.Files = self.contents.get(format6.FILES, {})
         return files
 
     def verify(self, scope: Scope = "all", together: bool = False) -> "Checkpoint":
@@ -84,10 +84,10 @@ class Checkpoint:
         gather = processes.gather_results if together else lambda work: [work()]
         problems, identities = zip(*gather(self._open), strict=True)
         self._raise_first(problems)
-        if self.contents["format"] > format5.VERSION:
+        if self.contents["format"] > format6.VERSION:
             raise ValueError(
                 f"The checkpoint {self.path} has format {self.contents['format']}, but this "
-                f"flowtrain reads formats up to {format5.VERSION}. Upgrade flowtrain."
+                f"flowtrain reads formats up to {format6.VERSION}. Upgrade flowtrain."
             )
         if scope != "contents":
             # Each node may have a copy of its own, for which the others cannot vouch.
@@ -202,15 +202,25 @@ class Checkpoint:
         except ValueError as error:  # as TensorStore reports anything
             raise ValueError(f"Cannot read the checkpoint {self.path}: {error!s:.300}") from error
 
-    def saved_run(self) -> format5.SavedRun:
+    @property
+    def origin(self) -> format6.Origin:
+        """That part of `saved_run`, for which no array is read."""
+        origin: format6.Origin = values.decode(self._run["origin"], {})
+        return origin
+
+    def saved_run(self) -> format6.SavedRun:
         """Everything that a resume needs besides the state on the devices."""
-        if format5.RUN not in self.contents:
+        found = {f"{format6.RUN}/{name}": x for name, x in self.read(format6.RUN).items()}
+        return format6.decode(self._run, found)
+
+    @property
+    def _run(self) -> Any:
+        if format6.RUN not in self.contents:
             raise ValueError(
                 f"{self.path} holds weights alone, so no run can go on from it. "
                 "Use ParamRestore for it."
             )
-        found = {f"{format5.RUN}/{name}": x for name, x in self.read(format5.RUN).items()}
-        return format5.decode(self.contents[format5.RUN], found)
+        return self.contents[format6.RUN]
 
 
 def start_writing(
@@ -220,7 +230,7 @@ def start_writing(
     frozen: Mapping[str, Any],
     files: ConstantFiles,
     staging: Staging,
-) -> Callable[[], format5.Files]:
+) -> Callable[[], format6.Files]:
     """Begins a checkpoint in `partial`. The function returned puts all of it in its place.
 
     Every process calls both, to write, sum and sync its shards. The chief does the rest, and gets
@@ -232,10 +242,10 @@ def start_writing(
     own = {name: array for name, array in named_arrays.items() if name not in shared}
     index, wait = arrays.start_writing(partial, own, staging)
     index = {name: shared.get(name) or index[name] for name in named_arrays}
-    whole = {"format": format5.VERSION, "time": time.time(), **contents, "arrays": index}
+    whole = {"format": format6.VERSION, "time": time.time(), **contents, "arrays": index}
     seconds = arrays.timeout(named_arrays.values()) + outage.PATIENCE_SECONDS * partial.is_temporary
 
-    def finish() -> format5.Files:
+    def finish() -> format6.Files:
         try:
             frozen_shards, linked = finish_frozen()
         finally:
@@ -251,7 +261,7 @@ def start_writing(
     return finish
 
 
-def _deliver(partial: WorkingCopy, paths: Sequence[Path]) -> format5.Files:
+def _deliver(partial: WorkingCopy, paths: Sequence[Path]) -> format6.Files:
     """Syncs the files to the disk or uploads them, and returns their checksums."""
     sums = checksums.sync_and_sum(partial.path, paths)
     partial.upload(paths)
@@ -259,15 +269,15 @@ def _deliver(partial: WorkingCopy, paths: Sequence[Path]) -> format5.Files:
 
 
 def _complete(
-    partial: WorkingCopy, contents: Mapping[str, Any], synced: format5.Files, linked: format5.Files
-) -> format5.Files:
+    partial: WorkingCopy, contents: Mapping[str, Any], synced: format6.Files, linked: format6.Files
+) -> format6.Files:
     """Delivers what is not a process's shards, and writes the two lists of checksums."""
     folder = partial.path
     paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*")}
     rest = [path for name, path in paths.items() if name not in synced and name not in linked]
     others = _deliver(partial, [path for path in rest if path.is_file()])
     files = dict(sorted((synced | linked | others).items()))
-    text = json.dumps({**contents, format5.FILES: files}, allow_nan=False, indent=1)
+    text = json.dumps({**contents, format6.FILES: files}, allow_nan=False, indent=1)
     (folder / CONTENTS).write_text(text)
     (folder / _SUMS).write_text(f"{checksums.sha256(folder / CONTENTS)}  {CONTENTS}\n")
     _deliver(partial, [folder / CONTENTS, folder / _SUMS])

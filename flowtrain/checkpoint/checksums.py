@@ -11,7 +11,7 @@ import google_crc32c
 
 from .._util import durable
 from ..rundir.storage.working_copy import WorkingCopy
-from .formats.format5 import BLOCK_BYTES, Files, FileSums
+from .formats.format6 import BLOCK_BYTES, Files, FileSums
 
 _READ_BYTES = 1 << 20  # the least for which google_crc32c releases the GIL
 

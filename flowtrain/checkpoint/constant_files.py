@@ -17,7 +17,7 @@ from ..rundir.storage.locations import Location, storage_of
 from ..rundir.storage.storage import Stamp
 from ..rundir.storage.working_copy import WorkingCopy
 from . import arrays
-from .formats.format5 import FROZEN, Files, FileSums
+from .formats.format6 import FROZEN, Files, FileSums
 from .staging import Staging
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+from collections.abc import Collection
+from typing import Any
 
 from .._util.filenames import file_name
 from .._util.log import logger
@@ -10,9 +12,10 @@ from ..rundir.folder import RunFolder, unused
 from ..rundir.storage import files
 from ..rundir.storage.locations import Location
 from .checkpoint import CONTENTS, NAME, Checkpoint, DamagedCheckpoint, Scope
-from .formats.format5 import BEST, RUN
+from .formats.format6 import BEST, INTERIM, RUN
 
 CHECKPOINTS = "checkpoints"
+_OUTDONE = "outdone-"  # the best before a run's last validation, which an extension needs again
 
 
 class Store:
@@ -28,7 +31,11 @@ class Store:
         return sorted(found, key=lambda checkpoint: checkpoint.order)
 
     def newest_good(
-        self, up_to: float = math.inf, scope: Scope = "all", together: bool = True
+        self,
+        up_to: float = math.inf,
+        scope: Scope = "all",
+        together: bool = True,
+        quiet: bool = False,
     ) -> Checkpoint | None:
         """The newest undamaged checkpoint up to a step, or None if there are no checkpoints.
 
@@ -44,7 +51,7 @@ class Store:
             except DamagedCheckpoint as error:
                 problems.append(str(error))
                 continue
-            for problem in problems:
+            for problem in () if quiet else problems:
                 logger.warning("%s Using %s instead.", problem, checkpoint.path.name)
             return checkpoint
         if problems:
@@ -54,21 +61,24 @@ class Store:
             )
         return None
 
-    def best_value(self, maximize: bool) -> float | None:
+    def best_value(self, stat: str, maximize: bool) -> float | None:
         """For a folder of best checkpoints: tidies it, and returns the value of the one kept."""
         found = []
         # There are two if a kill came between saving a new best and removing the old one.
         for checkpoint in self.checkpoints():
             try:
-                found.append((checkpoint.verify().contents[BEST]["value"], checkpoint))
+                best = checkpoint.verify("trained").contents[BEST]
             except DamagedCheckpoint as error:
                 logger.warning("%s It is kept, but no longer counts as the best.", error)
                 self.set_aside_damaged(checkpoint)
+                continue
+            _check_same_stat(self.path, best["stat"], stat)
+            found.append((best["value"], checkpoint))
         self.remove_unfinished()
         if not found:
             return None
-        value, best = (max if maximize else min)(found, key=lambda pair: pair[0])
-        self.retain(best.path, 1, None)
+        value, kept = (max if maximize else min)(found, key=lambda pair: pair[0])
+        self.retain(kept.path, 1, None)
         return float(value)
 
     def remove_unfinished(self) -> None:
@@ -85,16 +95,50 @@ class Store:
         return self.path / (f"step-{step}.{max(saves) + 1}" if saves else f"step-{step}")
 
     def retain(self, newest: Location, count: int | None, hours: float | None) -> None:
-        """Keeps `newest`, the last `count` steps in all, and one checkpoint every `hours`."""
+        """Keeps `newest`, the last `count` steps in all, and one checkpoint every `hours`.
+
+        An interim checkpoint does not count, and lasts only until the next.
+        """
         everything = self.checkpoints()
-        by_step = {checkpoint.order[0]: checkpoint for checkpoint in everything}
+        interim = [c for c in everything[-3:] if _contents(c).get(INTERIM)]
+        by_step = {c.order[0]: c for c in everything if c not in interim}
         others = [checkpoint for checkpoint in by_step.values() if checkpoint.path != newest]
-        kept = others if count is None else others[max(0, len(others) - count + 1) :]
-        kept = kept + (_spaced(others, hours) if hours is not None else [])
+        excess = 0 if count is None else max(0, len(by_step) - count)
+        kept = others[excess:] + (_spaced(others, hours) if hours is not None else [])
+        is_last = any(c.path == newest and _is_last(c) for c in everything)
         for checkpoint in everything:
-            if checkpoint.path != newest and checkpoint not in kept:
+            if checkpoint.path == newest or checkpoint in kept:
+                continue
+            if is_last:
+                files.move(checkpoint.path, self.path / f"{_OUTDONE}{checkpoint.path.name}")
+            else:
                 files.discard(checkpoint.path)
         files.remove_marked(self.path)
+
+    def restore_outdone(self) -> None:
+        for path in files.whole_entries(self.path):
+            if path.name.startswith(_OUTDONE):
+                files.move(path, self.path / path.name.removeprefix(_OUTDONE))
+
+
+def _contents(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Nothing, if it is damaged."""
+    try:
+        return checkpoint.contents
+    except (FileNotFoundError, ValueError, KeyError):
+        return {}
+
+
+def _is_last(checkpoint: Checkpoint) -> bool:
+    return bool(_contents(checkpoint).get(BEST, {}).get("is_last"))
+
+
+def _check_same_stat(folder: Location, owner: str, stat: str) -> None:
+    if owner != stat:
+        raise ValueError(
+            f"The best checkpoints of {owner!r} and {stat!r} would share the folder {folder}. "
+            "Rename one of the two stats, so that they differ in a letter or a digit."
+        )
 
 
 def _spaced(checkpoints: list[Checkpoint], hours: float) -> list[Checkpoint]:
@@ -112,10 +156,26 @@ class RunCheckpoints:
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self.regular = folder, Store(folder.path / CHECKPOINTS)
+        self._owners: dict[str, str] = {}  # the stat of each folder of best checkpoints
         self.note_newest()
 
     def best(self, stat: str, maximize: bool) -> Store:
-        return Store(self.folder.path / f"{'max' if maximize else 'min'}-{file_name(stat)}")
+        path = self.folder.path / f"{'max' if maximize else 'min'}-{file_name(stat)}"
+        _check_same_stat(path, self._owners.setdefault(path.name, stat), stat)
+        return Store(path)
+
+    def undo_last_bests(self) -> None:
+        """Puts back the best checkpoints from before the last validation of a run that goes on."""
+        stores = self._best_stores()
+        self.folder.move_aside([c.path for s in stores for c in s.checkpoints() if _is_last(c)])
+        for store in stores:
+            store.restore_outdone()
+
+    def move_bests_aside(self, stats: Collection[str]) -> Location | None:
+        found = [checkpoint for store in self._best_stores() for checkpoint in store.checkpoints()]
+        return self.folder.move_aside(
+            [c.path for c in found if _contents(c).get(BEST, {}).get("stat") in stats]
+        )
 
     def _best_stores(self) -> list[Store]:
         paths = [path for kind in ("min", "max") for path in self.folder.path.glob(f"{kind}-*")]
@@ -182,7 +242,7 @@ def _open(path: Location, scope: Scope, together: bool) -> Checkpoint:
     found = next(filter(None, newest), None)
     if found is None and not Checkpoint.is_at(path):
         raise FileNotFoundError(
-            f"{path} holds no checkpoint. Expected the folder of a run that had a ModelSaver, "
+            f"{path} holds no checkpoint. Expected the folder of a run, "
             "its min-<stat> or max-<stat> folder, or one step-<number> folder."
         )
     return found or Checkpoint(path).verify(scope, together)

@@ -41,8 +41,6 @@ def _carry_out(run: Run, verb: str, settings: dict[str, float]) -> str:
     if verb == "eval":
         stats = run.trigger_validation(lambda callback: callback.answers_eval)
         return ", ".join(f"{name} {value:.6g}" for name, value in stats.items())
-    if verb == "save" and not run.saving.enabled:
-        raise ValueError("the run has no ModelSaver.")
     for name in settings:
         run.hyperparams.check(name)
     changes = [
@@ -52,6 +50,8 @@ def _carry_out(run: Run, verb: str, settings: dict[str, float]) -> str:
         run.learner.live.set_hyperparam(name, value)
     if verb == "stop":
         run.progress.pause_reason = "it was told to stop"
+    if verb == "save":
+        run.saving.request(keep=True)
     run.saving.request_if_unsaved()
     done = ", ".join(changes) or {"save": "saved", "stop": "stopped"}[verb]
     return f"{done} at step {run.progress.step}"

@@ -14,11 +14,14 @@ from ..cluster.signals import exception_for
 from ..parallel import processes
 from ..rundir.folder import LOG
 from ..rundir.lock import FolderLost
+from . import last_validation
 from .actions import Signal
-from .experiment import data_changes
+from .hooks.hooks import listed
 from .loop import Loop
 from .recording import record_launch
 from .run import Beginning, Run, Stage
+
+_ADVICE = "Run the same command to resume."
 
 
 def check_stat_names(run: Run) -> None:
@@ -27,7 +30,7 @@ def check_stat_names(run: Run) -> None:
     owners |= dict.fromkeys(("global_step", "epoch_num"), "the trainer")
     callbacks = run.hooks.callbacks
     for key, callback in callbacks.items():
-        for name in _listed(callback.provides):
+        for name in listed(callback.provides):
             if name in owners:
                 raise ValueError(
                     f"Both {owners[name]} and {key} log a stat named {name!r}. Rename one; "
@@ -38,13 +41,9 @@ def check_stat_names(run: Run) -> None:
     # A callback that declares nothing might yet log any name: then first use decides.
     if all(callback.provides is not None for callback in callbacks.values()):
         for callback in callbacks.values():
-            for name in _listed(callback.requires):
+            for name in listed(callback.requires):
                 if name not in declared:
                     raise KeyError(f"{type(callback).__name__}: {run.stats.unknown(name)}")
-
-
-def _listed(names: Sequence[str] | None) -> Sequence[str]:
-    return [names] if isinstance(names, str) else names or ()
 
 
 def claim_folder(run: Run) -> None:
@@ -67,8 +66,7 @@ def launch(run: Run, max_epoch: int | None, max_steps: int | None) -> None:
     if is_chief:
         record_launch(run)
         folder.unmark_finished()
-        if run.saving.enabled:
-            slurm.warn_if_cannot_requeue()
+        slurm.warn_if_cannot_requeue()
     run.stage, run.stats.monitors_listen = Stage.TRAINING, is_chief
     try:
         with (
@@ -95,15 +93,6 @@ def _is_finished(run: Run) -> bool:
     progress, marked = run.progress, processes.gather(run.folder.is_marked_finished())[0]
     if not (marked and progress.end_reason):
         return False
-    saved = run.beginning.saved
-    changes = data_changes(saved.experiment, run.experiment) if saved else ""
-    # A run that went on beyond this launch's limit is a later stage of the same script.
-    if processes.gather(changes)[0] and progress.step <= (progress.last_step or progress.step):
-        raise ValueError(
-            f"{run.folder.path} holds a run that finished on other data: {changes}. Give this "
-            "experiment its own log_dir, or pass resume=False to start over. To train the finished "
-            "run further on the new data, raise max_epoch."
-        )
     by_steps = progress.max_steps is not None and progress.last_step == progress.max_steps
     how = "Raise max_steps" if by_steps else "Raise max_epoch"
     if progress.last_step is None:
@@ -116,10 +105,7 @@ def _is_finished(run: Run) -> bool:
         progress.end_reason,
         how,
     )
-    # Not every change to an experiment can be seen, so this is said even where none was.
-    logger.warning(
-        "Nothing was trained: the weights and stats are those of the finished run in this log_dir."
-    )
+    logger.warning("Nothing was trained: the weights and stats are those of the finished run.")
     return True
 
 
@@ -131,37 +117,46 @@ def _train(run: Run) -> None:
     loop.run_until_ended()
     if not progress.end_reason:
         _end_by_signal(run)
+    run.hooks.states.watch_attributes(False)
+    if last_validation.is_due(run):
+        is_done = last_validation.trigger(run)
+        loop.run_until_ended()  # which saves the best checkpoints
+        if not is_done:
+            _end_by_signal(run)
     run.hooks.fire("after_train")
     loop.run_until_ended()  # it only saves what those hooks have changed
     ending = f"at step {progress.step} after {duration(time.monotonic() - began)}"
     if progress.finish_reason:
         logger.info("Finished %s: %s.", ending, progress.finish_reason)
     else:
-        logger.info("Paused %s: %s. %s", ending, progress.pause_reason, _advice(run))
+        logger.info("Paused %s: %s. %s", ending, progress.pause_reason, _ADVICE)
 
 
 def _begin(run: Run) -> None:
     beginning, run.beginning = run.beginning, Beginning()
-    if run.saving.enabled:
-        _ = run.experiment  # as a resume sees the data, before a callback has changed it
+    _ = run.experiment  # as a resume sees the data, before a callback has changed it
+    last_validation.undo(run)
     beginning.begin(run)
-    if not run.saving.enabled:
-        return
-    run.saving.reserve_memory()
+    run.hooks.states.watch_attributes(True)
+    run.saving.restart_clock()
     run.stats.flush()
-    run.learner.is_finite()  # compiles now what each save will need
+    if run.saving.has_saver:
+        run.saving.reserve_memory()
+        run.learner.is_finite()  # compiles now what each save will need
     # What cannot be saved fails now, and not in an hour.
     run.learner.trainable.evaluation_params(run.learner.state)
     run.describe()
     if beginning.needs_checkpoint:
         run.saving.request()
+    elif beginning.has_news:
+        run.saving.request(keep=False)
 
 
 def mark_if_finished(run: Run) -> None:
     """The mark makes later launches do nothing, so it waits until the callbacks have closed."""
     reason = run.progress.finish_reason
     if processes.is_chief() and reason and not run.folder.is_marked_finished():
-        run.folder.mark_finished(run.progress.step, reason)
+        run.folder.mark_finished(run.progress.step, reason, last_validation.stats_of(run))
     processes.barrier()
 
 
@@ -193,17 +188,11 @@ def _finishing_saves(run: Run) -> Iterator[None]:
 
 def _end_by_signal(run: Run) -> None:
     signals, run.progress.signals = run.progress.signals, []
-    logger.warning("Stopped by %s at step %d. %s", signals[0].name, run.progress.step, _advice(run))
+    logger.warning("Stopped by %s at step %d. %s", signals[0].name, run.progress.step, _ADVICE)
     _exit(run, signals)
 
 
-def _advice(run: Run) -> str:
-    if run.saving.enabled:
-        return "Run the same command to resume."
-    return "With no ModelSaver, nothing is saved."
-
-
 def _exit(run: Run, signals: Sequence[signal.Signals]) -> None:
-    if processes.is_chief() and run.saving.enabled:
+    if processes.is_chief():
         slurm.requeue_if_due(signals)
     raise exception_for(signals[0])

@@ -1,6 +1,5 @@
 """The training loop."""
 
-import contextlib
 import signal
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -23,6 +22,7 @@ from .actions import (
     Stop,
 )
 from .feed import Feed, Stack
+from .progress import RAN_OUT
 from .run import Interrupted, Run
 from .start import rollback
 from .timer import COMPILING, DATA, DEVICE, LIVE_DATA, SAVING
@@ -37,6 +37,7 @@ class Loop:
         # For each batch shape and treatment of the state so far, the operations in a step.
         self._programs: dict[Any, Callable[[], float]] = {}
         self._answers: list[Callable[[], None]] = []
+        self._is_sound = False  # True if an exception has left the run between two whole steps
 
     def run_until_ended(self) -> None:
         """Returns once the run has finished, paused or had a signal, and is on the disk."""
@@ -44,8 +45,29 @@ class Loop:
             self._apply_actions(exchange=True)
             while not self._progress.ended or not self._finish():
                 self._go_on()
+                if self._run.saving.is_overdue():
+                    self._save_interim()
+        except Exception:
+            self._save_after_failure()
+            raise
         finally:
             self.close_feed()
+
+    def _save_interim(self) -> None:
+        self._run.saving.request(keep=False)
+        self._apply_actions(exchange=True)
+
+    def _save_after_failure(self) -> None:
+        """Several processes cannot, since the others may be waiting for this one in a step."""
+        run = self._run
+        is_sound = self._is_sound and not run.stats.is_incomplete and processes.is_alone()
+        if not is_sound or run.saving.is_current or not run.progress.step:
+            return
+        try:
+            with run.hooks.failed_hook_undone():
+                self._save_interim()
+        except Exception as error:
+            logger.error("Step %d could not be saved: %s", run.progress.step, error)
 
     def _go_on(self) -> None:
         run, progress = self._run, self._progress
@@ -54,7 +76,8 @@ class Loop:
             self._run_hooks({name: run.monitors.get_latest(name) for name in names})
         elif progress.epoch_over:
             progress.begin_epoch()
-            run.hooks.fire("before_epoch")
+            run.hooks.schedule_before_epoch()
+            self._run_pending({})
             rollback.hold_settings(run, progress.step + 1)
             self._apply_actions(exchange=True)
         else:
@@ -62,7 +85,10 @@ class Loop:
                 metrics = self._take_steps()
             except RanOut:
                 logger.warning("The training data has ended, after step %d.", progress.step)
-                progress.stop_reason = "its data ran out"
+                progress.stop_reason = RAN_OUT
+            except Exception:
+                self._is_sound = True  # or its arrays are gone, and the save fails
+                raise
             else:
                 self._run_hooks(metrics)
 
@@ -107,11 +133,23 @@ class Loop:
             run.learner.live.share_metrics()
         if has_hooks:
             run.stats.flush_observed()
-            with contextlib.suppress(Interrupted):
-                run.hooks.run_pending(metrics)
+            self._run_pending(metrics)
             rollback.hold_settings(run, run.progress.step)
         run.stats.deliver_finished()
         self._apply_actions(exchange=has_hooks)
+
+    def _run_pending(self, metrics: Mapping[str, float]) -> None:
+        """A hook that raises stays pending. A resume can repeat it if it has changed nothing."""
+        run, revision = self._run, self._run.learner.live.revision
+        try:
+            run.hooks.run_pending(metrics)
+        except Interrupted:
+            pass
+        except Exception:
+            has_acted = revision != run.learner.live.revision or run.actions.waiting(SetHyperparam)
+            is_good = run.control.diverged_step is None and not run.actions.waiting(RollBack)
+            self._is_sound = is_good and not has_acted and run.hooks.can_repeat_failed_hook()
+            raise
 
     def _finish(self) -> bool:
         """Saves the ended run. Returns False if its last stats have led to a rollback instead."""
@@ -152,12 +190,13 @@ class Loop:
                 progress.stop_reason = progress.stop_reason or reason
             case Pause(reason):
                 progress.pause_reason = reason
+                run.saving.request()
             case Signal(number):
                 progress.signals.append(signal.Signals(number))
             case SaveBest():
                 run.saving.request_best(action)
             case Save():
-                run.saving.request()
+                run.saving.request_to_keep()
 
     def _save(self) -> None:
         """A diverged state must never be saved, so it looks first, and acts on what turns up."""
@@ -165,7 +204,7 @@ class Loop:
         run.stats.flush()
         run.timer.switch(SAVING)
         run.learner.check_replicas()
-        if not run.learner.is_finite():
+        if run.saving.must_be_finite and not run.learner.is_finite():
             run.report_divergence(step, f"The state is not finite after step {step}.")
         if run.folder.lock.is_lost():
             run.actions.put(FolderGone())
@@ -173,7 +212,7 @@ class Loop:
             self._apply(action)
         run.stats.flush()
         run.saving.prepare()
-        run.saving.start(run.describe())
+        run.saving.start(run.describe(), is_last=run.before_last_validation is not None)
         run.timer.switch(DEVICE)
 
     def close_feed(self) -> None:

@@ -4,9 +4,11 @@ import math
 import signal
 from dataclasses import dataclass, field
 
-from ..checkpoint.formats.format5 import Journal, SavedProgress
+from ..checkpoint.formats.format6 import Journal, SavedProgress
 from ..dataflow.core.chunk import Cursor
 from ..dataflow.reader import BEGINNING, Position
+
+RAN_OUT = "its data ran out"
 
 
 @dataclass(slots=True)

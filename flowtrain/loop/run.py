@@ -1,15 +1,14 @@
 """The parts of a run. `start/open_run.py` makes one, and no part holds a reference to the whole."""
 
-import copy
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from .._util.text import how_to_explain
-from ..checkpoint.formats import format5
-from ..checkpoint.formats.format5 import Experiment, SavedRun
+from ..checkpoint.formats import format6
+from ..checkpoint.formats.format6 import Experiment, SavedRun
 from ..checkpoint.store import RunCheckpoints
 from ..dataflow.reader import Reader
 from ..learner.freezing import Freezing
@@ -18,7 +17,7 @@ from ..rundir.folder import RunFolder
 from ..weights.restore import Branch, ParamRestore, SaverRestore
 from .actions import Actions, RollBack
 from .control import Control
-from .experiment import describe_data, describe_experiment
+from .experiment import describe_data, describe_validation
 from .hooks.callback import Callback
 from .hooks.callback_api import Hyperparams
 from .hooks.events import Event
@@ -40,7 +39,7 @@ class RunSettings(Settings, Protocol):
     max_steps: int | None
     steps_per_epoch: int | None
     session_init: SaverRestore | Branch | ParamRestore | None
-    resume: bool
+    resume: bool | Literal["anyway"]
     record_source: bool
 
 
@@ -62,24 +61,25 @@ class Beginning:
         saved: What the checkpoint that the run resumes from holds.
         has_weights: False if the weights are as they were initialised.
         needs_checkpoint: True if the launch must save before its first step.
+        has_news: True if an interim checkpoint must record at once what the launch has accepted.
     """
 
     saved: SavedRun | None = None
-    has_weights, needs_checkpoint = True, False
+    has_weights, needs_checkpoint, has_news = True, False, False
 
     def load_callbacks(self, run: "Run") -> None:
         """Gives the callbacks their saved states, once they have their trainer."""
+
+    def check_experiment(self) -> None:
+        """Refuses to train on in the folder of another experiment."""
 
     def arrange_folder(self, run: "Run") -> None:
         """Makes the locked folder agree with the run, before anything is written there."""
 
     def begin(self, run: "Run") -> None:
         """Tells the callbacks where the launch begins."""
-        callbacks = run.hooks.states.reset_by_before_train()
-        states = {key: copy.deepcopy(one.state_dict()) for key, one in callbacks.items()}
-        run.hooks.fire("before_train")
-        for key, state in states.items():
-            callbacks[key].load_state_dict(state)
+        with run.hooks.states.outlasting_before_train():
+            run.hooks.fire("before_train")
 
 
 @dataclass(eq=False)
@@ -89,6 +89,9 @@ class Run:
     Attributes:
         config: A copy of the config, as it was when the run was opened.
         origin: What checkpoints record of where the run came from.
+        settings: What they record of the experiment, but for its data.
+        before_last_validation: Once a run that has ended in mid-epoch has been validated, what
+            checkpoints go on holding.
     """
 
     config: Any
@@ -100,16 +103,17 @@ class Run:
     hooks: Hooks
     reader: Reader
     learner: Learner
-    origin: format5.Origin
+    origin: format6.Origin
+    settings: Experiment
     beginning: Beginning = field(default_factory=Beginning)
     stage: Stage = Stage.OPENED
+    before_last_validation: SavedRun | None = None
 
     def __post_init__(self) -> None:
         learner, progress, actions = self.learner, self.progress, self.actions
-        self.settings = describe_experiment(self.config, learner, self.reader)
         self.freezing = Freezing(learner)
         self.stats = Stats(learner, progress, self.timer, self.hooks)
-        self.saving = Saving(self.stores, learner, progress, self.stats)
+        self.saving = Saving(self.stores, learner, progress, self.stats, actions.now)
         self.control = Control(self.folder, progress, actions, self.stats, self.timer)
         self.monitors = Monitors(self.stats, learner.metric_names)
         self.hyperparams = Hyperparams(learner.live, actions)
@@ -117,21 +121,25 @@ class Run:
 
     @cached_property
     def experiment(self) -> Experiment:
-        """The `settings` with the data's fingerprint, for a resume to compare."""
-        data = describe_data(self.config.dataflow, self.reader, self.learner)
-        return {**self.settings, "data": data}
+        """The `settings` with the data's fingerprints, for a resume to compare."""
+        data = describe_data(self.config.dataflow, self.reader, self.learner.layout.share)
+        validation = describe_validation(self.hooks.callbacks, self.settings["seed"])
+        return {**self.settings, "data": data, "validation": validation}
 
     def describe(self) -> SavedRun:
         """All that a checkpoint holds besides the state. The stats must have been flushed."""
-        callbacks, arrays = self.hooks.states.encode()
+        if self.before_last_validation is not None:
+            return self.before_last_validation
+        callbacks, attributes, arrays = self.hooks.states.encode()
         return SavedRun(
             experiment=self.experiment,
-            origin={**self.origin, "has_saver": self.saving.retention is not None},
+            origin={**self.origin, "has_saver": self.origin["has_saver"] or self.saving.has_saver},
             progress=self.progress.save(self.reader.savable(self.progress.position)),
             unfreezing=self.freezing.save(),
             journal=self.progress.journal,
             stats=self.stats.save(),
             callbacks=callbacks,
+            attributes=attributes,
             arrays=arrays,
         )
 
@@ -144,8 +152,8 @@ class Run:
             self.emit(Event("divergence", step, problem))
         if not self.actions.waiting(RollBack):
             raise FloatingPointError(
-                f"{problem} Try a lower learning rate or gradient clipping, or a DivergenceGuard "
-                f"to roll back. {how_to_explain(self.folder.path, step)}"
+                f'{problem} Try a lower learning rate or gradient clipping, with resume="anyway", '
+                f"or a DivergenceGuard to roll back. {how_to_explain(self.folder.path, step)}"
             )
         self.control.diverged_step = None
 

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from .._util.filenames import (
     ABANDONED_STATS,
@@ -77,9 +77,18 @@ class RunFolder:
             files.move(path, aside / path_text(path, self.path))
         return aside
 
-    def mark_finished(self, step: int, reason: str) -> None:
+    def mark_finished(self, step: int, reason: str, last_stats: Mapping[str, float]) -> None:
+        """`last_stats` are those that were logged after the last checkpoint."""
         self.prepare_commit()
-        files.write(self.path / _FINISHED, json.dumps({"step": step, "reason": reason}).encode())
+        stats = {name: repr(value) for name, value in last_stats.items()}  # since one may be NaN
+        mark = {"step": step, "reason": reason, "last_stats": stats}
+        files.write(self.path / _FINISHED, json.dumps(mark).encode())
+
+    def last_stats(self, step: int) -> dict[str, float]:
+        """Those of a run that has finished at this step."""
+        mark = json.loads((self.path / _FINISHED).read_bytes()) if self.is_marked_finished() else {}
+        stats = mark.get("last_stats", {}) if mark.get("step") == step else {}
+        return {name: float(value) for name, value in stats.items()}
 
     def unmark_finished(self) -> None:
         (self.path / _FINISHED).unlink(missing_ok=True)

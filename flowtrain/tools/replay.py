@@ -17,7 +17,7 @@ import numpy as np
 from .._util.checks import Refusal
 from .._util.log import filtered, logger
 from ..base_trainer import BaseTrainer
-from ..checkpoint.formats.format5 import Journal
+from ..checkpoint.formats.format6 import Journal
 from ..config import TrainConfig
 from ..dataflow.core.datapoints import Part
 from ..dataflow.iterables import check_rereadable

@@ -15,7 +15,7 @@ from .._util.text import json_safe, printable, some
 from .._util.trees import diff, named
 from ..base_trainer import BaseTrainer
 from ..checkpoint.checkpoint import Checkpoint, DamagedCheckpoint
-from ..checkpoint.formats import format5
+from ..checkpoint.formats import format6
 from ..checkpoint.store import CHECKPOINTS, Store
 from ..loop.hooks.hooks import with_wrapped
 from ..loop.run import Run
@@ -90,7 +90,7 @@ class _Scorer:
 
     def load(self, checkpoint: Checkpoint) -> None:
         """The model is built and compiled once, and again only after a load has failed."""
-        trainer, is_whole = self.trainer, format5.RUN in checkpoint.contents
+        trainer, is_whole = self.trainer, format6.RUN in checkpoint.contents
         was_open, self._is_open = self._is_open, False
         if not was_open:
             init = (SaverRestore if is_whole else ParamRestore)(checkpoint.path)
@@ -119,13 +119,13 @@ def _load_weights(run: Run, checkpoint: Checkpoint) -> Params:
     for name, wanted, found in diff(named(live.state.params), checkpoint.shapes("params")):
         raise ValueError(f"The model has changed: {name} was {found} and is {wanted}.")
     if checkpoint.contents["format"] >= 4:  # before it, nothing could be unfrozen
-        constants = [name for name, spec in specs.items() if spec.get("under") == format5.FROZEN]
+        constants = [name for name, spec in specs.items() if spec.get("under") == format6.FROZEN]
         run.freezing.load_constants(constants)
     load_state(checkpoint, live)
     progress.step = checkpoint.contents["step"]
     progress.epoch = -(-progress.step // progress.steps_per_epoch)
     # The model may choose these by the optimizer's state, so it cannot be asked again.
-    return with_values(live.state.params, checkpoint.read(format5.EVALUATION))
+    return with_values(live.state.params, checkpoint.read(format6.EVALUATION))
 
 
 def _state(run: Location) -> str | None:

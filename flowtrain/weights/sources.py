@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from .._util.trees import named
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.formats.format5 import BEST, EVALUATION
+from ..checkpoint.formats.format6 import BEST, EVALUATION
 from ..checkpoint.store import CHECKPOINTS, Store, holds_whole_run, open_checkpoint
 from ..rundir.storage.locations import AnyPath, Location, as_url, locate, path_text
 from .conversion import average

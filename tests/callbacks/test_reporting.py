@@ -71,8 +71,8 @@ def test_a_large_models_table_goes_by_layer(mark, capsys):
 
 def test_default_callbacks_can_be_replaced():
     trained(default_callbacks=[])
-    # There is a source folder only if the tests were started from a script.
-    assert [name for name in sorted({*os.listdir("run")} - {"source"}) if name[0] != "."] == [
+    assert [name for name in sorted(os.listdir("run")) if name[0] != "."] == [
+        "checkpoints",
         "finished.json",
         "log.log",
         "run.json",

@@ -248,6 +248,20 @@ def mid_round(cut):
     return AsyncMultiDeviceTrainer(settings, 2, sync_every=5, outer=outer)
 
 
+def counting(cut):
+    """It has no saver, and a callback with no `state_dict`. It ends in mid-epoch."""
+
+    class Decay(Callback):
+        count = 0
+
+        def trigger(self):
+            self.count += 1
+            self.trainer.hyperparams["learning_rate"] = 0.1 / (1 + self.count)
+
+    callbacks = Interrupt(6 if cut else None), Decay(), validation(), MinSaver("validation_loss")
+    return trainer(*callbacks, model=linear(optimizer=injected()), max_epoch=None, max_steps=11)
+
+
 FORMAT_1 = [
     freezing,
     frozen_bfloat16,
@@ -265,6 +279,7 @@ RUNS = {
     3: [stream, pending_hooks, skips, extra_state, long_history],
     4: [freezing, frozen_bfloat16, skips, unfreezing, before_unfreezing, branch],
     5: [freezing, skips, mid_round],
+    6: [frozen_bfloat16, skips, counting],
 }
 
 

@@ -36,7 +36,10 @@ def test_a_run_ends_on_its_recorded_values(version, build, monkeypatch):
     assert "WARNING" not in Path("run/log.log").read_text()
     expected = json.loads(Path("ending.json").read_text())
     tolerance = 2e-3 if build.__name__ in SIXTEEN_BITS else 1e-5
-    assert_close(released_runs.ending(run), expected, tolerance)
+    found = released_runs.ending(run)
+    # Before format 6, a run that ended in mid-epoch was not validated there.
+    found["stats"][-1] = {name: found["stats"][-1][name] for name in expected["stats"][-1]}
+    assert_close(found, expected, tolerance)
 
 
 def test_a_run_that_was_per_device_goes_on_as_one_device_and_says_so(monkeypatch):

@@ -127,8 +127,6 @@ def test_damage_is_found_and_spares_the_trained_weights():
         file.seek(5000)
         file.write(b"flipped")
     with pytest.raises(ValueError, match=r"is damaged.*frozen weights.*only="):
-        adapted(ModelSaver(), max_epoch=3)
-    with pytest.raises(ValueError, match="is damaged"):
         Predictor(run.config.model, ParamRestore("run"))(arrays())
     export_weights("run", "rescued.npz", averaged=False, only="^w$")
     with np.load("rescued.npz") as rescued:

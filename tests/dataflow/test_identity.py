@@ -177,7 +177,8 @@ def test_the_digests_of_arrays_are_those_that_checkpoints_hold():
     arrays = {"x": np.arange(600, dtype="<f4").reshape(100, 6), "y": np.arange(100, dtype="<i4")}
     (source,) = fingerprint(DataFromArrays(arrays))["sources"]
     assert source["digests"] == {
-        "rows": "9488520eb57e3400",
+        "rows of (1, ['x'])": "1f5eec472c9f62c3",
+        "rows of (1, ['y'])": "bb9ea60abd429fa2",
         "whole 1446d2332f800d8d": "078ce78928b109dd",
     }
 

@@ -87,6 +87,10 @@ def test_folders_that_disagree_on_their_classes_are_caught():
 
     with pytest.raises(ValueError, match="disagree on their classes"):
         run(ImageFolder("val"))
-    mended = run(MapDataComponent(ImageFolder("val"), lambda label: 2 * label, "label"))
+    with pytest.raises(ValueError, match="disagree on their classes"):
+        run(MapDataComponent(ImageFolder("val"), lambda image: image, "image"))
+    mended = run(ImageFolder("val", classes=ImageFolder("train").classes))
     assert history(mended, "validation_loss") == [0, 0]
-    assert "disagree on their classes" in Path("run/log.log").read_text()
+    Path("val/class2").rename("val/other")
+    with pytest.raises(ValueError, match="label 1 is 'class1' in the first and 'other'"):
+        run(ImageFolder("val"))

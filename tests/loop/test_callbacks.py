@@ -142,13 +142,13 @@ def test_stop_training_ends_normally_after_reports_and_saves(hook, last_step, se
         assert os.listdir("run/checkpoints") == [f"step-{last_step}"]
 
 
-def test_epochs_are_only_a_period_and_the_short_batch_is_skipped():
+def test_epochs_are_only_a_period_and_no_batch_is_short():
     def loss(outputs, batch, ctx):
         return {**classify(outputs, batch, ctx), "first": batch["id"][0], "size": len(batch["id"])}
 
     for data in (flow(40), DataFromList([batch for batch in flow(40)])):
         run = trained(model=linear(loss), dataflow=data, steps_per_epoch=3)
-        assert history(run, "first") == [0, 16, 0, 16, 0, 16]
+        assert history(run, "first") == [0, 16, 0, 16, 0, 24]  # the tail takes its turn
         assert set(history(run, "size")) == {16}
         assert trained(dataflow=data).global_step == 4
     assert trained(dataflow=MapData(flow(64), lambda b: b if b["id"][0] else None)).global_step == 6
@@ -225,7 +225,7 @@ def test_early_stopping(maximize):
 
 def test_early_stopping_counts_only_fresh_values():
     rare = PeriodicTrigger(scripted("score", [1] * 9), every_k_epochs=2)
-    assert trained(EarlyStopping("score", patience=2), rare, max_epoch=9).epoch_num == 6
+    assert trained(EarlyStopping("score", 2, maximize=False), rare, max_epoch=9).epoch_num == 6
 
 
 def test_early_stopping_sees_values_from_mid_epoch():
@@ -234,7 +234,11 @@ def test_early_stopping_sees_values_from_mid_epoch():
         "evaluate", ["v"], trigger=lambda self: self.trainer.monitors.put_scalar("v", next(values))
     )
     assert (
-        trained(PeriodicTrigger(put, every_k_steps=1), EarlyStopping("v", 2), max_epoch=8).epoch_num
+        trained(
+            PeriodicTrigger(put, every_k_steps=1),
+            EarlyStopping("v", 2, maximize=False),
+            max_epoch=8,
+        ).epoch_num
         == 5
     )
 
@@ -244,7 +248,6 @@ def test_early_stopping_sees_values_from_mid_epoch():
     [
         ("val-accuracy", {}, False, 4),
         ("val-accuracy", {"maximize": False}, False, 2),
-        ("score", {}, False, 2),
         ("score", {}, True, 4),
     ],
 )

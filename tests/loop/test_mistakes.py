@@ -1,7 +1,6 @@
 """Mistakes fail before step 1 and name the fix; exceptions arrive whole."""
 
 import os
-import re
 import traceback
 from pathlib import Path
 
@@ -112,8 +111,9 @@ MISTAKES = {
     ),
     r"def trigger_step\(self, metrics\)": lambda: trainer(hooks(trigger_step=nothing)),
     "both state_dict and load_state_dict": lambda: trainer(hooks(state_dict=nothing)),
-    "Cannot save a set": lambda: trainer(
-        ModelSaver(), hooks(state_dict=lambda self: {1}, load_state_dict=lambda self, state: None)
+    "Cannot save a range": lambda: trainer(
+        ModelSaver(),
+        hooks(state_dict=lambda self: range(1), load_state_dict=lambda self, state: None),
     ),
     "logged with every stat": lambda: trainer(
         hooks(before_train=lambda self: self.trainer.monitors.put_scalar("global_step", 1))
@@ -163,11 +163,13 @@ def test_right_declarations_and_helper_methods_pass():
     assert history(trained(Helped(), MaxSaver("mine"), model=model), "mine") == [1, 1]
 
 
-def test_a_suspicious_method_beside_a_real_hook_is_a_warning(capsys):
-    trained(hooks(trigger=nothing, on_epoch_begin=nothing, process_scalars=nothing))
-    out = capsys.readouterr().out
-    assert re.search("WARNING: Mine.on_epoch_begin is not a hook.*Rename it to before_epoch", out)
-    assert re.search("WARNING: Mine.process_scalars is not a hook.*Subclass Monitor", out)
+def test_a_method_named_like_a_hook_is_refused_unless_another_method_uses_it():
+    with pytest.raises(TypeError, match=r"Mine.on_epoch_begin is not a hook.*to before_epoch"):
+        trained(hooks(trigger=nothing, on_epoch_begin=nothing))
+    with pytest.raises(TypeError, match=r"Mine.process_scalars is not a hook.*Subclass Monitor"):
+        trained(hooks(trigger=nothing, process_scalars=nothing))
+    helped = hooks(trigger=lambda self: self.on_epoch_end(), on_epoch_end=nothing)
+    assert trained(helped).global_step == 8
 
 
 def test_a_stat_that_a_users_callback_might_log_fails_at_first_use():

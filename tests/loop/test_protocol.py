@@ -129,16 +129,12 @@ def test_a_pause_lets_the_steps_other_hooks_run_and_the_same_trainer_go_on():
     assert_identical(run.state, trained(log_dir="whole").state)
 
 
-def test_a_run_with_no_saver_is_saved_at_its_end_only_if_it_never_had_one():
+def test_a_paused_run_with_no_saver_resumes():
     def pause(self):
         if self.epoch_num == 1:
             raise PauseTraining
 
     assert [trained(hooks(trigger=pause)).global_step for _ in range(2)] == [4, 8]
-    assert trainer().global_step == 8
-    trained(ModelSaver(), max_epoch=1, log_dir="saved")
-    trained(log_dir="saved")
-    assert trainer(log_dir="saved").global_step == 4
 
 
 def test_a_look_at_the_raw_weights_does_not_change_what_the_best_checkpoint_gives():

@@ -168,7 +168,7 @@ def test_other_data_is_reported_with_its_cause(capsys):
     assert trainer(dataflow=noisy(arrays(seed=5))).replay(6).matches_log is False
     out = capsys.readouterr().out
     assert "at step 5 " in out
-    assert "The training data has changed" in out
+    assert "the training data has changed" in out
     assert "Callbacks that are gone" not in out
 
 

@@ -21,10 +21,23 @@ _RENAMED_AFTER_1 = {
 
 def upgraded(contents: dict[str, Any]) -> dict[str, Any]:
     """The contents of checkpoint.json, as the current format would have them."""
-    for version, upgrade in enumerate((_from_1, _from_2, _from_3), 1):
+    for version, upgrade in {1: _from_1, 2: _from_2, 3: _from_3, 5: _from_5}.items():
         if contents["format"] <= version:
             contents = upgrade(contents)
     return contents
+
+
+def _from_5(contents: dict[str, Any]) -> dict[str, Any]:
+    """Its digest of the first batch is of another kind, and each run that it saved was resumed."""
+    if "run" not in contents:
+        return contents
+    data = values.decode(_fields(contents["run"]["experiment"])["data"], {})
+    data = data and {"sources": data.get("sources", []), "fields": {}, "size": 0, "share": []}
+    added = {"update": None, "packages": {}, "data": data, "validation": {}}
+    contents = {**contents, "run": {**contents["run"], "attributes": {}}}
+    return _with_fields(
+        contents, experiment=values.encode(added, {}, "")["dict"], origin=["has_saver", True]
+    )
 
 
 def _from_3(contents: dict[str, Any]) -> dict[str, Any]:
@@ -74,7 +87,7 @@ def _run_from_1(run: dict[str, Any]) -> dict[str, Any]:
     commands = _encoded({name: _encoded({}) for name in run["commands"]})
     return {
         "experiment": _encoded(experiment),
-        "origin": _encoded({**_fields(run["origin"]), "has_saver": True}),
+        "origin": _encoded(_fields(run["origin"])),
         "journal": _encoded({"skips": progress.pop("skips"), "commands": commands}),
         "progress": _encoded({**progress, "max_steps": None}),
         "stats": _encoded({**_fields(run["stats"]), "quiet": []}),

@@ -3,7 +3,7 @@
 import copy
 import enum
 import math
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from typing import Any
 
 import jax
@@ -28,7 +28,7 @@ def encode(
     def items(values: Any) -> list[Any]:
         return [encode(item, arrays, f"{where}/{i}", classes) for i, item in enumerate(values)]
 
-    if _is_plain_array(value):
+    if is_plain_array(value):
         arrays[where] = np.asarray(value) if isinstance(value, np.generic) else value
         kind = "jax" if isinstance(value, jax.Array) else "numpy"
         return {"scalar" if isinstance(value, np.generic) else kind: where}
@@ -43,6 +43,10 @@ def encode(
         return items(value)
     if type(value) is tuple:
         return {"tuple": items(value)}
+    if type(value) in (set, frozenset):
+        return {type(value).__name__: items(value)}
+    if type(value) is deque:
+        return {"deque": items(value), "maxlen": value.maxlen}
     if isinstance(value, dict):
         if type(value) not in (dict, *_DICTS.values()):
             classes[where] = type(value)
@@ -62,7 +66,7 @@ def _paths(tree: Any) -> list[str]:
     return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
 
-def _is_plain_array(value: Any) -> bool:
+def is_plain_array(value: Any) -> bool:
     """A masked array, a matrix and their kin would come back as something else."""
     if type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic):
         return value.dtype.kind not in "USMm" and not value.dtype.hasobject
@@ -76,6 +80,12 @@ def decode(data: Any, arrays: dict[str, Any], like: Any = None) -> Any:
             return [decode(item, arrays, _part(like, i)) for i, item in enumerate(data)]
         case {"tuple": items}:
             return tuple(decode(items, arrays, like))
+        case {"set": items}:
+            return set(decode(items, arrays))
+        case {"frozenset": items}:
+            return frozenset(decode(items, arrays))
+        case {"deque": items, "maxlen": most}:
+            return deque(decode(items, arrays), most)
         case {"dict": items}:
             keys = decode(items[::2], arrays)
             pairs = zip(keys, items[1::2], strict=True)

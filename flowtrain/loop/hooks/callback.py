@@ -61,6 +61,9 @@ class Callback:
             harm if they get one another's state. They take the saved ones in the list's order.
         runs_in_replay: True if `trainer.replay` must run it too, since it changes the weights or
             the data. It must then send nothing, and write only in `trainer.log_dir`.
+        not_saved: If it has no `state_dict`, checkpoints keep its attributes of plain data that
+            have changed since `before_train`. Name here those that belong to one launch.
+        validates_on: The dataflow that it scores the model on, for a resume to compare.
 
     Examples:
         >>> import optax
@@ -83,6 +86,8 @@ class Callback:
     state_per_run: bool = False
     shares_state_key: bool = False
     runs_in_replay: bool = False
+    not_saved: Sequence[str] = ()
+    validates_on: Any = None
 
     @cached_property
     def state_key(self) -> str:
@@ -168,7 +173,10 @@ class Callback:
         return ()
 
     def state_dict(self) -> Any:
-        """Returns what must survive a restart: plain values, or trees of arrays."""
+        """Returns what must survive a restart: plain values, or trees of arrays.
+
+        Without it, the attributes of plain data that have changed since `before_train` survive.
+        """
         return None
 
     def load_state_dict(self, state: Any) -> None:

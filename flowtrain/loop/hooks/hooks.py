@@ -9,7 +9,7 @@ from typing import Any
 from ..._util.classes import describes, overrides
 from ..._util.log import logger
 from ...step.train_step import Observer
-from ..actions import Actions, Pause, Save, Stop
+from ..actions import Actions, Pause, Stop
 from ..progress import Progress
 from ..timer import Timer
 from .callback import PHASES, Callback, Monitor, PauseTraining, StepCallback, StopTraining
@@ -27,6 +27,11 @@ def with_wrapped(callbacks: Iterable[Any]) -> list[Callback]:
     return found
 
 
+def listed(names: Sequence[str] | None) -> Sequence[str]:
+    """The stats in a callback's `provides` or `requires`."""
+    return [names] if isinstance(names, str) else names or ()
+
+
 class Hooks:
     """A run's callbacks, wrapped ones included, in the order of their phases.
 
@@ -38,12 +43,12 @@ class Hooks:
     """
 
     def __init__(
-        self, listed: Sequence[Callback], progress: Progress, actions: Actions, timer: Timer
+        self, given: Sequence[Callback], progress: Progress, actions: Actions, timer: Timer
     ) -> None:
         self._progress, self._actions, self._timer = progress, actions, timer
         self.callbacks: dict[str, Callback] = {}
         self._counts: Counter[str] = Counter()
-        triggered = {self._add(callback) for callback in listed}
+        triggered = {self._add(callback) for callback in given}
         ordered = sorted(self.callbacks.items(), key=lambda item: PHASES.index(item[1].phase))
         self.callbacks = dict(ordered)
         self.states = CallbackStates(self.callbacks)
@@ -57,6 +62,9 @@ class Hooks:
             if describes(callback, "next_trigger_step", "trigger_step")
         }
         self._due: dict[str, float] = {}
+        keys = {id(callback): key for key, callback in ordered}
+        self._with_wrapped = {key: [keys[id(x)] for x in with_wrapped([c])] for key, c in ordered}
+        self._before_hook: dict[str, dict[str, Any]] = {}  # the attributes of those that it runs
         self._at_epoch = [("after_epoch", key) for key in self.callbacks]
         self._at_epoch += [("trigger_epoch", key) for key in self.callbacks if key in triggered]
 
@@ -117,7 +125,6 @@ class Hooks:
             if isinstance(wish, StopTraining):
                 self._actions.put(Stop(reason))
             else:
-                self._actions.put(Save())
                 self._actions.put(Pause(reason))
         finally:
             self._timer.switch(outer)
@@ -167,6 +174,34 @@ class Hooks:
             progress.pending_hooks = [("trigger_step", key) for key in stepping]
             progress.pending_hooks += self._at_epoch if progress.epoch_over else []
 
+    def schedule_before_epoch(self) -> None:
+        self._progress.pending_hooks = [("before_epoch", key) for key in self.callbacks]
+
+    def triggers_of(self, phases: Sequence[str]) -> list[tuple[str, str]]:
+        """The pending hooks that trigger some phases as an epoch's end does."""
+        triggers = [(hook, key) for hook, key in self._at_epoch if hook == "trigger_epoch"]
+        return [(hook, key) for hook, key in triggers if self.callbacks[key].phase in phases]
+
+    def can_repeat_failed_hook(self) -> bool:
+        """True if the pending hook that has raised can be undone. A validation is repeatable."""
+        return not any(
+            self.callbacks[key].phase != "evaluate" and self.states.may_have_changed_in_place(key)
+            for key in self._before_hook
+        )
+
+    @contextlib.contextmanager
+    def failed_hook_undone(self) -> Iterator[None]:
+        """In this context, a callback whose hook has raised has its attributes from before."""
+        undone = self._before_hook if self._progress.pending_hooks else {}
+        now = {key: vars(self.callbacks[key]) for key in undone}
+        try:
+            for key, before in undone.items():
+                self.callbacks[key].__dict__ = before
+            yield
+        finally:
+            for key, attributes in now.items():
+                self.callbacks[key].__dict__ = attributes
+
     def run_pending(self, metrics: Mapping[str, float]) -> None:
         """A hook stays pending until it returns, so a checkpoint knows where to go on."""
         pending = self._progress.pending_hooks
@@ -174,7 +209,8 @@ class Hooks:
             while pending:
                 hook, key = pending[0]
                 if (callback := self.callbacks.get(key)) is not None:  # or it has been removed
-                    self.current = callback
+                    self.current, running = callback, self._with_wrapped[key]
+                    self._before_hook = {one: vars(self.callbacks[one]).copy() for one in running}
                     self.call(key, hook, *([metrics] if hook == "trigger_step" else []))
                 del pending[0]
         finally:

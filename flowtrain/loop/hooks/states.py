@@ -2,13 +2,18 @@
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
+
+import jax
+import numpy as np
 
 from ..._util.classes import describes, overrides
 from ..._util.log import logger
-from ...checkpoint.formats import format5, values
-from ...checkpoint.formats.format5 import SavedRun
+from ...checkpoint.formats import format6, values
+from ...checkpoint.formats.format6 import SavedRun
+from .attributes import Attributes, assign, marks_of
 from .callback import Callback
 from .callback_api import TrainerHandle
 
@@ -42,6 +47,8 @@ class CallbackStates:
         self._callbacks = callbacks
         self._kept: dict[str, Any] = {}
         self._classes: dict[str, Any] | None = None  # the custom ones in the first saved states
+        self._attributes = {key: Attributes(callback) for key, callback in callbacks.items()}
+        self._stateless = [key for key, callback in callbacks.items() if not has_state(callback)]
 
     def attach(self, trainer: TrainerHandle) -> None:
         for key, callback in self._callbacks.items():
@@ -72,6 +79,7 @@ class CallbackStates:
         try:
             yield
         finally:
+            self.watch_attributes(False)
             for callback in self._callbacks.values():
                 del vars(callback)[_IS_TRAINING]
 
@@ -81,13 +89,67 @@ class CallbackStates:
             k: one for k, one in self._callbacks.items() if has_state(one) and not _is_per_run(one)
         }
 
-    def encode(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Returns the `callbacks` and `arrays` of a `SavedRun`."""
+    @contextlib.contextmanager
+    def outlasting_before_train(self) -> Iterator[None]:
+        """Gives the callbacks back what they have at the start of this context."""
+        resetting = self.reset_by_before_train()
+        states = {key: copy.deepcopy(one.state_dict()) for key, one in resetting.items()}
+        changed = {key: copy.deepcopy(self._attributes[key].changed()) for key in self._stateless}
+        yield
+        for key, state in states.items():
+            resetting[key].load_state_dict(state)
+        for key, attributes in changed.items():
+            self._attributes[key].restore(attributes)
+
+    def watch_attributes(self, is_on: bool) -> None:
+        """It is on from after `before_train` until the last step has been saved."""
+        for attributes in self._attributes.values():
+            attributes.watch(is_on)
+
+    def may_have_changed_in_place(self, key: str) -> bool:
+        """True if a callback has a list, a dict or an array that it has been changing."""
+        changed = self._attributes[key].changed().values()
+        return not all(isinstance(value, Hashable | jax.Array) for value in changed)
+
+    def encode(self) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        """Returns the `callbacks`, `attributes` and `arrays` of a `SavedRun`."""
         states = {key: callback.state_dict() for key, callback in self._callbacks.items()}
         classes: dict[str, Any] = {}
-        encoded = format5.encode_callbacks(states, classes)
+        callbacks, arrays = format6.encode_callbacks(states, classes)
         self._warn_of_new_classes(classes)
-        return encoded
+        found: dict[str, Any] = {}
+        attributes = {
+            key: {
+                "settings": self._attributes[key].settings,
+                "values": values.encode(
+                    self._attributes[key].save(), found, f"{format6.RUN}/attributes/{key}"
+                ),
+            }
+            for key in self._stateless
+        }
+        # They may be thousands of scalars, or be in one process alone, and Orbax suits neither.
+        return callbacks, attributes, arrays | {name: _on_host(x) for name, x in found.items()}
+
+    def load_attributes(self, saved: SavedRun, keys: Iterable[str]) -> None:
+        sources = self._sources(saved.attributes)
+        for key in sources.keys() & keys:
+            data, like = saved.attributes[sources[key]]["values"], vars(self._callbacks[key])
+            self._attributes[key].restore(values.decode(data, saved.arrays, like))
+
+    def _sources(self, saved: Mapping[str, Any]) -> dict[str, str]:
+        """Each callback's saved key. Those of one class go by their settings, and then in turn."""
+        found: dict[str, str] = {}
+        for by_settings in (True, False):
+            for key in self._stateless:
+                fitting = (
+                    old
+                    for old in saved
+                    if _without_number(old) == _without_number(key) and old not in found.values()
+                    if not by_settings or saved[old]["settings"] == self._attributes[key].settings
+                )
+                if key not in found and (source := next(fitting, None)):
+                    found[key] = source
+        return found
 
     def _warn_of_new_classes(self, classes: dict[str, Any]) -> None:
         """A resume rebuilds objects on the pattern of those that the callbacks start with."""
@@ -121,17 +183,30 @@ class CallbackStates:
                 callback.load_state_dict(state)
 
 
+def _without_number(key: str) -> str:
+    return re.sub(r"#\d+", "", key)
+
+
+def _on_host(array: Any) -> Any:
+    if not isinstance(array, jax.Array) or jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return array
+    return np.asarray(array) if array.is_fully_addressable or array.is_fully_replicated else array
+
+
 @contextlib.contextmanager
 def lent(callback: Callback) -> Iterator[None]:
     """Frees a callback for a replay, and then gives it back to its trainer as it was."""
     owner = vars(callback).pop("trainer", None)
     must_restore = owner is not None or _is_per_run(callback)
     state = copy.deepcopy(callback.state_dict()) if must_restore else None
+    plain = [] if has_state(callback) else marks_of(callback)
+    attributes = copy.deepcopy({name: vars(callback)[name] for name in plain})
     try:
         yield
     finally:
         vars(callback).pop("trainer", None)
         if owner is not None:
             callback.trainer = owner
+        assign(callback, attributes)
         if must_restore:
             callback.load_state_dict(state)

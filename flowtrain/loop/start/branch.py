@@ -11,10 +11,10 @@ from ...checkpoint.checkpoint import Checkpoint
 from ...dataflow.reader import BEGINNING, Position
 from ...parallel import processes
 from ...step.optimizers import hyperparams
-from ..experiment import begins_alike, data_changes
 from ..hooks.events import Event
 from ..run import Run
 from . import inherit
+from .changes import begins_alike, source_changes
 
 _PARTS = {
     "params": "the parameters",
@@ -94,11 +94,11 @@ class Branching:
     def _data_change(self, run: Run) -> str:
         """Why the data is not the parent's, or an empty string."""
         before, now = self._saved.experiment, run.experiment
-        if changes := data_changes(before, now):
+        if changes := source_changes(before["data"], now["data"]):
             return changes
         if before["data"] is None and self._has_another_length(run):
             return "it has another number of examples"
-        alike = begins_alike(before, now, run.reader)
+        alike = begins_alike(before["data"], now["data"], run.reader)
         if before["seed"] != now["seed"] and not alike:
             return "the seed has changed"
         return "its first examples are not the same" if alike is False else ""

@@ -1,11 +1,12 @@
 """Where a run starts from: afresh, from its own newest checkpoint, or from `session_init`."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from ..._util.log import logger
-from ...checkpoint.checkpoint import Checkpoint
-from ...checkpoint.formats import format5
+from ...checkpoint.checkpoint import Checkpoint, DamagedCheckpoint
+from ...checkpoint.formats import format6
 from ...checkpoint.store import CHECKPOINTS, RunCheckpoints, open_checkpoint
 from ...cluster import slurm
 from ...model.networks.network import Wanted
@@ -24,43 +25,65 @@ class Origin:
         uses_init: True if `session_init` is new to this run. One that it has used is ignored.
         record: What checkpoints record, so that a later launch can tell that.
         rollback: A rollback that a kill interrupted before its checkpoint. It must be completed.
+        changes: How `session_init` differs from what the run in the folder began with.
+        is_replaceable: True if another experiment takes that run's place, since it had no saver.
+        damage: What is wrong with the checkpoint's frozen weights, which the script must supply.
     """
 
     def __init__(
         self,
         stores: RunCheckpoints,
         init: SaverRestore | Branch | ParamRestore | None,
-        resume: bool,
+        resume: bool | Literal["anyway"],
+        afresh: bool = False,
     ) -> None:
         folder = stores.folder
         self._folder, self._stores, self._init, self._resume = folder, stores, init, resume
-        self._own = self._own_checkpoint()
+        self.damage: DamagedCheckpoint | None = None
+        self._own = None if afresh else self._own_checkpoint()
         saved = self._own.saved_run() if self._own else None
         self.rollback = rollback.interrupted(stores, saved) if saved else None
         if self.rollback is not None:
-            self._own = stores.regular.newest_good(up_to=self.rollback["step"])
+            self._own = self._newest(up_to=self.rollback["step"])
             saved = self._own.saved_run() if self._own else None
-        used = saved.origin["session_inits"] if saved else []
-        names = path_aliases(init, folder.path) if init else []
-        self.uses_init = init is not None and not set(names) & set(used)
-        used += [name for name in names if name not in used]
-        self.record = format5.Origin(
+        self.changes, used = self._compare_init(saved)
+        self.record = format6.Origin(
             parent=saved.origin["parent"] if saved else None,
             session_inits=used,
             slurm_job=slurm.job_id(),
-            has_saver=True,
+            has_saver=bool(saved and saved.origin["has_saver"]),
         )
+        self.is_replaceable = bool(saved) and not self.record["has_saver"] and resume != "anyway"
         self.checkpoint = None if self.uses_init else self._own
         if self.uses_init and isinstance(init, SaverRestore):
             self.checkpoint = open_checkpoint(init.path, together=True)
         self.parent = self._parent(init) if self.uses_init and isinstance(init, Branch) else None
         if self.parent is not None:
             path, step = path_text(self.parent.path), self.parent.contents["step"]
-            self.record["parent"] = format5.Parent(path=path, step=step)
+            self.record["parent"] = format6.Parent(path=path, step=step)
         if self.uses_init:
-            self.rollback = None
-        elif init is not None:
+            self.rollback = self.damage = None
+        elif init is not None and not self.changes:
             logger.info("The run has used %s already, so its own checkpoint wins.", init)
+
+    def _compare_init(self, saved: format6.SavedRun | None) -> tuple[list[str], list[str]]:
+        """Sets `uses_init`. Returns the changes, and the names of all that the run has used."""
+        init, folder = self._init, self._folder.path
+        used = saved.origin["session_inits"] if saved else []
+        names = path_aliases(init, folder) if init else []
+        is_new = init is not None and not set(names) & set(used)
+        is_inside = isinstance(init, SaverRestore) and folder.resolve() in (
+            init.path.resolve(),
+            *init.path.resolve().parents,
+        )
+        self.uses_init = is_new and (saved is None or is_inside)
+        if is_new and not self.uses_init:
+            return [f"it did not begin with {init}"], names
+        # A `SaverRestore` only brings a run here, so it may be left out afterwards.
+        if saved and init is None and used and not used[-1].startswith("SaverRestore"):
+            was_compared = saved.experiment["update"] is not None  # as it is since format 6
+            return [f"it began with {used[0]}, and now has no session_init"] * was_compared, []
+        return [], [*used, *(name for name in names if name not in used)]
 
     def _parent(self, branch: Branch) -> Checkpoint:
         parent = open_checkpoint(branch.path, together=True)
@@ -78,8 +101,12 @@ class Origin:
         """The arrays of `session_init` that replace some of the model's initial `weights`."""
         if self.parent is not None:
             return inherit.weights(self.parent, weights)
-        if self.uses_init and isinstance(self._init, ParamRestore):
+        if (self.uses_init or self.damage) and isinstance(self._init, ParamRestore):
             return self._init._select(weights)[0]
+        if self.damage and isinstance(self._init, SaverRestore | Branch):
+            return inherit.weights(open_checkpoint(self._init.path, together=True), weights)
+        if self.damage:
+            return {}
         # The checkpoint is loaded later, but it decides which integer arrays are parameters.
         return self.checkpoint.read("params", only=weights.optional) if self.checkpoint else {}
 
@@ -91,13 +118,30 @@ class Origin:
         )
 
     def _own_checkpoint(self) -> Checkpoint | None:
-        if self._resume:
-            return self._stores.regular.newest_good()
         # A requeued job runs the same command, which must not start over each time.
-        newest = slurm.is_restart_of(slurm.job_id()) and self._stores.regular.newest_good()
-        if newest and slurm.is_restart_of(newest.saved_run().origin["slurm_job"]):
-            return newest
-        return None
+        if not (self._resume or slurm.is_restart_of(slurm.job_id())):
+            return None
+        if (newest := self._stores.regular.newest_good(scope="contents", quiet=True)) is None:
+            return None
+        origin = newest.origin
+        if not (self._resume or slurm.is_restart_of(origin["slurm_job"])):
+            return None
+        is_finished = processes.gather(self._folder.is_marked_finished())[0]
+        if is_finished and not origin["has_saver"] and self._resume != "anyway":
+            return None
+        return self._newest()
+
+    def _newest(self, up_to: float = math.inf) -> Checkpoint | None:
+        """All of a run's checkpoints share the files of its frozen weights, and so their damage."""
+        store = self._stores.regular
+        try:
+            return store.newest_good(up_to)
+        except DamagedCheckpoint as error:
+            found = store.newest_good(up_to, scope="trained")
+            if found is None or format6.FROZEN_SUMS not in found.contents:
+                raise
+            self.damage = error
+            return found
 
     def arrange_folder(self) -> None:
         """Makes the locked folder agree with the start. It deletes nothing but unfinished saves."""
@@ -115,11 +159,6 @@ class Origin:
 
     def _arrange(self) -> None:
         stores, source = self._stores, self.checkpoint
-        if self._own is not None and source is None:
-            raise ValueError(
-                f"{self._folder.path} holds a run that did not begin with {self._init}. To resume "
-                "it, remove session_init; to start anew, use another log_dir or resume=False."
-            )
         stores.regular.remove_unfinished()
         if self.rollback is not None and source is not None:
             stores.move_later_aside(source.order, with_best=False)

@@ -9,8 +9,8 @@ import json
 from ..._util.filenames import ROLLBACK
 from ..._util.log import logger
 from ...checkpoint.checkpoint import Checkpoint
-from ...checkpoint.formats import format5
-from ...checkpoint.formats.format5 import SavedRun
+from ...checkpoint.formats import format6
+from ...checkpoint.formats.format6 import SavedRun
 from ...checkpoint.store import RunCheckpoints
 from ...parallel import processes
 from ...rundir.storage import files
@@ -40,7 +40,7 @@ def roll_back(run: Run, request: RollBack) -> None:
     processes.barrier()
     if processes.is_chief():
         # First, since the checkpoints about to be moved may be all that holds the journal.
-        record = format5.Rollback(step=target, text=text, journal=journal)
+        record = format6.Rollback(step=target, text=text, journal=journal)
         run.folder.prepare_commit()
         files.write(run.folder.path / ROLLBACK, json.dumps(record).encode())
         run.stores.move_later_aside(checkpoint.order, with_best=False)
@@ -75,12 +75,12 @@ def hold_settings(run: Run, step: int) -> None:
             run.hyperparams[name] = value
 
 
-def last_rollback(folder: Location) -> format5.Rollback | None:
+def last_rollback(folder: Location) -> format6.Rollback | None:
     path = folder / ROLLBACK
     return json.loads(path.read_bytes()) if path.exists() else None
 
 
-def interrupted(stores: RunCheckpoints, newest: SavedRun) -> format5.Rollback | None:
+def interrupted(stores: RunCheckpoints, newest: SavedRun) -> format6.Rollback | None:
     """The last rollback, if a kill came before its checkpoint."""
     if (last := last_rollback(stores.folder.path)) is None:
         return None

@@ -12,7 +12,7 @@ from ..._util.directions import direction_of
 from ..._util.filenames import HISTORY
 from ..._util.log import logger
 from ...checkpoint import archive
-from ...checkpoint.formats.format5 import Block, SavedStats, Series
+from ...checkpoint.formats.format6 import Block, SavedStats, Series
 from ...rundir.folder import RunFolder
 from ...rundir.storage.locations import Location
 
@@ -47,6 +47,11 @@ class History:
         if math.isfinite(value):
             seen = [value, *self.extremes.get(name, ())]
             self.extremes[name] = [min(seen), max(seen)]
+
+    def forget(self, name: str) -> None:
+        for kept in (self._series, self._newest, self.extremes):
+            kept.pop(name, None)
+        self._block = None  # so the archive begins anew
 
     def newest(self) -> dict[str, float]:
         return self._newest.copy()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 
 from ..._util.checks import choices
-from ...checkpoint.formats.format5 import SavedStats
+from ...checkpoint.formats.format6 import SavedStats
 from ...learner.learner import IN_FLIGHT, Learner
 from ...model.state import TrainState
 from ...rundir.storage.locations import Location
@@ -94,6 +94,7 @@ class Stats:
             evaluation weights.
         stats_without_ema: The stats whose latest value was measured on the trained weights.
         monitors_listen: False outside `train`, and in every process but the chief.
+        is_incomplete: True once a listener has raised, so that some results never arrived.
     """
 
     def __init__(
@@ -101,7 +102,7 @@ class Stats:
     ) -> None:
         self._learner, self._progress, self._timer = learner, progress, timer
         self._listeners, self.monitors_listen = listeners, False
-        self.history = History()
+        self.history, self.is_incomplete = History(), False
         self.put_at: dict[str, int] = {}
         self.origins: dict[str, TrainState] = {}
         self.declared: set[str] | None = None
@@ -222,6 +223,9 @@ class Stats:
                 if is_last or self._queue[0].is_running:  # the monitors work while the devices do
                     self._send_records()  # one may log more, which the loop then delivers
             self._send_records()
+        except Exception:
+            self.is_incomplete = True
+            raise
         finally:
             self._delivering, self._backdated = False, None
 

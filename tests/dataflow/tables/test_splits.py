@@ -163,7 +163,7 @@ def test_image_folders_are_split_without_reading_a_file(skip_damaged):
 def test_another_fold_in_a_finished_runs_folder_is_refused():
     folds = k_fold(DataFromArrays(arrays()), 4)
     trained(ModelSaver(), dataflow=BatchData(folds[0][0], 16))
-    with pytest.raises(ValueError, match="finished on other data"):
+    with pytest.raises(ValueError, match="the training data has changed"):
         trained(ModelSaver(), dataflow=BatchData(folds[1][0], 16))
 
 

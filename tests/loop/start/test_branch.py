@@ -305,11 +305,16 @@ def test_the_oldest_formats_data_is_known_by_its_length():
 
 def test_mistakes():
     parent()
-    with pytest.raises(ValueError, match="log_dir of its own"):
+    with pytest.raises(ValueError, match="give it another log_dir"):
         branch(log_dir="parent")
+    with pytest.raises(ValueError, match="log_dir of its own"):
+        branch(log_dir="parent", resume=False)
     with pytest.raises(ValueError, match=r"nothing to train.*max_steps=5.*parent's beginning"):
         branch(max_steps=5)
     with pytest.raises(ValueError, match=r"No parameter of .* ParamRestore"):
         branch(model=Mlp())
+    wider = FunctionalModel({**first_weights(), "new": 0.0}, linear_forward, classify, optax.sgd(1))
+    with pytest.raises(ValueError, match="lacks the frozen new"):
+        branch(model=wider, freeze="new")
     with pytest.raises(ValueError, match=r"batch size was 16.*Branch"):
         trainer(log_dir="parent", dataflow=flow(batch=8)).train()

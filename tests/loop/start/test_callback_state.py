@@ -58,7 +58,7 @@ def test_it_comes_back_whole(first, later):
 
 
 @pytest.mark.parametrize(
-    "state", [np.ma.masked_equal([1, 2], 1), np.zeros(1, [("name", "O")]), {1, 2}]
+    "state", [np.ma.masked_equal([1, 2], 1), np.zeros(1, [("name", "O")]), b"bytes"]
 )
 def test_what_cannot_come_back_is_refused_before_step_1(state):
     steps = []

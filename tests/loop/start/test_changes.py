@@ -93,11 +93,9 @@ def test_a_new_initial_rate_does_not_undo_a_schedule(capsys):
     for epochs, rate in ((2, 0.1), (3, 0.05)):
         schedule = ScheduledHyperParamSetter("learning_rate", [(1, 0.001)])
         model = linear(optimizer=injected(rate))
-        run = trained(ModelSaver(), schedule, model=model, max_epoch=epochs, ema_decay=rate)
+        run = trained(ModelSaver(), schedule, model=model, max_epoch=epochs, resume="anyway")
     assert_close(history(run, "learning_rate"), [0.1] * 4 + [0.001] * 8)
-    out = capsys.readouterr().out
-    assert "its schedule has taken over" in out
-    assert "ema_decay: 0.05, not 0.1" in out
+    assert "its schedule has taken over" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("averaged", [True, False])
@@ -121,32 +119,16 @@ def log():
     return Path("run/log.log").read_text()
 
 
-def fold(count=64, seed=0, change=lambda point: point):
-    return BatchData(MapData(DataFromArrays(arrays(count, seed), shuffle=True), change), 16)
-
-
-@pytest.mark.parametrize("steps_per_epoch", [None, 3])
-@pytest.mark.parametrize(
-    ("later", "message"),
-    [
-        (fold(), None),
-        (fold(67), "its source has 67 examples, and had 64"),
-        (fold(seed=1), "its source holds other examples"),
-        (fold(change=lambda point: {**point, "x": -point["x"]}), "first batch is not what it was"),
-    ],
-)
-def test_other_data_at_a_resume_is_reported(later, message, steps_per_epoch):
-    trained(ModelSaver(), dataflow=fold(), max_epoch=1, steps_per_epoch=steps_per_epoch)
-    trained(ModelSaver(), dataflow=later, steps_per_epoch=steps_per_epoch)
-    assert message in log() if message else "WARNING" not in log()
+def fold(seed=0):
+    return BatchData(DataFromArrays(arrays(64, seed), shuffle=True), 16)
 
 
 def test_a_finished_run_does_not_pass_for_another_experiment():
     first = trained(ModelSaver(), dataflow=fold())
-    with pytest.raises(ValueError, match=r"finished on other data.*its own log_dir"):
-        trained(ModelSaver(), dataflow=fold(seed=1))
-    again = trained(ModelSaver(), dataflow=fold(), model=linear(optimizer=optax.sgd(0.5)))
-    assert_identical(again.params, first.params)
+    for change in ({"dataflow": fold(seed=1)}, {"model": linear(optimizer=optax.sgd(0.5))}):
+        with pytest.raises(ValueError, match="another experiment"):
+            trained(ModelSaver(), **{"dataflow": fold(), "max_epoch": 1, **change})
+    assert_identical(trained(ModelSaver(), dataflow=fold()).params, first.params)
     assert "WARNING Nothing was trained" in log()
 
 
@@ -162,8 +144,8 @@ def test_a_stopped_run_that_had_no_limit_goes_on_once_it_is_given_one():
 
 def test_a_script_of_two_stages_with_their_own_data_can_be_run_again():
     for last in (2, 3):
-        trained(ModelSaver(), dataflow=fold(), max_epoch=1)
-        run = trained(ModelSaver(), dataflow=fold(seed=1), max_epoch=last)
+        trained(ModelSaver(), dataflow=fold(), max_epoch=1, resume="anyway")
+        run = trained(ModelSaver(), dataflow=fold(seed=1), max_epoch=last, resume="anyway")
     assert run.global_step == 12
 
 

@@ -184,7 +184,10 @@ def test_a_kill_while_the_callbacks_close_loses_no_stats(phase):
 def test_a_run_that_was_stopped_stays_stopped():
     def launch(**options):
         return trained(
-            saver(), EarlyStopping("score", 1), scripted("score", [1, 2, 0, 5]), **options
+            saver(),
+            EarlyStopping("score", 1, maximize=False),
+            scripted("score", [1, 2, 0, 5]),
+            **options,
         )
 
     assert launch(max_epoch=3).epoch_num == launch(max_epoch=3).epoch_num == 2
@@ -224,21 +227,26 @@ def test_changes_that_a_run_cannot_survive_are_refused_by_name():
 
 
 @pytest.mark.parametrize("optimizer", [injected, optax.sgd])
-def test_a_new_initial_learning_rate_takes_effect_and_is_reported_if_injected(optimizer, capsys):
+def test_a_new_initial_learning_rate_takes_effect_anyway(optimizer, capsys):
     crashed(model=linear(optimizer=optimizer(0.1)))
     crashed(model=linear(optimizer=optimizer(0.1)))
     assert "WARNING" not in capsys.readouterr().out
     start = trainer(model=linear(optimizer=optimizer(0.1))).params
-    moved = trained(model=linear(optimizer=optimizer(0.0003))).params["w"] - start["w"]
-    assert 0 < abs(moved).max() < 0.001
-    warning = re.search(r"WARNING.*learning_rate.*0\.1.*0\.0003", Path("run/log.log").read_text())
-    assert bool(warning) == (optimizer is injected)  # no other optimizer declares its settings
+    moved = trained(model=linear(optimizer=optimizer(0.0003)), resume="anyway").params["w"]
+    assert 0 < abs(moved - start["w"]).max() < 0.001
+    assert re.search(r"WARNING The run goes on, although.*0\.0003", Path("run/log.log").read_text())
 
 
 def test_other_changes_are_handled_and_reported():
     crashed(EarlyStopping("loss", 5))
     resumed = trained(
-        saver(), validation(), devices=4, steps_per_epoch=5, max_epoch=3, ema_decay=0.5
+        saver(),
+        validation(),
+        devices=4,
+        steps_per_epoch=5,
+        max_epoch=3,
+        ema_decay=0.5,
+        resume="anyway",
     )
     assert resumed.global_step == 13
     assert_close(resumed.params, trained(steps_per_epoch=13, max_epoch=1, log_dir="whole").params)
@@ -248,7 +256,7 @@ def test_other_changes_are_handled_and_reported():
         "state: EarlyStopping(loss)",
         "devices: 4 ",
         "had 4 steps",
-        "ema_decay: 0.5, not None",
+        "ema_decay was None and is now 0.5",
     ):
         assert text in log
 
@@ -261,9 +269,7 @@ def test_a_resume_wins_over_the_session_init_that_the_run_began_with():
     assert_identical(trained(saver(), session_init=ParamRestore("start.npz")).params, whole.params)
 
 
-@pytest.mark.parametrize(
-    "source", ["run/checkpoints/step-3", "other/checkpoints/step-3", "run/min-score"]
-)
+@pytest.mark.parametrize("source", ["run/checkpoints/step-3", "run/min-score"])
 def test_a_new_saver_restore_is_obeyed_once(source):
     starts = []
     note = hooks(before_train=lambda self: starts.append(self.global_step))

@@ -1,4 +1,4 @@
-"""Format 5, the one that is written: every name in checkpoint.json.
+"""Format 6, the one that is written: every name in checkpoint.json.
 
 Changing a name here needs a new format. Beside the `STATE_PARTS`, a checkpoint has whatever arrays
 the run's `LiveState.hidden_arrays` names.
@@ -13,11 +13,14 @@ from typing import Any, NamedTuple, TypedDict
 
 from ..._util.trees import named
 from ...learner.freezing import Unfreezing
+from ...learner.traced_update import TracedUpdate
 from ...model.state import Params, TrainState
 from . import values
 
-VERSION = 5
+VERSION = 6
 RUN, BEST, EVALUATION, FILES = "run", "best", "evaluation", "files"
+INTERIM = "interim"  # true if flowtrain took it unasked, so that the next one replaces it
+FROZEN_SUMS = "frozen_sums"  # a checksum of each frozen array's values, by its parameter's name
 FROZEN = "frozen"  # the folder, within a checkpoint, of the arrays that a run writes once
 STATE_PARTS = ("params", "model_state", "opt_state", "average", "loss_scale", "extra")
 BLOCK_BYTES = 1 << 25
@@ -30,6 +33,15 @@ class FileSums(TypedDict):
 
 Files = dict[str, FileSums]
 """The files that hold arrays, by their paths in the checkpoint."""
+
+
+class Data(TypedDict):
+    """What a dataflow read."""
+
+    sources: list[dict[str, Any]]  # as `fingerprint` in dataflow/identity.py describes them
+    fields: dict[str, str]  # a digest of each in the first batch, unless it is a loader's or live
+    size: int  # of that batch
+    share: list[int]  # which of how many parts of it the chief had
 
 
 class Experiment(TypedDict):
@@ -46,8 +58,10 @@ class Experiment(TypedDict):
     ema_decay: float | None
     dense: bool
     hyperparams: dict[str, float]
-    data: dict[str, Any] | None  # the training data's fingerprint
-    callbacks: dict[str, str]  # empty, and not read
+    update: TracedUpdate | None  # None before format 6
+    packages: dict[str, str]  # the version of each that was installed
+    data: Data | None  # None before format 3
+    validation: dict[str, Data]  # by its callback's key
 
 
 def was_per_device(experiment: Mapping[str, Any]) -> bool:
@@ -67,7 +81,7 @@ class Origin(TypedDict):
     parent: Parent | None
     session_inits: list[str]
     slurm_job: str | None
-    has_saver: bool  # False if no callback had said how many checkpoints to keep
+    has_saver: bool  # False if no callback has ever asked for checkpoints
 
 
 class SavedProgress(TypedDict):
@@ -123,13 +137,15 @@ class Best(TypedDict):
     stat: str
     value: float
     averaged: bool
+    is_last: bool  # from the validation of a run that ended in mid-epoch; absent before format 6
 
 
 class SavedRun(NamedTuple):
     """What a checkpoint holds of the host's side of a run.
 
     `callbacks` has each one's state, still encoded: a custom pytree can only be decoded with the
-    callback's help. The arrays of those states are in `arrays`.
+    callback's help. For each that has no `state_dict`, `attributes` has a digest of its "settings"
+    and the encoded "values" of those that have changed. The arrays of both are in `arrays`.
     """
 
     experiment: Experiment
@@ -139,6 +155,7 @@ class SavedRun(NamedTuple):
     journal: Journal
     stats: SavedStats
     callbacks: dict[str, Any]
+    attributes: dict[str, dict[str, Any]]
     arrays: dict[str, Any]
 
 
@@ -165,10 +182,12 @@ def encode(
         parts = {
             key: values.encode(getattr(run, key), arrays, f"{RUN}/{key}") for key in _RUN_PARTS
         }
-        contents[RUN] = {**parts, "callbacks": run.callbacks}
+        contents[RUN] = {**parts, "callbacks": run.callbacks, "attributes": run.attributes}
     return contents, arrays
 
 
 def decode(run: Mapping[str, Any], arrays: dict[str, Any]) -> SavedRun:
     parts = {key: values.decode(run[key], arrays) for key in _RUN_PARTS}
-    return SavedRun(**parts, callbacks=run["callbacks"], arrays=arrays)
+    return SavedRun(
+        **parts, callbacks=run["callbacks"], attributes=run["attributes"], arrays=arrays
+    )

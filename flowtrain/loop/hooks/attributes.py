@@ -1,0 +1,131 @@
+"""The state of a callback that has no `state_dict`: its plain attributes that have changed."""
+
+import weakref
+import zlib
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..._util.digests import digest
+from ...checkpoint.formats.values import is_plain_array
+from ...rundir.record import secrets
+from .callback import Callback
+
+_SCALARS = {type(None), bool, int, float, str}
+_DICTS, _COLLECTIONS = (
+    (dict, defaultdict, Counter, OrderedDict),
+    (list, tuple, set, frozenset, deque),
+)
+_ENGINES = "_initial_state", "_is_training", "state_key"
+
+
+class _NotPlain(Exception):
+    pass
+
+
+class _SameArray:
+    """A JAX array never changes, so only its identity counts. This does not keep it alive."""
+
+    def __init__(self, array: jax.Array) -> None:
+        self._array = weakref.ref(array)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _SameArray) and self._array() is other._array()
+
+
+def _mark(value: Any) -> Any:
+    """What differs once plain data has changed, in place or not."""
+    kind = type(value)
+    if kind in _SCALARS:
+        return (value,)
+    if kind in _DICTS:
+        return _mark(list(value)), _mark(list(value.values()))
+    if kind in _COLLECTIONS:
+        return tuple(value if set(map(type, value)) <= _SCALARS else map(_mark, value))
+    if (kind is np.ndarray or isinstance(value, np.generic)) and is_plain_array(value):
+        return value.shape, zlib.crc32(np.ravel(value).view(np.uint8).data)
+    if isinstance(value, jax.Array) and not (
+        isinstance(value, jax.core.Tracer) or value.is_deleted()
+    ):
+        return _SameArray(value)
+    raise _NotPlain
+
+
+def marks_of(callback: Callback) -> dict[str, Any]:
+    """A `_mark` for each attribute of plain data that a checkpoint may hold."""
+    left_out = {x for kind in type(callback).__mro__ for x in vars(kind).get("not_saved", ())}
+    found = {}
+    for name, value in list(vars(callback).items()):
+        if name not in left_out and name not in _ENGINES:
+            try:
+                found[name] = _mark(value)
+            except (_NotPlain, RecursionError):
+                continue
+    return found
+
+
+def assign(callback: Callback, values: Mapping[str, Any]) -> None:
+    """Fills a container or an array in place, since the script may hold it too."""
+    for name, value in values.items():
+        old: Any = vars(callback).get(name)
+        if type(old) is not type(value) or old is value:
+            vars(callback)[name] = value
+        elif isinstance(old, dict | set):
+            old.clear()
+            old.update(value)
+        elif isinstance(old, list | deque):
+            old.clear()
+            old.extend(value)
+        elif isinstance(old, np.ndarray) and _can_take(old, value):
+            old[...] = value
+        else:
+            vars(callback)[name] = value
+
+
+def _can_take(old: Any, new: Any) -> bool:
+    return bool(old.flags.writeable and (old.shape, old.dtype) == (new.shape, new.dtype))
+
+
+class Attributes:
+    """Watches one callback.
+
+    Attributes:
+        settings: A digest of the numbers and texts that it was made with, which tells it from
+            others of its class.
+    """
+
+    def __init__(self, callback: Callback) -> None:
+        self._callback = callback
+        self._marks: dict[str, Any] | None = None
+        self._kept: set[str] = set()  # those that have been saved or restored
+        scalars = {name: x for name, x in vars(callback).items() if type(x) in _SCALARS}
+        self.settings = digest(sorted(self._without_secrets(scalars).items()))
+
+    def watch(self, is_on: bool) -> None:
+        self._marks = marks_of(self._callback) if is_on else None
+
+    def changed(self) -> dict[str, Any]:
+        if self._marks is None and not self._kept:
+            return {}
+        marks, values = marks_of(self._callback), vars(self._callback)
+        first = marks if self._marks is None else self._marks
+        names = [name for name in marks if name in self._kept or first.get(name) != marks[name]]
+        return self._without_secrets({name: values[name] for name in names})
+
+    def save(self) -> dict[str, Any]:
+        self._kept |= (changed := self.changed()).keys()
+        return changed
+
+    def restore(self, values: Mapping[str, Any]) -> None:
+        self._kept |= values.keys()
+        assign(self._callback, values)
+
+    def _without_secrets(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in values.items()
+            if not (isinstance(value, str) and secrets.is_secret(name, value))
+        }
