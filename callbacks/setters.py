@@ -137,8 +137,8 @@ class StatMonitorParamSetter(_Setter, StatWatcher):
         value_func: Maps the old value to the new one.
         threshold: The least fall that counts as an improvement.
         last_k: How many values to look at.
-        reverse: The stat should rise, and not fall. Without it, there is a warning unless the
-            stat's name, a `MinSaver` or an `EarlyStopping` says that lower is better.
+        reverse: True if the stat should rise, and not fall. It is needed unless the stat's metric,
+            a saver, an `EarlyStopping` or its name tells.
     """
 
     state_per_run = True
@@ -151,30 +151,26 @@ class StatMonitorParamSetter(_Setter, StatWatcher):
         threshold: float,
         last_k: int,
         *,
-        reverse: bool = False,
+        reverse: bool | None = None,
     ) -> None:
         StatWatcher.__init__(self, [stat_name])
         checks.function("value_func", value_func)
         self.state_key = f"{type(self).__name__}({param}, {stat_name})"
         self._param, self._func = param, value_func
         self._threshold, self._last_k = threshold, checks.whole_number("last_k", last_k, 2)
-        self._sign = -1 if reverse else 1
+        self._reverse, self._sign = reverse, -1 if reverse else 1
         self._recent: list[float] = []
 
     def on_setup(self) -> None:
         super().on_setup()
         (stat,), monitors = self.requires, self.trainer.monitors
-        if self._sign < 0 and not monitors.direction(stat):
-            monitors.set_direction(stat, maximize=True)
+        if self._reverse is not None and not monitors.direction(stat):
+            monitors.set_direction(stat, maximize=self._reverse)
 
     def before_train(self) -> None:
-        if self._sign > 0:
-            self._warn_unless_lower_is_better(self.requires[0], "Pass reverse=True if higher is.")
-        elif self.trainer.monitors.direction(self.requires[0]) > 0:
-            logger.warning(
-                "StatMonitorParamSetter has reverse=True, though a lower %s seems to be better.",
-                self.requires[0],
-            )
+        if self._reverse is None:
+            fix = "Pass reverse=True if higher is, or reverse=False."
+            self._sign = self._known_direction(self.requires[0], fix)
 
     def trigger(self) -> None:
         for value in self._new_values(lambda _: self._sign).values():

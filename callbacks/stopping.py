@@ -7,7 +7,7 @@ from typing import Any
 from flowtrain._util.checks import whole_number
 from flowtrain._util.text import duration
 
-from .base import Callback, PauseTraining, StopTraining
+from .base import Callback, Event, PauseTraining, StopTraining
 from .watching import StatWatcher
 
 
@@ -22,8 +22,8 @@ class EarlyStopping(StatWatcher):
         stat: The stat's name, such as "val-error".
         patience: How many epochs in a row may pass without an improvement.
         min_delta: By how much a value must beat the best so far to count as one.
-        maximize: True if higher is better. By default lower is, except for a `MaxSaver`'s stat
-            and for a name such as "val-accuracy". If nothing tells, a warning says so.
+        maximize: True if higher is better. It is needed unless the stat's metric, a `MinSaver`, a
+            `MaxSaver` or a name such as "val-accuracy" tells.
     """
 
     phase, state_per_run = "decide", True
@@ -43,18 +43,16 @@ class EarlyStopping(StatWatcher):
             self.trainer.monitors.set_direction(self._stat, maximize=self._maximize)
 
     def before_train(self) -> None:
-        # The savers have declared their directions by now.
-        if not self.trainer.monitors.direction(self._stat):
-            self._warn_unless_lower_is_better(
-                self._stat, "Pass maximize=True if higher is, or maximize=False to confirm it."
-            )
-            # For "best" in the status and in messages.
-            self.trainer.monitors.set_direction(self._stat, maximize=False)
+        self._sign(self._stat)
+
+    def on_event(self, event: Event) -> None:
+        if event.kind == "branch" and self._failures >= self._patience:
+            self._failures = 0  # they have stopped another run
 
     def _sign(self, name: str) -> int:
         if self._maximize is not None:
             return -1 if self._maximize else 1
-        return self.trainer.monitors.direction(name) or 1
+        return self._known_direction(name, "Pass maximize=True or maximize=False.")
 
     def trigger(self) -> None:
         for name, value in self._new_values(self._sign).items():

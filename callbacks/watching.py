@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from flowtrain._util.log import logger
-
 from .base import Callback
 
 
@@ -46,17 +44,14 @@ class StatWatcher(Callback):
                 found[name] = (max if direction(name) < 0 else min)(finite, default=newest)
         return found
 
-    def _warn_unless_lower_is_better(self, name: str, fix: str) -> None:
-        """For a callback that minimizes by default. `fix` says how to make it maximize."""
-        if (direction := self.trainer.monitors.direction(name)) != 1:
-            doubt = "higher seems to be" if direction else "the name does not say"
-            logger.warning(
-                "%s assumes that a lower %s is better, though %s. %s",
-                type(self).__name__,
-                name,
-                doubt,
-                fix,
+    def _known_direction(self, name: str, fix: str) -> int:
+        """Call it from `before_train` on, when metrics and savers have declared theirs."""
+        if not (direction := self.trainer.monitors.direction(name)):
+            raise ValueError(
+                f"{type(self).__name__} cannot tell whether a higher or a lower {name} is better: "
+                f"no metric or saver declares it, and its name does not say. {fix}"
             )
+        return direction
 
     def state_dict(self) -> Any:
         return {"seen": self._seen}

@@ -79,8 +79,8 @@ class ModelDesc:
     ) -> tuple[TrainState, Mapping[str, Any]]:
         """Makes one update. Override it for a GAN, say, or for DP-SGD.
 
-        Accumulation, loss scaling and `remat` apply only inside `ctx.gradient`, and not to a
-        `jax.grad` of your own. `log_grad_norm` and `step.outputs` come only from calls of
+        Accumulation and `remat` apply only inside `ctx.gradient`, and not to a `jax.grad` of your
+        own, which fp16 refuses. `log_grad_norm` and `step.outputs` come only from calls of
         `ctx.gradient` outside a scan.
 
         Args:

@@ -100,6 +100,11 @@ class TrainStepContext:
             isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], TrainState)
         ):
             raise TypeError('train_step must end with: return state, {"loss": value}')
+        if state.loss_scale is not None and self._applied and self._latest_call is None:
+            raise ValueError(
+                "fp16 scales the loss only inside ctx.gradient, which train_step never calls, so "
+                'small gradients would round to zero. Use ctx.gradient, or precision="bf16".'
+            )
         new, scratch = result[0]._replace(scratch=None), self._scratch(result[0])
         finite = jnp.array([scratch.finite, *self._finite]).all()
         means = {**self._global_means(result[1]), **self._norms}

@@ -1,4 +1,4 @@
-"""Whatever has to assume that a stat should fall says so."""
+"""No callback guesses which way a stat is better."""
 
 from pathlib import Path
 
@@ -22,12 +22,13 @@ def plateau(name, **options):
     return StatMonitorParamSetter("learning_rate", name, lambda old: old / 2, 0, 2, **options)
 
 
-def test_early_stopping_says_what_it_assumed_and_again_when_it_stops():
-    assert rising("fidelity", EarlyStopping("fidelity", 2)).epoch_num == 3
-    (warning,) = warnings()
-    assert "EarlyStopping assumes that a lower fidelity is better" in warning
-    assert "maximize=True" in warning
-    assert "in 2 tries (lower counts as better)" in Path("run/log.log").read_text()
+def test_a_direction_that_nothing_gives_is_asked_for():
+    for callback, fix in [
+        (EarlyStopping("fidelity", 2), "maximize"),
+        (plateau("fidelity"), "reverse"),
+    ]:
+        with pytest.raises(ValueError, match=f"a higher or a lower fidelity.*{fix}=True"):
+            rising("fidelity", callback)
 
 
 @pytest.mark.parametrize(
@@ -49,22 +50,17 @@ def test_early_stopping_is_quiet_when_it_is_told(name, options, other, epochs):
 
 
 @pytest.mark.parametrize(
-    ("name", "reverse", "doubt"),
+    ("name", "reverse", "rate"),
     [
-        ("fidelity", False, "the name does not say"),
-        ("val-accuracy", False, "higher seems to be"),
-        ("val-error", False, None),
-        ("fidelity", True, None),
+        ("fidelity", False, 0.025),
+        ("fidelity", True, 0.1),
+        ("val-accuracy", None, 0.1),
+        ("val-error", None, 0.025),
     ],
 )
-def test_the_plateau_setter_says_what_it_assumed(name, reverse, doubt):
+def test_the_plateau_setter_follows_the_stats_direction(name, reverse, rate):
     run = rising(name, plateau(name, reverse=reverse))
-    assert run.hyperparams["learning_rate"] == pytest.approx(0.1 if reverse else 0.025)
-    expected = (
-        f"StatMonitorParamSetter assumes that a lower {name} is better, though {doubt}. "
-        "Pass reverse=True if higher is."
-    )
-    assert warnings() == [expected] * bool(doubt)
+    assert run.hyperparams["learning_rate"] == pytest.approx(rate)
 
 
 def test_only_improved_names_the_stats_that_it_cannot_judge(server):

@@ -297,7 +297,6 @@ def test_a_declared_direction_holds_under_a_prefix_and_against_a_saver():
     runners = [InferenceRunner(flow(8, 8), Rising(), prefix) for prefix in ("dev", "test")]
     run = trained(
         EarlyStopping("dev_loss_margin", 1),
-        MinSaver("dev_loss_margin"),
         StatMonitorParamSetter("learning_rate", "test_loss_margin", lambda x: x, 0, 2),
         runners[0],
         PeriodicTrigger(runners[1], every_k_epochs=1),
@@ -306,10 +305,8 @@ def test_a_declared_direction_holds_under_a_prefix_and_against_a_saver():
     )
     assert run.monitors.peek_best("dev_loss_margin") == 12
     assert run.monitors.peek_best("test_loss_margin") == 12
-    saver, setter = warnings()
-    assert "dev_loss_margin is better when it is higher" in saver
-    assert "Use MaxSaver" in saver
-    assert "Pass reverse=True" in setter
+    with pytest.raises(ValueError, match=r"dev_loss_margin is better when it is higher.*MaxSaver"):
+        trained(MinSaver("dev_loss_margin"), InferenceRunner(flow(8, 8), Rising(), "dev"))
 
 
 def test_a_direction_must_name_its_stat():

@@ -137,6 +137,15 @@ def test_every_flax_layer_with_a_dtype_gets_16_bits_or_is_left_out_on_purpose(li
     assert [name for name in missed if not name.endswith(("Cell", "PReLU"))] == []
 
 
+def test_fp16_refuses_a_gradient_that_it_cannot_scale():
+    def train_step(state, batch, ctx):
+        return ctx.apply(state, state.params), {"loss": 0.0}
+
+    model = type("Own", (Mlp,), {"train_step": staticmethod(train_step)})()
+    with pytest.raises(ValueError, match=r"only inside ctx\.gradient"):
+        trained(model=model, precision="fp16")
+
+
 def test_fp16_skips_an_overflow_saves_small_gradients_and_resumes_its_scale(train, monkeypatch):
     from flowtrain.step import update
 

@@ -2,11 +2,11 @@
 
 import difflib
 import inspect
+from types import CodeType
 from typing import Any
 
 from ..._util.checks import whole_number
 from ..._util.classes import overrides
-from ..._util.log import logger
 from .callback import PHASES, Callback, Monitor, StepCallback
 
 _BASES = (Callback, Monitor, StepCallback)
@@ -60,10 +60,13 @@ def check_callback(callback: Any) -> None:
 
 
 def _check_names(callback: Callback, hooks: dict[str, type], defined: set[str]) -> None:
-    """A method named almost like a hook may be a helper, unless the class has no hook at all."""
+    """A method named almost like a hook is a helper only if another method uses it."""
     kind = type(callback)
-    for name in dir(kind):
-        if name in hooks or name.startswith("__") or not inspect.isfunction(getattr(kind, name)):
+    members = [x for base in kind.__mro__ for x in vars(base).values()]
+    functions = [inspect.unwrap(x) for x in members if inspect.isfunction(x)]
+    used = {name for function in functions for name in _names_in(function.__code__)}
+    for name in sorted({*dir(kind)} - {*hooks, *used}):
+        if name.startswith("__") or not inspect.isfunction(getattr(kind, name)):
             continue
         plain = name.strip("_").lower()
         close = difflib.get_close_matches(plain, hooks, n=1, cutoff=0.84)
@@ -73,7 +76,11 @@ def _check_names(callback: Callback, hooks: dict[str, type], defined: set[str]) 
             fix = f"Rename it to {hook}. The hooks are: {', '.join(hooks)}."
         else:
             continue
-        problem = f"{kind.__name__}.{name} is not a hook, so the trainer never calls it. {fix}"
-        if not defined:
-            raise TypeError(problem)
-        logger.warning("%s", problem)
+        raise TypeError(
+            f"{kind.__name__}.{name} is not a hook, so the trainer never calls it. {fix}"
+        )
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    return set(code.co_names).union(*inner)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._util.text import some
 from ..._util.trees import fitting, named, same_but_for_precision
 from ...checkpoint.checkpoint import Checkpoint
 from ...model.networks.network import Wanted
@@ -24,6 +25,11 @@ def weights(checkpoint: Checkpoint, wanted: Wanted) -> Mapping[str, Any]:
         raise ValueError(
             f"No parameter of {checkpoint.path} has the name and shape of one in this model. To "
             "map the names, start from its weights alone: ParamRestore(path, rename={...})."
+        )
+    if unloaded := sorted(wanted.frozen - wanted.optional - {*found["params"]}):
+        raise ValueError(
+            f"{checkpoint.path} lacks the frozen {some(unloaded)}, which would stay as they are "
+            "initialised. Leave them out of freeze, or start with ParamRestore(path, ignore=...)."
         )
     saved = {part: lazy_arrays(checkpoint, part) for part in found}
     return LazyDict({name: saved[part][name] for part, names in found.items() for name in names})

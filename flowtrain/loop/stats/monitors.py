@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..._util.log import logger
 from .stats import Stats
 
 _BINS = 32
@@ -192,23 +191,19 @@ class Monitors:
         Args:
             name: The stat's name.
             maximize: True if higher is better.
-            final: True if the metric itself says so. It then holds against any other declaration,
-                which gets a warning.
+            final: True if the metric itself says so. To declare the opposite is then an error.
         """
         directions, sign = self._history.directions, -1 if maximize else 1
         is_final = name in self._final
         if directions.get(name, sign) != sign and final != is_final:
             higher = maximize == final
-            logger.warning(
-                "%s is better when it is %s, as its metric declares, but a callback aims for the "
-                "opposite. Use %sSaver and EarlyStopping(maximize=%s), or correct the metric.",
-                name,
-                "higher" if higher else "lower",
-                "Max" if higher else "Min",
-                higher,
+            raise ValueError(
+                f"{name} is better when it is {'higher' if higher else 'lower'}, as its metric "
+                "declares, but a callback aims for the opposite. Use "
+                f"{'Max' if higher else 'Min'}Saver and EarlyStopping(maximize={higher}), or "
+                "correct the metric."
             )
-        if final or not is_final:
-            directions[name] = sign
+        directions[name] = sign
         if final:
             self._final.add(name)
 
