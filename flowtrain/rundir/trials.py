@@ -75,6 +75,8 @@ class Outcome:
         launch: For a failed trial, the launch of the sweep that saw it fail.
         step: The step at which it finished or was pruned.
         code: A digest of each of the user's modules that it had loaded then.
+        data: A digest of its training and validation data.
+        outdated: How the script would now train it differently, if it would.
     """
 
     state: str = "unfinished"
@@ -83,6 +85,8 @@ class Outcome:
     launch: str = ""
     step: int = 0
     code: dict[str, str] = field(default_factory=dict)
+    data: str = ""
+    outdated: str = ""
 
     @property
     def is_final(self) -> bool:

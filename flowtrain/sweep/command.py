@@ -60,12 +60,7 @@ def _work(
             f"This sweep is already running here. `flowtrain status {options.dir}` shows it."
         )
     with claim:
-        old = folder.join(plan, name)
-        if old is not None and old.script_digest != plan.script_digest:
-            say(
-                f"WARNING: {plan.script} has been edited since this sweep last ran. The trials "
-                "that have ended are kept. If the edit changes results, use a new --dir."
-            )
+        folder.join(plan, name)
         worker = Worker(folder, slurm.array_id() or uuid.uuid4().hex, command)
         try:
             worker.run(plan.script, slots)

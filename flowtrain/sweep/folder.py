@@ -55,8 +55,8 @@ class SweepFolder:
                 f"{runs[0].parent} is a run that is not of a sweep. Give --dir a new folder."
             )
 
-    def join(self, wanted: Plan, worker: str) -> Plan | None:
-        """Records the plan, if it fits the one that is there. Returns that one, if any."""
+    def join(self, wanted: Plan, worker: str) -> None:
+        """Records the plan, if it fits the one that is there."""
         with self.waiting_for("shared", "plan"):
             if (old := trials.read_plan(self.path)) is not None:
                 self._continue(old, wanted, worker)
@@ -67,7 +67,6 @@ class SweepFolder:
                     for one in space.combinations(wanted.axes)
                 }
             trials.write_plan(self.path, wanted)
-        return old
 
     def _continue(self, old: Plan, new: Plan, worker: str) -> None:
         """A mistake may be corrected as long as it has led to no result."""

@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from .. import scripts
+from .._util.digests import digest
 from .._util.log import traceback_without_source
 from ..callbacks import Callback, MinSaver, SendStat, StopTraining
+from ..loop.start.changes import ChangedExperiment
 from ..rundir.record import launch as record
 from ..rundir.record import provenance, run_file
 from ..rundir.trials import Outcome, best_of, read_outcome, write_outcome
@@ -67,24 +69,25 @@ class SweepTrial(Callback):
             raise _BadStat(error.args[0]) from None
 
     def next_trigger_step(self) -> float:
-        # Through `requires`, it also sees the steps at which validation runs.
-        last = self.trainer.progress.last_step or 0
-        return last if last > self.global_step else math.inf
+        return math.inf  # through `requires`, it sees the steps at which validation runs
 
     def trigger_step(self, metrics: Mapping[str, float]) -> None:
         if self.trainer.progress.steps_left_in_epoch:
-            self._judge()
+            self._judge(is_missed=False)
 
     def trigger(self) -> None:
         if self._saves:
             self.trainer.request_save()
-        self._judge()
-
-    def _judge(self) -> None:
-        last_step, callbacks = self.trainer.progress.last_step, self.trainer.config.callbacks
-        is_missed = self.global_step == last_step != self.trainer.monitors.put_at(self.stat)
-        if is_missed and any(one.phase == "evaluate" for one in callbacks):
+        trainer = self.trainer
+        is_missed = (
+            self.global_step == trainer.progress.last_step != trainer.monitors.put_at(self.stat)
+        )
+        if is_missed and any(one.phase == "evaluate" for one in trainer.config.callbacks):
             self._validate()
+        self._judge(is_missed)
+
+    def _judge(self, is_missed: bool) -> None:
+        last_step, callbacks = self.trainer.progress.last_step, self.trainer.config.callbacks
         if not (pairs := self.history()) or pairs[-1][0] != self.global_step:
             return
         values = [value for _, value in pairs]
@@ -153,19 +156,49 @@ def _code(*folders: Path) -> dict[str, str]:
     return found
 
 
-def _train(request: Mapping[str, Any], folder: Path, watcher: SweepTrial) -> Outcome:
-    cwd, script, arguments = os.getcwd(), Path(request["script"]), request["arguments"]
-    trainer, _ = scripts.trainer_of(script, arguments, request["yaml_texts"])
-    code = _code(Path(cwd), Path(cwd, script).parent, Path(cwd, script).resolve().parent)
+def _build(
+    request: Mapping[str, Any], folder: Path, watcher: SweepTrial
+) -> tuple[Trainer, dict[str, str]]:
+    """Returns the trainer, and the digests of the code that made it."""
+    cwd, script = Path.cwd(), Path(request["script"])
+    code = {script.name: run_file.digest(script.read_bytes())}
+    trainer, _ = scripts.trainer_of(script, request["arguments"], request["yaml_texts"])
+    code |= _code(cwd, (cwd / script).parent, (cwd / script).resolve().parent)
     _adapt(trainer, folder, watcher)
-    with record.declared(script, arguments, cwd):
-        trainer.train()
+    return trainer, code
+
+
+def _recheck(request: Mapping[str, Any], folder: Path, watcher: SweepTrial) -> None:
+    trainer, code = _build(request, folder, watcher)
+    try:
+        trainer._run.beginning.check_experiment()
+        changes = ""
+    except ChangedExperiment as error:
+        changes = "; ".join(error.changes)
+    Path(request["answer"]).write_text(json.dumps({"changes": changes, "code": code}))
+
+
+def _train(request: Mapping[str, Any], folder: Path, watcher: SweepTrial) -> Outcome:
+    cwd = os.getcwd()
+    trainer, code = _build(request, folder, watcher)
+    with record.declared(Path(request["script"]), request["arguments"], cwd):
+        try:
+            trainer.train()
+        except ChangedExperiment as error:
+            raise ValueError(
+                f"Since it began, {'; '.join(error.changes)}. Delete its folder to run it afresh."
+            ) from None
+    experiment = trainer._run.experiment
+    data = digest(
+        [x and x["sources"] for x in (experiment["data"], *experiment["validation"].values())]
+    )
+    ending: dict[str, Any] = {"step": trainer.global_step, "code": code, "data": data}
     values, progress = [value for _, value in watcher.history()], trainer.progress
     reason = progress.end_reason or ""
     if not progress.finished:
         return Outcome("unfinished", values)
     if reason.startswith(_PRUNED):
-        return Outcome("pruned", values, reason, step=trainer.global_step, code=code)
+        return Outcome("pruned", values, reason, **ending)
     if not values:
         raise _BadStat(
             f"The trial finished at step {trainer.global_step} without logging {watcher.stat!r}. "
@@ -173,7 +206,7 @@ def _train(request: Mapping[str, Any], folder: Path, watcher: SweepTrial) -> Out
         )
     if not math.isfinite(values[-1]):
         return Outcome("diverged", values, f"its last value is {values[-1]}")
-    return Outcome("finished", values, reason, step=trainer.global_step, code=code)
+    return Outcome("finished", values, reason, **ending)
 
 
 def _stop_with_worker(pipe: int) -> None:
@@ -189,6 +222,9 @@ def _main() -> int:
         os.dup2(nothing.fileno(), 0)
     sweep = SweepFolder(Path(request["sweep"]))
     folder, status = sweep.path / (name := request["name"]), 0
+    if "answer" in request:
+        _recheck(request, folder, SweepTrial(sweep, name))
+        return 0
     with sweep.waiting_for("processes", name):  # that of a killed worker may still be saving
         if (earlier := read_outcome(folder)).is_final:
             return 0

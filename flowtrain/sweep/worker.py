@@ -1,11 +1,15 @@
 """Running a sweep's trials on this host's devices, until none is left to claim."""
 
 import contextlib
+import functools
+import json
 import signal
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from .._util.forking import STOP_SIGNALS
@@ -15,6 +19,7 @@ from ..rundir.trials import Outcome, Plan, Settings, best_of, read_outcome, writ
 from . import processes
 from .folder import SweepFolder
 from .processes import Slot
+from .recheck import mark_outdated, refuse_changed
 
 _STOPPED = {status for number in STOP_SIGNALS for status in (-number, 128 + number)}
 
@@ -56,13 +61,32 @@ class Worker:
     def run(self, script: str, slots: Sequence[Slot]) -> None:
         with Signals(lambda number: self.signals.append(signal.Signals(number))).caught():
             try:
+                recheck = functools.partial(self._recheck, script, slots[0])
+                refuse_changed(self._sweep, Path(script), recheck)
                 self._fill(script, slots)
+                has_trained = bool(self._running)
                 while self._running and not self.signals:
                     time.sleep(0.05)
                     if self._collect():
                         self._fill(script, slots)
+                if has_trained:
+                    mark_outdated(self._sweep, recheck)
             finally:
                 self._stop_all()
+
+    def _request(self, script: str, name: str) -> dict[str, Any]:
+        own = {"sweep": str(self._sweep.path), "name": name, "launch": self._launch}
+        return {**own, "script": script, **self._command(name, self._plan.trials[name])}
+
+    def _recheck(self, script: str, slot: Slot, name: str) -> Any:
+        if self.signals:
+            return None
+        with tempfile.TemporaryDirectory() as scratch:
+            request = {**self._request(script, name), "answer": f"{scratch}/answer.json"}
+            with processes.start(Path(scratch), slot, request) as process:
+                process.wait()
+            answer = Path(request["answer"])
+            return json.loads(answer.read_bytes()) if answer.exists() else None
 
     def has_ended(self, outcome: Outcome) -> bool:
         return outcome.is_final or (outcome.state, outcome.launch) == ("failed", self._launch)
@@ -74,14 +98,7 @@ class Worker:
             if (claimed := self._claim_next()) is None:
                 return
             name, claim = claimed
-            request = {
-                "sweep": str(self._sweep.path),
-                "name": name,
-                "script": script,
-                "launch": self._launch,
-                **self._command(name, self._plan.trials[name]),
-            }
-            process = processes.start(self._sweep.path / name, slot, request)
+            process = processes.start(self._sweep.path / name, slot, self._request(script, name))
             self._running.append(_Running(name, slot, process, claim))
             say(f"{self._place(name)}: started")
 

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import shutil
 import signal
 import statistics
 import subprocess
@@ -164,7 +165,7 @@ def test_a_changed_command_is_refused_unless_it_only_adds_trials(planned, cli):
     script = Path("script.py")
     script.write_text(script.read_text() + "# a comment\n")
     more = "--epochs=4", "--seed", "1,0", "--lr", "2e-1,0.1,0.3"
-    assert "WARNING: script.py has been edited" in planned(*more)[1]
+    assert planned(*more)[0] == 0
     script.write_text(script.read_text().replace("untyped=0.5", "untyped=0.75"))
     assert "--untyped was 0.5" in planned(*more)[1]
 
@@ -211,13 +212,13 @@ EDITING = """
 
 
 @pytest.mark.slow
-def test_trials_keep_their_settings_and_best_weights_and_tell_of_edited_code(cli):
+def test_trials_keep_their_settings_and_best_weights_through_harmless_edits(cli):
     write_script(EDITING)
     Path("part.py").touch()
     Path("base.yaml").write_text("steps: 10")
     goal = "--minimize", "validation_loss"
     done = sweep("--config", "base.yaml", "--lr", "0.05,1.5,1e30", goal=goal)
-    assert "edited between the trials, so they may not be comparable: part.py\n" in done.stdout
+    assert "outdated" not in done.stdout
     good, bad, diverged = table(cli)
     assert (good["steps"], bad["steps"], diverged["state"]) == (10, 10, "diverged")
     for run, best_step in ((good, 10), (bad, 4)):  # an epoch has 4 steps
@@ -228,6 +229,37 @@ def test_trials_keep_their_settings_and_best_weights_and_tell_of_edited_code(cli
         assert re.search(rf"step-{best_step}: validation_loss {run['value']:.6g}\n", out)
     out = python("-m", "flowtrain", "explain", "sweep/lr=0.05", JAX_NUM_CPU_DEVICES="2").stdout
     assert "The losses are the logged ones, bit for bit." in out
+
+
+SCALED = """
+    import part
+
+    def get_config(lr: float = 0.1):
+        def edit(self):
+            if Path("edit").exists():
+                Path("edit").rename("part.py")
+
+        model = linear(forward=lambda p, b, _: {"logits": part.scale * b["x"] @ p["w"]})
+        data = flow(seed=int(Path("data.txt").read_text()))
+        return config(validation(), hooks(after_train=edit), model=model, dataflow=data)
+"""
+
+
+@pytest.mark.slow
+def test_trials_of_different_experiments_are_not_ranked_together(cli):
+    def launch(rates):
+        return sweep("--lr", rates, goal=("--minimize", "validation_loss"), check=False)
+
+    write_script(SCALED)
+    for name, text in {"part.py": "scale = 1", "edit": "scale = 2.5", "data.txt": "0"}.items():
+        Path(name).write_text(text)
+    assert "An outdated trial has no rank: since it began, the model" in launch("1,2").stdout
+    ranks = {run["run"]: (run["rank"], run["state"]) for run in table(cli)}
+    assert ranks == {"lr=1.0": (None, "outdated"), "lr=2.0": (1, "finished")}
+    shutil.rmtree("sweep/lr=1.0")
+    Path("data.txt").write_text("1")
+    assert "the training data has changed" in launch("1,2").stderr
+    assert not Path("sweep/lr=1.0").exists()
 
 
 def test_values_of_any_kind_reach_the_script_and_get_folders_of_their_own(planned, cli):

@@ -192,7 +192,10 @@ def _rank_groups(table: Table, is_sweep: bool) -> None:
         table.notes.append("The ranks do not all come from the same seeds.")
     if not is_sweep and any(_edited(group.runs) for group in ranked):
         table.notes.append("The script was edited between the runs of a mean.")
-    if is_sweep and (edited := _edited(table.runs)):
+    outdated = [run for run in table.runs if run.state == "outdated"]
+    for detail in dict.fromkeys(run.detail for run in outdated):
+        table.notes.append(f"An outdated trial has no rank: since it began, {detail}.")
+    if is_sweep and (edited := _edited([run for run in table.runs if run not in outdated])):
         table.notes.append(
             f"The code was edited between the trials, so they may not be comparable: {some(edited)}"
         )
