@@ -29,7 +29,7 @@ class InferenceRunner(Callback):
             perplexity needs. Each pass starts from what `init_extra` gives.
     """
 
-    phase, answers_eval = "evaluate", True
+    phase, answers_eval, not_saved = "evaluate", True, ("_ds",)
     provides: Sequence[str] | None = ()
 
     def __init__(

@@ -16,7 +16,7 @@ from ..rundir.folder import LOG
 from ..rundir.lock import FolderLost
 from . import last_validation
 from .actions import Signal
-from .hooks.hooks import listed
+from .hooks.callback import listed
 from .loop import Loop
 from .recording import record_launch
 from .run import Beginning, Run, Stage

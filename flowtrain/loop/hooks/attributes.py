@@ -3,7 +3,7 @@
 import weakref
 import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -12,14 +12,12 @@ import numpy as np
 from ..._util.digests import digest
 from ...checkpoint.formats.values import is_plain_array
 from ...rundir.record import secrets
-from .callback import Callback
+from .callback import Callback, listed
 
 _SCALARS = {type(None), bool, int, float, str}
-_DICTS, _COLLECTIONS = (
-    (dict, defaultdict, Counter, OrderedDict),
-    (list, tuple, set, frozenset, deque),
-)
-_ENGINES = "_initial_state", "_is_training", "state_key"
+_DICTS = dict, defaultdict, Counter, OrderedDict
+_COLLECTIONS = list, tuple, set, frozenset, deque
+_NEVER_SAVED = "_initial_state", "_is_training", "state_key", "validates_on"
 
 
 class _NotPlain(Exception):
@@ -56,10 +54,11 @@ def _mark(value: Any) -> Any:
 
 def marks_of(callback: Callback) -> dict[str, Any]:
     """A `_mark` for each attribute of plain data that a checkpoint may hold."""
-    left_out = {x for kind in type(callback).__mro__ for x in vars(kind).get("not_saved", ())}
+    owners = callback, *type(callback).__mro__
+    left_out = {name for owner in owners for name in listed(vars(owner).get("not_saved"))}
     found = {}
     for name, value in list(vars(callback).items()):
-        if name not in left_out and name not in _ENGINES:
+        if name not in left_out and name not in _NEVER_SAVED:
             try:
                 found[name] = _mark(value)
             except (_NotPlain, RecursionError):
@@ -113,7 +112,8 @@ class Attributes:
         marks, values = marks_of(self._callback), vars(self._callback)
         first = marks if self._marks is None else self._marks
         names = [name for name in marks if name in self._kept or first.get(name) != marks[name]]
-        return self._without_secrets({name: values[name] for name in names})
+        held = [str(secret) for secret in listed(self._callback.secrets_to_withhold()) if secret]
+        return self._without_secrets({name: values[name] for name in names}, held)
 
     def save(self) -> dict[str, Any]:
         self._kept |= (changed := self.changed()).keys()
@@ -123,9 +123,11 @@ class Attributes:
         self._kept |= values.keys()
         assign(self._callback, values)
 
-    def _without_secrets(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def _without_secrets(
+        self, values: Mapping[str, Any], held: Collection[str] = ()
+    ) -> dict[str, Any]:
         return {
-            name: value
-            for name, value in values.items()
-            if not (isinstance(value, str) and secrets.is_secret(name, value))
+            name: x
+            for name, x in values.items()
+            if not (isinstance(x, str) and (secrets.is_secret(name, x) or secrets.is_held(x, held)))
         }

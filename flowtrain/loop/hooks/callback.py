@@ -1,5 +1,6 @@
 """The callback protocol. Stock callbacks and users' callbacks have the same one."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,16 @@ from .callback_api import TrainerHandle
 from .events import Event
 
 PHASES = ("evaluate", "act", "decide", "report", "save")
+
+
+def listed(names: Sequence[str] | None) -> Sequence[str]:
+    """The names in an attribute such as `provides`, where one may stand alone."""
+    return [names] if isinstance(names, str) else names or ()
+
+
+def without_number(key: str) -> str:
+    """The part of a key that callbacks of one kind share."""
+    return re.sub(r"#\d+", "", key)
 
 
 class StopTraining(Exception):

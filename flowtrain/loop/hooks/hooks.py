@@ -27,11 +27,6 @@ def with_wrapped(callbacks: Iterable[Any]) -> list[Callback]:
     return found
 
 
-def listed(names: Sequence[str] | None) -> Sequence[str]:
-    """The stats in a callback's `provides` or `requires`."""
-    return [names] if isinstance(names, str) else names or ()
-
-
 class Hooks:
     """A run's callbacks, wrapped ones included, in the order of their phases.
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ from ..._util.log import logger
 from ...checkpoint.formats import format6, values
 from ...checkpoint.formats.format6 import SavedRun
 from .attributes import Attributes, assign, marks_of
-from .callback import Callback
+from .callback import Callback, without_number
 from .callback_api import TrainerHandle
 
 _INITIAL, _IS_TRAINING = "_initial_state", "_is_training"
@@ -144,7 +143,7 @@ class CallbackStates:
                 fitting = (
                     old
                     for old in saved
-                    if _without_number(old) == _without_number(key) and old not in found.values()
+                    if without_number(old) == without_number(key) and old not in found.values()
                     if not by_settings or saved[old]["settings"] == self._attributes[key].settings
                 )
                 if key not in found and (source := next(fitting, None)):
@@ -181,10 +180,6 @@ class CallbackStates:
                     raise
             else:
                 callback.load_state_dict(state)
-
-
-def _without_number(key: str) -> str:
-    return re.sub(r"#\d+", "", key)
 
 
 def _on_host(array: Any) -> Any:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import re
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from ..._util.log import logger
@@ -19,6 +20,7 @@ from ...dataflow.reader import Reader
 from ...learner.learner import Learner
 from ...parallel import processes
 from ..experiment import field_digests, upgrades_since
+from ..hooks.callback import without_number
 from ..run import Run
 
 _MUST_STAY = {"batch_size": "batch size", "frozen": "list of frozen parameters"}
@@ -81,28 +83,38 @@ def changes_since(before: Experiment, run: Run) -> Changes:
 
     if how := change(before["data"], now["data"], run.config.dataflow, run.learner.layout.share):
         found.append(f"the training data has changed ({how})")
-    pairs = {
-        (old_key, key): change(old, new, run.hooks.callbacks[key].validates_on)
-        for old_key, old in before["validation"].items()
-        for key, new in now["validation"].items()
-    }
-    replaced = _replaced(pairs)
+
+    def validation_change(old: str, new: str) -> str:
+        ds = run.hooks.callbacks[new].validates_on
+        return change(before["validation"][old], now["validation"][new], ds)
+
+    replaced = _replaced([*before["validation"]], [*now["validation"]], cache(validation_change))
     found += [f"the validation data of {key} has changed ({how})" for key, how in replaced.items()]
     return Changes(*processes.gather([found, list(replaced)])[0])
 
 
-def _replaced(pairs: dict[tuple[str, str], str]) -> dict[str, str]:
+def _replaced(
+    olds: list[str], news: list[str], change: Callable[[str, str], str]
+) -> dict[str, str]:
     """A validation set may be added, removed or renamed, but none may take another's place.
 
-    `pairs` says how each old one differs from each present one, by their callbacks' keys.
+    Returns how each of those that do differs, by its callback's key.
     """
-    same = [pair for pair, how in pairs.items() if not how]
-    kept_old, kept_new = {old for old, _ in same}, {new for _, new in same}
-    return {
-        new: how
-        for (old, new), how in pairs.items()
-        if how and (old == new or (old not in kept_old and new not in kept_new))
-    }
+
+    def have_one_name(old: str, new: str) -> bool:
+        return without_number(old) == without_number(new)
+
+    def pair_off(may_pair: Callable[[str, str], bool]) -> None:
+        for old, new in itertools.product(olds, news):
+            if old in olds and new in news and may_pair(old, new) and not change(old, new):
+                olds.remove(old)
+                news.remove(new)
+
+    pair_off(have_one_name)
+    # A name that stays is compared with itself alone, so that two sets cannot swap places.
+    pair_off(lambda old, _: not any(have_one_name(old, new) for new in news))
+    nearest = {new: max(olds, key=partial(have_one_name, new)) for new in news if olds}
+    return {new: how for new, old in nearest.items() if (how := change(old, new))}
 
 
 def _log_harmless(before: Any, now: Any) -> None:

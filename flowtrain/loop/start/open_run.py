@@ -21,7 +21,8 @@ from .. import last_validation
 from ..actions import Actions
 from ..experiment import describe_experiment
 from ..feed import check_same_batches
-from ..hooks.hooks import Hooks, listed
+from ..hooks.callback import listed
+from ..hooks.hooks import Hooks
 from ..progress import Progress
 from ..run import Beginning, Run, RunSettings
 from ..timer import Timer
@@ -69,12 +70,13 @@ def _open_from(
     hooks = Hooks([*config.callbacks, *config.default_callbacks], progress, actions, timer)
     batch, checkpoint = reader.first_batch(training=True), origin.checkpoint
     check_same_batches(reader, training=True)
-    # A checkpoint or a StepCallback may yet change the step, which would waste the compiling.
-    is_final = not (checkpoint or origin.parent or hooks.observers())
+    saved = checkpoint.saved_run() if checkpoint else None
+    # Unfreezing or a StepCallback may yet change the step, which would waste the compiling.
+    has_unfrozen = saved is not None and any(saved.unfreezing.values())
+    is_final = not (has_unfrozen or origin.parent or hooks.observers())
     learner = create_learner(config, layout, batch, origin.pretrained, to_train and is_final)
     if reader.is_live:
         learner.steps_per_call = 1
-    earlier = checkpoint.saved_run().experiment if checkpoint else None
     run = Run(
         _copied(config),
         stores.folder,
@@ -86,7 +88,7 @@ def _open_from(
         reader,
         learner,
         origin.record,
-        describe_experiment(config, learner, reader, earlier),
+        describe_experiment(config, learner, reader, saved.experiment if saved else None),
     )
     run.beginning = _Resume(run, origin, checkpoint) if checkpoint else _FirstLaunch(origin)
     _set_epoch_length(run)

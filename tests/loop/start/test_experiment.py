@@ -233,6 +233,9 @@ HARMLESS = {
     "a step callback": lambda: {"validations": [runner(), LayerStats(every=2)]},
     "no default callbacks": lambda: {"default_callbacks": []},
     "a second validation set": lambda: {"validations": [runner(data(), prefix="all"), runner()]},
+    "a second one in front, with no prefix": lambda: {
+        "validations": [InferenceRunner(data(), ScalarStats("wrong")), runner()]
+    },
     "no validation": lambda: {"validations": [hooks()]},
     "validation renamed": lambda: {"validations": [runner(prefix="dev")]},
     "validation's batch size": lambda: {"validations": [runner(data(21, 9, False, size=5))]},
@@ -417,6 +420,18 @@ def test_anyway_goes_on_with_the_change_and_records_it():
     assert run(0.5, 3).global_step == 12
     with pytest.raises(ValueError, match=STEP):
         run(0.1, 4)
+
+
+def test_two_validation_sets_may_not_swap_their_names():
+    def run(*prefixes):
+        runners = [runner(flow(seed=i), prefix=name) for i, name in enumerate(prefixes)]
+        return trained(ModelSaver(), *runners)
+
+    run("dev", "test")
+    with pytest.raises(
+        ValueError, match=r"InferenceRunner\(test\) has.*InferenceRunner\(dev\) has"
+    ):
+        run("test", "dev")
 
 
 def test_a_changed_config_may_still_evaluate_the_folders_weights():
