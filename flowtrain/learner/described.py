@@ -29,7 +29,16 @@ from ..model.networks import network_of
 from ..model.networks.batch_norm import held_layers
 from ..model.networks.network import Pretrained, Wanted, check_like_params
 from ..model.precision import PRECISIONS, at_least_float32
-from ..model.state import Batch, Params, TrainState, Treatment, Tree, unwrap_extra
+from ..model.state import (
+    Batch,
+    Params,
+    TrainState,
+    Treatment,
+    Tree,
+    merge_constants,
+    split_constants,
+    unwrap_extra,
+)
 from ..parallel import transfer
 from ..parallel.creation import Creation, Plan, place, placeholders
 from ..parallel.layout import Layout
@@ -167,7 +176,8 @@ class Described(DescribedWeights):
                 "or leave it out."
             )
         if self._is_schedule_free:  # which refuses an optimizer whose weights cannot be evaluated
-            jax.eval_shape(self.evaluation_params, placeholders(state))
+            whole = merge_constants(*split_constants(state, self.treatment.constant))
+            jax.eval_shape(self.evaluation_params, placeholders(whole))
         return state
 
     def weights(self, state: TrainState) -> Wanted:
