@@ -193,6 +193,18 @@ def transformer(args, scratch):
     )
     row = [*(summary(seconds, 1) for seconds in times.values()), summary(ratios(times), 2)]
     table("Seconds from launch to the transformer's first step", [*times, "Ratio"], [row])
+
+    def checks(saved_with, resumed_with):
+        folder = str(scratch / f"checks-{len(saved_with)}")
+        _, *seconds = (
+            measure("transformer_case.py", "resume_checks", json.dumps([folder, options]))
+            for options in [saved_with, *[resumed_with] * args.rounds]
+        )
+        return summary(seconds, 2)
+
+    bf16 = {"precision": "bf16"}
+    row = [checks({}, {}), checks(bf16, bf16), checks({}, bf16)]
+    table("Seconds of a resume's checks", ["Plain", "With bf16", "Changed to bf16"], [row])
     rows = []
     for fsdp, accumulate, precision in TRANSFORMER_STEPS:
         options = json.dumps({"fsdp": fsdp, "accumulate": accumulate, "precision": precision})

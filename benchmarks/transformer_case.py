@@ -49,5 +49,35 @@ def launch_flowtrain():
     return clock.time
 
 
+def resume_checks(options):
+    """The seconds that a resume spends on describing its experiment and on comparing it.
+
+    `options` has the run's folder and more fields of its config. The first call makes the run.
+    """
+    from contest import Model
+
+    from flowtrain import SyncMultiDeviceTrainer, TrainConfig
+    from flowtrain.callbacks import ModelSaver
+    from flowtrain.loop.start import open_run
+
+    folder, options, spent = *json.loads(options), []
+
+    def timed(fn):
+        def call(*args):
+            began = time.perf_counter()
+            result = fn(*args)
+            spent.append(time.perf_counter() - began)
+            return result
+
+        return call
+
+    for name in ("describe_experiment", "changes_since"):
+        setattr(open_run, name, timed(getattr(open_run, name)))
+    options |= {"callbacks": [ModelSaver()], "max_steps": 1, "log_dir": folder}
+    model = Model(NET, optax.adamw(1e-4))
+    SyncMultiDeviceTrainer(TrainConfig(model=model, dataflow=BATCHES, **options)).train()
+    return sum(spent)
+
+
 if __name__ == "__main__":
     report(globals()[sys.argv[1]](*sys.argv[2:]))
