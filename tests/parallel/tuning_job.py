@@ -29,7 +29,7 @@ def train(folder):
         run.train()
         return run
 
-    hidden = ParamRestore({"hidden/kernel": np.linspace(-1, 1, 32).reshape(4, 8)})
+    hidden = ParamRestore({"hidden/kernel": np.linspace(-1, 1, 32).reshape(4, 8)}, ignore="head")
     for epochs in (2, 3):
         launch(session_init=hidden, max_epoch=epochs, log_dir=folder)
     return launch(

@@ -3,7 +3,7 @@
 import weakref
 import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -100,8 +100,8 @@ class Attributes:
         self._callback = callback
         self._marks: dict[str, Any] | None = None
         self._kept: set[str] = set()  # those that have been saved or restored
-        scalars = {name: x for name, x in vars(callback).items() if type(x) in _SCALARS}
-        self.settings = digest(sorted(self._without_secrets(scalars).items()))
+        scalars = [item for item in vars(callback).items() if type(item[1]) in _SCALARS]
+        self.settings = digest(sorted(item for item in scalars if not secrets.is_secret(*item)))
 
     def watch(self, is_on: bool) -> None:
         self._marks = marks_of(self._callback) if is_on else None
@@ -112,8 +112,7 @@ class Attributes:
         marks, values = marks_of(self._callback), vars(self._callback)
         first = marks if self._marks is None else self._marks
         names = [name for name in marks if name in self._kept or first.get(name) != marks[name]]
-        held = [str(secret) for secret in listed(self._callback.secrets_to_withhold()) if secret]
-        return self._without_secrets({name: values[name] for name in names}, held)
+        return {name: values[name] for name in names if not self._is_secret(name, values[name])}
 
     def save(self) -> dict[str, Any]:
         self._kept |= (changed := self.changed()).keys()
@@ -123,11 +122,8 @@ class Attributes:
         self._kept |= values.keys()
         assign(self._callback, values)
 
-    def _without_secrets(
-        self, values: Mapping[str, Any], held: Collection[str] = ()
-    ) -> dict[str, Any]:
-        return {
-            name: x
-            for name, x in values.items()
-            if not (isinstance(x, str) and (secrets.is_secret(name, x) or secrets.is_held(x, held)))
-        }
+    def _is_secret(self, name: str, value: Any) -> bool:
+        if not isinstance(value, str):
+            return False
+        held = [str(secret) for secret in listed(self._callback.secrets_to_withhold()) if secret]
+        return secrets.is_secret(name, value) or secrets.is_held(value, held)

@@ -193,7 +193,7 @@ def test_training_on_buckets_compiles_once_a_length_and_skips_short_batches():
         model=linear(loss, forward=lambda params, *_: params["w"]), dataflow=ds, devices=2
     )
     assert run.global_step == 2 * (20 // 4 + 18 // 4)
-    assert shapes == [(4, 4), (4, 8)]
+    assert shapes == [(4, 4), (4, 4), (4, 8)]  # the first is also traced as for one device
 
 
 def test_fake_data():
