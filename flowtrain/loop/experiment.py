@@ -11,7 +11,6 @@ from ..checkpoint.formats.format6 import Data, Experiment
 from ..dataflow import identity
 from ..dataflow.core.batches import size_of
 from ..dataflow.core.datapoints import Share
-from ..dataflow.core.node import WHOLE
 from ..dataflow.iterables import reader_for
 from ..dataflow.reader import Reader
 from ..learner.learner import Learner, Settings
@@ -57,23 +56,22 @@ def upgrades_since(earlier: Experiment) -> list[str]:
     return [name for name, x in packages().items() if earlier["packages"].get(name, x) != x]
 
 
-def describe_data(dataflow: Any, reader: Reader, share: Share | None = None) -> Data:
-    """The sources' fingerprint, and digests of what the stages make of them.
-
-    `share` is this process's part of a training batch. Without it, the data is for validation.
-    """
-    first = [reader.first_batch(training=share is not None)] if reader.is_fixed else []
+def describe_data(dataflow: Any, reader: Reader, share: Share, training: bool) -> Data:
+    """The sources' fingerprint, and digests of this process's `share` of the first batch."""
+    first = [reader.first_batch(training)] if reader.is_fixed else []
     return Data(
         sources=identity.fingerprint(dataflow)["sources"],
         fields=field_digests(first),
         size=sum(map(size_of, first)),
-        share=list((share or WHOLE)[:2]),
+        share=list(share[:2]),
     )
 
 
-def describe_validation(callbacks: Mapping[str, Callback], seed: int) -> dict[str, Data]:
+def describe_validation(
+    callbacks: Mapping[str, Callback], seed: int, share: Share
+) -> dict[str, Data]:
     return {
-        key: describe_data(ds, reader_for(ds, seed))
+        key: describe_data(ds, reader_for(ds, seed, share), share, training=False)
         for key, callback in callbacks.items()
         if (ds := callback.validates_on) is not None
     }

@@ -122,8 +122,9 @@ class Run:
     @cached_property
     def experiment(self) -> Experiment:
         """The `settings` with the data's fingerprints, for a resume to compare."""
-        data = describe_data(self.config.dataflow, self.reader, self.learner.layout.share)
-        validation = describe_validation(self.hooks.callbacks, self.settings["seed"])
+        share = self.learner.layout.share
+        data = describe_data(self.config.dataflow, self.reader, share, training=True)
+        validation = describe_validation(self.hooks.callbacks, self.settings["seed"], share)
         return {**self.settings, "data": data, "validation": validation}
 
     def describe(self) -> SavedRun:

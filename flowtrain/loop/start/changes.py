@@ -13,8 +13,6 @@ from ..._util.trees import Difference, diff, named, same_type
 from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.formats.format6 import Data, Experiment, was_per_device
 from ...dataflow import identity
-from ...dataflow.core.datapoints import Share
-from ...dataflow.core.node import WHOLE
 from ...dataflow.iterables import reader_for
 from ...dataflow.reader import Reader
 from ...learner.learner import Learner
@@ -75,18 +73,18 @@ def changes_since(before: Experiment, run: Run) -> Changes:
         found += _update(before, now)
     with_stages = not upgrades and before["seed"] == now["seed"]
 
-    def change(old: Data | None, new: Data | None, ds: Any, share: Share | None = None) -> str:
+    def change(old: Data | None, new: Data | None, ds: Any, training: bool) -> str:
         def first_batch() -> Any:
-            return reader_for(ds, now["seed"], share or WHOLE).first_batch(share is not None)
+            return reader_for(ds, now["seed"], run.learner.layout.share).first_batch(training)
 
         return source_changes(old, new) or (_stages(old, new, first_batch) if with_stages else "")
 
-    if how := change(before["data"], now["data"], run.config.dataflow, run.learner.layout.share):
+    if how := change(before["data"], now["data"], run.config.dataflow, training=True):
         found.append(f"the training data has changed ({how})")
 
     def validation_change(old: str, new: str) -> str:
         ds = run.hooks.callbacks[new].validates_on
-        return change(before["validation"][old], now["validation"][new], ds)
+        return change(before["validation"][old], now["validation"][new], ds, training=False)
 
     replaced = _replaced([*before["validation"]], [*now["validation"]], cache(validation_change))
     found += [f"the validation data of {key} has changed ({how})" for key, how in replaced.items()]
