@@ -113,7 +113,7 @@ def test_a_time_limit_pauses_and_the_same_command_resumes(savers, server, monkey
     assert len(server.posted("stopped")) == len(stops) - 1
     assert "time limit of 6.0s" in server.posted("stopped")[0]["text"]
     whole = trained(validation(), max_epoch=6, log_dir="whole")
-    assert_identical(trainer().state, whole.state)
+    assert_identical(trainer(resume="anyway").state, whole.state)
     assert stats_rows() == stats_rows("whole")
 
 

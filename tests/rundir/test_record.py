@@ -236,7 +236,8 @@ def test_no_secret_reaches_a_file_of_a_run(cli, server, with_secrets):
 
 
 @pytest.mark.slow
-def test_no_secret_reaches_a_file_of_a_sweep(cli, with_secrets):
+def test_no_secret_reaches_a_file_of_a_sweep(cli, with_secrets, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     goal = "--minimize", "validation_loss", "--dir", "sweep"
     assert cli("sweep", with_secrets[0], "--hub", "a,b", *goal)[0] == 1
     assert not list(Path("sweep").glob("hub=*"))

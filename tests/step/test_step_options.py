@@ -1,6 +1,7 @@
 """Accumulation, precision, rematerialisation and custom steps, under both trainers."""
 
 import inspect
+import itertools
 
 import flax.linen as nn
 import jax
@@ -103,13 +104,13 @@ def test_micro_batches_draw_apart_and_pass_batchnorms_state_on():
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", "bfloat16"), ("fp16", "float16")])
 @pytest.mark.slow
 def test_sixteen_bits_compute_on_float32_weights(kind, precision, dtype):
-    seen = set()
+    seen = []
 
     def watched(forward):
         def run(*args):
             outputs = forward(*args)
             if args[-1].params is not None:
-                seen.update([str(outputs["logits"].dtype), np.dtype(args[-1].dtype).name])
+                seen.append({str(outputs["logits"].dtype), np.dtype(args[-1].dtype).name})
             return outputs
 
         return run
@@ -118,7 +119,8 @@ def test_sixteen_bits_compute_on_float32_weights(kind, precision, dtype):
     full = trained(model=model, log_dir="full", devices=2)
     model.forward = watched(model.forward)
     run = trained(validation(), model=model, precision=precision, devices=2)
-    assert seen == {dtype}
+    # The step, then the float32 trace that a resume compares, and then the validation.
+    assert [kinds for kinds, _ in itertools.groupby(seen)] == [{dtype}, {"float32"}, {dtype}]
     assert {str(x.dtype) for x in jax.tree.leaves([run.params, run.state.model_state])} == {
         "float32"
     }

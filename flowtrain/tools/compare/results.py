@@ -96,7 +96,9 @@ def _run(folder: Location, settings: Settings) -> Result:
 def _trial(folder: Location, plan: Plan) -> Result:
     result, outcome = _run(folder, plan.trials[folder.name]), trials.read_outcome(folder)
     result.recorded, result.code = {plan.stat: outcome.values}, outcome.code
-    if outcome.state != "unfinished":
+    if outcome.outdated:
+        result.state, result.detail = "outdated", outcome.outdated
+    elif outcome.state != "unfinished":
         result.state, result.detail = outcome.state, outcome.detail
     elif result.state not in ("waiting", "alive", "dead"):
         result.state = "stopped"  # only the record knows whether a finished run was pruned

@@ -313,7 +313,8 @@ def test_an_own_step_is_compared_without_its_metrics():
 def test_a_script_resumes_after_comments_and_not_after_an_edit_in_its_module():
     def launch(comment, activation, epochs):
         Path("net.py").write_text(f"{comment}\nfrom jax.nn import {activation} as activation")
-        text = f"""{comment}
+        text = f"""
+            {comment}
             import net
             from flowtrain.callbacks import ModelSaver
             nn.relu = net.activation
