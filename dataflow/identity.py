@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from flowtrain._util.digests import digest_of_repr
 from flowtrain._util.text import some
 
 from .core import datapoints
@@ -195,7 +196,7 @@ def _digests(source: Node, spot_check: bool) -> dict[str, str]:
         case Arrays(columns):
             return _array_digests(datapoints.fields(columns), spot_check)
         case Items(range() as numbers):
-            return {"range": _digest(numbers)}
+            return {"range": digest_of_repr(numbers)}
         case Items(items) if isinstance(items, np.ndarray):
             return _array_digests({(): np.asarray(items)}, spot_check)
         case Items(items) if type(items) in (list, tuple) or _is_series(items):
@@ -222,7 +223,7 @@ def _declared_version(dataset: Any) -> dict[str, str]:
             f"{type(dataset).__name__}.data_version must be text or a number, but it is a "
             f"{type(version).__name__}. Set it as an attribute, as in self.data_version = 'fold 2'."
         )
-    return {"data_version": _digest(str(version))}
+    return {"data_version": digest_of_repr(str(version))}
 
 
 def _array_digests(columns: Mapping[Any, Any], spot_check: bool) -> dict[str, str]:
@@ -255,11 +256,11 @@ def _file_digests(files: Files, spot_check: bool) -> dict[str, str]:
     for prefix, paths in (("", files.paths), ("mask ", files.masks)):
         if paths is None:
             continue
-        found[f"{prefix}all names"] = _digest([os.path.basename(path) for path in paths])
+        found[f"{prefix}all names"] = digest_of_repr([os.path.basename(path) for path in paths])
         if spot_check:
             with contextlib.suppress(OSError):  # the read that needs the file reports it
                 heads = [_size_and_head(path) for path in evenly_spaced(paths, _DISK_POSITIONS)]
-                found[f"{prefix}files"] = _digest(heads)
+                found[f"{prefix}files"] = digest_of_repr(heads)
     if files.labels is not None:
         key = "label objects" if _has_objects(files.labels.dtype) else "labels"
         found[key] = _digest_array(files.labels)
@@ -272,10 +273,6 @@ def _size_and_head(path: str) -> tuple[int, str]:
         return os.path.getsize(path), hashlib.sha256(file.read(1 << 16)).hexdigest()
 
 
-def _digest(builtins: Any) -> str:
-    return hashlib.sha256(ascii(builtins).encode()).hexdigest()[:16]
-
-
 def _digest_each(values: Iterable[Any], depth: int = 6) -> str:
     digest = hashlib.sha256()
     for value in values:
@@ -286,12 +283,16 @@ def _digest_each(values: Iterable[Any], depth: int = 6) -> str:
 def _digest_fields(method: str, fields: Mapping[Any, str]) -> dict[str, str]:
     """One digest of the fields' digests, under a key that depends on which fields they are."""
     pairs = sorted((ascii(_as_builtins(path)), ascii(value)) for path, value in fields.items())
-    return {f"{method} {_digest([path for path, _ in pairs])}": _digest(pairs)} if pairs else {}
+    return (
+        {f"{method} {digest_of_repr([path for path, _ in pairs])}": digest_of_repr(pairs)}
+        if pairs
+        else {}
+    )
 
 
 def _digest_array(array: Any, depth: int = 6) -> str:
     if array.dtype.names:  # field by field, because the padding between them is arbitrary
-        return _digest([_digest_array(array[name], depth) for name in array.dtype.names])
+        return digest_of_repr([_digest_array(array[name], depth) for name in array.dtype.names])
     if _has_objects(array.dtype):
         return _digest_each(array.ravel().tolist(), depth)
     if array.dtype.char in "gG":  # a long double has padding too

@@ -8,9 +8,13 @@ import numpy as np
 _BLOCK = 1 << 20
 
 
+def digest_of_repr(value: Any) -> str:
+    """The value must be made of builtins whose repr is the same in every process."""
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
 def digest(*parts: Any) -> str:
-    """The parts must be builtins whose repr is the same in every process."""
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+    return digest_of_repr(parts)
 
 
 def digest_of_numbers(array: Any) -> str:

@@ -210,8 +210,12 @@ class Checkpoint:
 
     def saved_run(self) -> format6.SavedRun:
         """Everything that a resume needs besides the state on the devices."""
-        found = {f"{format6.RUN}/{name}": x for name, x in self.read(format6.RUN).items()}
-        return format6.decode(self._run, found)
+        return format6.decode(self._run, self._run_arrays)
+
+    @cached_property
+    def _run_arrays(self) -> dict[str, Any]:
+        """They are read once, since a resume asks several times. Decoding copies them."""
+        return {f"{format6.RUN}/{name}": x for name, x in self.read(format6.RUN).items()}
 
     @property
     def _run(self) -> Any:

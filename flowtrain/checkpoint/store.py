@@ -171,9 +171,9 @@ class RunCheckpoints:
         for store in stores:
             store.restore_outdone()
 
-    def move_bests_aside(self, stats: Collection[str]) -> Location | None:
+    def move_bests_aside(self, stats: Collection[str]) -> None:
         found = [checkpoint for store in self._best_stores() for checkpoint in store.checkpoints()]
-        return self.folder.move_aside(
+        self.folder.move_aside(
             [c.path for c in found if _contents(c).get(BEST, {}).get("stat") in stats]
         )
 

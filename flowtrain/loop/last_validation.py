@@ -29,8 +29,8 @@ def is_due(run: Run) -> bool:
 
 def trigger(run: Run) -> bool:
     """Returns False if a signal has cut it short."""
-    progress, saved = run.progress, run.describe()
-    run.before_last_validation = saved._replace(stats=copy.deepcopy(saved.stats))
+    progress = run.progress
+    _remember(run, run.describe())
     progress.pending_hooks = run.hooks.triggers_of(_PHASES)
     with contextlib.suppress(Interrupted):
         run.hooks.run_pending({})
@@ -38,6 +38,11 @@ def trigger(run: Run) -> bool:
     run.actions.exchange(progress.step)
     run.actions.discard(Pause, RollBack, Save, SetHyperparam, Stop)
     return not left
+
+
+def _remember(run: Run, saved: SavedRun) -> None:
+    """The live stats share their dicts with `saved`, and are about to change."""
+    run.before_last_validation = saved._replace(stats=copy.deepcopy(saved.stats))
 
 
 def stats_of(run: Run) -> dict[str, float]:
@@ -54,7 +59,7 @@ def recall(run: Run, saved: SavedRun) -> None:
     """Gives a finished run, which has been restored from `saved`, its last stats again."""
     step = run.progress.step
     if stats := processes.gather(run.folder.last_stats(step))[0]:
-        run.before_last_validation = saved._replace(stats=copy.deepcopy(saved.stats))
+        _remember(run, saved)
         for name, value in stats.items():
             run.stats.put_scalar(name, np.float64(value), quiet=False)
         run.stats.flush()

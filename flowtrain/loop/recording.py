@@ -1,6 +1,5 @@
 """What a trainer adds to the record of its launch, and how it differs from a recorded one."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ from .._util.log import logger
 from ..cluster import slurm
 from ..rundir.record import record, run_file
 from ..rundir.storage.locations import Location
+from .hooks.callback import secrets_of
 from .run import Run
 
 _COMPARED = "seed", "max_epoch", "max_steps", "precision", "accumulate", "ema_decay"
@@ -23,7 +23,7 @@ def record_launch(run: Run) -> None:
             "processes": jax.process_count(),
             "slurm_job": slurm.job_id(),
         }
-        secrets = list(_secrets(run))
+        secrets = _secrets(run)
         record.write(run.folder.path, secrets, _compared(run), facts, run.config.record_source)
     except Exception as error:
         # The text of any other might quote the script, or a callback's secret.
@@ -41,10 +41,8 @@ def changes_since(folder: Location, step: int, run: Run) -> list[str]:
     return found
 
 
-def _secrets(run: Run) -> Iterator[str]:
-    for callback in run.hooks.callbacks.values():
-        held = callback.secrets_to_withhold()
-        yield from map(str, filter(None, [held] if isinstance(held, str) else held))
+def _secrets(run: Run) -> list[str]:
+    return [secret for one in run.hooks.callbacks.values() for secret in secrets_of(one)]
 
 
 def _compared(run: Run) -> dict[str, Any]:

@@ -31,8 +31,8 @@ _Encoded = tuple[dict[str, Any], dict[str, Any]]  # checkpoint.json, and the arr
 class Saving:
     """Collects the requests of one step, and starts their checkpoints together.
 
-    Every run is saved by the clock, after an error, on a signal, at a pause and at its end. Those
-    checkpoints are interim ones, which the next replaces, except that a saver keeps the last three.
+    Every run is saved by the clock and after an error, in an interim checkpoint that the next one
+    replaces. It is also saved on a signal, at a pause and at its end, which only a saver keeps.
 
     Attributes:
         retention: How many regular checkpoints to keep, and one for every how many hours.

@@ -12,7 +12,7 @@ import numpy as np
 from ..._util.digests import digest
 from ...checkpoint.formats.values import is_plain_array
 from ...rundir.record import secrets
-from .callback import Callback, listed
+from .callback import Callback, listed, secrets_of
 
 _SCALARS = {type(None), bool, int, float, str}
 _DICTS = dict, defaultdict, Counter, OrderedDict
@@ -125,5 +125,4 @@ class Attributes:
     def _is_secret(self, name: str, value: Any) -> bool:
         if not isinstance(value, str):
             return False
-        held = [str(secret) for secret in listed(self._callback.secrets_to_withhold()) if secret]
-        return secrets.is_secret(name, value) or secrets.is_held(value, held)
+        return secrets.is_secret(name, value) or secrets.is_held(value, secrets_of(self._callback))

@@ -19,6 +19,10 @@ def listed(names: Sequence[str] | None) -> Sequence[str]:
     return [names] if isinstance(names, str) else names or ()
 
 
+def secrets_of(callback: "Callback") -> list[str]:
+    return [str(secret) for secret in listed(callback.secrets_to_withhold()) if secret]
+
+
 def without_number(key: str) -> str:
     """The part of a key that callbacks of one kind share."""
     return re.sub(r"#\d+", "", key)
