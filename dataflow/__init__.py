@@ -33,10 +33,11 @@ from .stages.combine import ConcatData, FixedSizeData, JoinData, RandomChooseDat
 from .stages.graphs import BatchGraphs
 from .stages.padding import BucketByLength, PaddedBatchData
 from .tables.image_table import ImageFromTable
+from .tables.parquet import DataFromParquet
 from .tables.records import DataFromArrayRecord, write_array_record
 from .tables.splits import k_fold, random_split
 from .text.packing import PackSequences
-from .text.sources import DataFromJsonLines, DataFromParquet, DataFromText
+from .text.sources import DataFromJsonLines, DataFromText
 from .text.tokens import TokenizeData
 from .vision.augment import AugmentImageComponent
 from .vision.mixup import CutMix, Mixup

@@ -10,9 +10,10 @@ from flowtrain._util import checks
 
 from .core import datapoints
 from .core.chunk import Chunk, Cursor
-from .core.columns import named_columns, node_of_columns
+from .core.columns import node_of_columns
 from .core.flow import DataFlow, Stage, UserStream, is_inside_user_stream, node_of, node_of_items
 from .core.foreign import ForeignStream, is_foreign
+from .core.frames import named_columns
 from .core.keys import Indices, Keys, generator, split_key
 from .core.node import Context, Node, Place
 from .core.primitives import Table, Transform, shuffled
@@ -34,9 +35,10 @@ class DataFromArrays(Stage):
 
     Args:
         arrays: A dict, list or tuple of arrays whose first axes have the same length. Each
-            datapoint has the same structure. A DataFrame or a structured array counts as a dict of
-            its columns. Rows are read by position, whatever their pandas index. Memory maps and
-            arrays such as h5py's and Zarr's stay on disk, and a sparse matrix stays sparse.
+            datapoint has the same structure. A structured array, or a table of pandas, Polars or
+            Arrow, counts as a dict of its columns. Rows are read by position, whatever their pandas
+            index. Memory maps and arrays such as h5py's and Zarr's stay on disk, and a sparse
+            matrix stays sparse.
         shuffle: Whether to shuffle the rows anew for each pass.
 
     Examples:
@@ -53,7 +55,8 @@ class DataFromArrays(Stage):
             raise TypeError(
                 f"DataFromArrays takes a dict of arrays or a DataFrame, but got "
                 f"{type(arrays).__name__}. "
-                'Name each array: DataFromArrays({"image": images, "label": labels}).'
+                'Name each array: DataFromArrays({"image": images, "label": labels}). Collect a '
+                "lazy frame first, and give a dataset of another library to DataFromList."
             )
         super().__init__(shuffled(node_of_columns(arrays), shuffle))
 

@@ -8,13 +8,19 @@ from typing import Any
 import numpy as np
 
 from .datapoints import Part, Placeholder, rebuild_like
-from .values import NUMBERS, Path, field_name
+from .frames import is_frame, named_columns
+from .values import NUMBERS, Path, as_array, field_name
 
 
 def map_batch(fn: Callable[[Path, Any], Any], batch: Any, path: Path = ()) -> Any:
-    """Maps `fn(path, value)` over the fields. An inner list that makes one array is one field."""
+    """Maps `fn(path, value)` over the fields. An inner list that makes one array is one field.
+
+    A batch that is a DataFrame has its columns as fields.
+    """
     if isinstance(batch, np.ndarray):
         return fn(path, batch)
+    if not path and not isinstance(batch, dict) and is_frame(batch):
+        batch = {name: as_array((name,), x) for name, x in (named_columns(batch) or {}).items()}
     if isinstance(batch, Mapping):
         return {key: map_batch(fn, value, (*path, key)) for key, value in batch.items()}
     if isinstance(batch, list) and path and not _holds_fields(batch):

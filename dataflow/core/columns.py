@@ -14,23 +14,15 @@ from .primitives import Table
 from .values import Path, as_array, as_numbers, field_name, require_ordered
 
 
-def named_columns(table: Any) -> dict[Any, Any] | None:
-    """The columns of a DataFrame or of a structured array, by name. None for anything else."""
-    if isinstance(table, np.ndarray) and table.dtype.names:
-        return {name: table[name] for name in table.dtype.names}
-    if not is_frame(table):
-        return None
-    if repeated := table.columns[table.columns.duplicated()].tolist():
-        raise ValueError(f"The DataFrame has several columns named {repeated[0]!r}. Rename them.")
-    return dict(table.items())
-
-
-def is_frame(value: Any) -> bool:
-    return hasattr(value, "iloc") and hasattr(value, "columns")
-
-
 def node_of_columns(arrays: Any) -> Table:
     """The node that reads the rows of a dict, list or tuple of columns."""
+    axes = {path: x.dims[0] for path, x in datapoints.fields(arrays).items() if _has_named_axes(x)}
+    if len(set(axes.values())) > 1:
+        found = ", ".join(f"{field_name(path)} with {axis!r}" for path, axis in axes.items())
+        raise ValueError(
+            f"The arrays must all begin with the examples' axis, but they begin: {found}. Put "
+            "that axis first with transpose."
+        )
     columns = datapoints.map_fields(_as_column, arrays)
     flat = datapoints.fields(columns)
     shapes = {path: array.shape for path, array in flat.items()}
@@ -46,6 +38,11 @@ def node_of_columns(arrays: Any) -> Table:
     if all(isinstance(x, np.ndarray) for x in flat.values()):  # others gain nothing by large reads
         table.nbytes = sum(x[:1].nbytes for x in flat.values())
     return table
+
+
+def _has_named_axes(array: Any) -> bool:
+    """True for an array of xarray."""
+    return isinstance(getattr(array, "dims", None), tuple) and len(array.dims) > 0
 
 
 def _take_rows(column: Any, rows: Indices) -> Any:

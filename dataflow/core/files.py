@@ -33,26 +33,31 @@ def sorted_if_set(paths: Iterable[StrPath]) -> Iterable[StrPath]:
     return sorted(paths, key=os.fspath) if isinstance(paths, set | frozenset) else paths
 
 
-def list_files(paths: Paths, suffixes: tuple[str, ...]) -> list[str]:
-    """The given files, and those with one of `suffixes` in the given folders, sorted by path."""
+def list_files(paths: Paths, suffixes: tuple[str, ...], skip_scratch: bool = False) -> list[str]:
+    """The given files, and those with one of `suffixes` in the given folders, sorted by path.
+
+    `skip_scratch` leaves out what writers of tables keep for themselves, such as `_temporary/`.
+    """
     found: list[str] = []
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         path = os.path.abspath(os.path.expanduser(given))
         if not os.path.exists(path):
             hint = " For a pattern, pass glob.glob(pattern)." if set(path) & set("*?") else ""
             raise FileNotFoundError(f"There is no file or folder {path}.{hint}")
-        found += _in_folder(path, suffixes) if os.path.isdir(path) else [path]
+        found += _in_folder(path, suffixes, skip_scratch) if os.path.isdir(path) else [path]
     if not found:
         raise ValueError("The list of files is empty. Check the pattern that made it.")
     # Some file systems store an accented letter as two characters.
     return sorted(found, key=lambda path: unicodedata.normalize("NFC", path).split(os.sep))
 
 
-def _in_folder(folder: str, suffixes: tuple[str, ...]) -> list[str]:
+def _in_folder(folder: str, suffixes: tuple[str, ...], skip_scratch: bool) -> list[str]:
     wanted: list[str] = []
     others: list[str] = []
     for path in visible_files(folder):
-        name = os.path.basename(path).lower()
+        *above, name = path[len(folder) :].lower().split(os.sep)
+        if skip_scratch and any(x.startswith("_") and "=" not in x for x in above):
+            continue
         if name.endswith(suffixes):
             wanted.append(path)
         elif not name.startswith("_"):  # such as Spark's _SUCCESS
@@ -83,7 +88,8 @@ class FileStream(LongStream):
 
     Attributes:
         settings: The arguments that decide what `read` makes of a file.
-        unit: What a datapoint is called, before the `skip` that follows it, such as "line".
+        unit: What a datapoint is called, before the `skip` that follows it, such as "line". If that
+            depends on the file, a function of its path.
         size: The number of datapoints, if it is known without reading them.
     """
 
@@ -93,7 +99,7 @@ class FileStream(LongStream):
         read: ReadFile,
         shuffle: bool,
         settings: Any,
-        unit: str | None,
+        unit: str | Callable[[str], str] | None,
         size: int | None = None,
     ) -> None:
         super().__init__()
@@ -128,4 +134,5 @@ class FileStream(LongStream):
         number, after = self.state_after(place)
         path = self._paths_for_pass(place.ctx)[number]
         point, _ = next(self.read_file(path, after - 1))
-        return (f"{self.unit} {after} of {path}" if self.unit else path), point
+        unit = self.unit(path) if callable(self.unit) else self.unit
+        return (f"{unit} {after} of {path}" if unit else path), point

@@ -15,12 +15,14 @@ import numpy as np
 from . import datapoints
 from .checksums import checksum
 from .chunk import Chunk, Cursor
-from .columns import is_frame, named_columns, node_of_columns
+from .columns import node_of_columns
 from .foreign import ForeignStream, is_foreign
+from .frames import is_arrow, is_frame, named_columns
 from .keys import Indices, generator
 from .node import Context, Items, Node, Stream, in_chunks
 from .pool import Pools
 from .primitives import Table
+from .values import as_array
 from .warn import logger
 
 # A user's `__iter__` may loop over other dataflows. While it runs, this gives each such loop a
@@ -151,6 +153,8 @@ def node_of_items(items: Any, allow_none: bool = False) -> Table:
         return node_of_columns(named_columns(items))
     if hasattr(items, "iloc"):  # a Series, whose [] goes by label and not by position
         items = items.array
+    elif is_arrow(items):
+        items = as_array((), items)
     if hasattr(items, "tocsr"):
         raise TypeError(
             f"A sparse {type(items).__name__} is not a dataflow. To read its rows, name it: "

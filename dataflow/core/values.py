@@ -11,13 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from flowtrain._util.checks import optional_import
+
+from .frames import is_arrow, is_frame
 from .warn import warn_once
 
 Field = str | int
 Path = tuple[Field, ...]
 NUMBERS = (numbers.Number, np.bool_)
 _PLAIN = frozenset(
-    [np.ndarray, np.memmap, int, float, bool, str, NoneType, *np.sctypeDict.values()]
+    [np.ndarray, np.memmap, int, float, bool, str, bytes, NoneType, *np.sctypeDict.values()]
 )
 
 # An array of these modes holds the true colours or brightness, at the image's own depth.
@@ -42,13 +45,43 @@ def as_array(path: Path, value: Any, picture: bool | None = None) -> Any:
         return value
     if isinstance(value, list | tuple):
         return stacked(path, value, picture)
-    array = np.asarray(unwrap(path, value, picture))
-    if array.dtype.kind == "f" and getattr(getattr(value, "dtype", None), "kind", "f") in "iu":
-        warn_once(
-            f"Values are missing in {field_name(path)}, so its {value.dtype} integers become "
-            "floats, with NaN in the gaps. To keep integers, use fillna or dropna first."
+    if is_arrow(value) and not is_frame(value):
+        return _from_arrow(path, value)
+    plain = unwrap(path, value, picture)
+    try:
+        array = np.asarray(plain)
+    except (TypeError, RuntimeError) as error:
+        error.add_note(
+            f"NumPy cannot read the {type(value).__name__} in {field_name(path)}. Convert it "
+            "first, as tensor.detach().cpu().float().numpy() does for PyTorch."
         )
+        raise
+    if array.dtype.kind == "f" and getattr(getattr(value, "dtype", None), "kind", "f") in "iu":
+        _warn_of_gaps(path, value.dtype)
     return array
+
+
+def _warn_of_gaps(path: Path, dtype: Any) -> None:
+    warn_once(
+        f"Values are missing in {field_name(path)}, so its {dtype} integers become floats, with "
+        "NaN in the gaps. To keep integers, fill in or drop the missing values first."
+    )
+
+
+def _from_arrow(path: Path, value: Any) -> Any:
+    """NumPy alone would fill a category's gaps with other categories, and flatten tensors."""
+    arrow = optional_import("pyarrow", "tables")
+    column = arrow.chunked_array(value).combine_chunks()
+    if isinstance(column, arrow.DictionaryArray):
+        column = arrow.array(column.to_pylist(), column.type.value_type)
+    if isinstance(column, arrow.FixedShapeTensorArray) and not column.null_count:
+        return column.to_numpy_ndarray()
+    if isinstance(column, arrow.FixedSizeListArray) and not column.null_count:
+        items = _from_arrow(path, column.flatten())
+        return items.reshape(len(column), column.type.list_size, *items.shape[1:])
+    if column.null_count and arrow.types.is_integer(column.type):
+        _warn_of_gaps(path, column.type)
+    return column.to_numpy(zero_copy_only=False)
 
 
 def unwrap(path: Path, value: Any, picture: bool | None = None) -> Any:
@@ -79,7 +112,9 @@ def stacked(path: Path, values: Sequence[Any], picture: bool | None = None) -> A
         raise
     if array.dtype.kind in "US" and kinds != {str}:
         objects = np.array(values, dtype=object)
-        return objects if holds_numbers(objects) else array
+        # NumPy would write NaN as "nan", and cut the zeros off the end of bytes.
+        is_str = (isinstance(x, str) or np.asarray(x).dtype.kind == "U" for x in objects.flat)
+        return array if all(is_str) else objects
     if array.dtype.kind == "f" and kinds == {int}:  # NumPy's way to hold both 2**63 and -1
         return np.array(values, dtype=object)
     return array

@@ -1,32 +1,29 @@
 """An image source that takes its file names and labels from a table."""
 
-import io
-import os
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
 import numpy as np
 
 from flowtrain._util.checks import optional_import
 from flowtrain._util.text import some
 
-from ..core.checksums import evenly_spaced
-from ..core.columns import is_frame, named_columns
+from ..core.datapoints import Field, listed
 from ..core.files import StrPath
+from ..core.frames import find_column, folded, is_frame
 from ..core.node import Classes
 from ..core.values import require_ordered
 from ..vision.decoding import MAX_PIXELS
 from ..vision.sources import ImageFromFile
+from .listed_files import NoSingleFile, find_files
+from .reading import Columns, of_frame, read_table
 
-_FILES_CHECKED = 1024  # at the start; looking for millions would take long on a network's disk
-_LIKE_A_NUMBER = re.compile(r"\W*\d[\W\deE]*")  # such as "1,5", "$20" and "3%"
-_AS_A_FRAME = (
-    "The first row must name the columns, with commas between them (tabs in a .tsv file). Read any "
-    "other form with pandas, as in read_csv(file, sep=';'), and pass the DataFrame."
-)
+_NUMBER = r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?"
+_AMOUNT = re.compile(r"\W*\d[\d.,' ]*\W*")  # such as "$20", "3%" and "(0.5)", and not "20-29"
+_WRITTEN_FOR_MISSING = ("nan", "NaN", "<NA>", "#N/A", "#VALUE!", "#REF!", "#NAME?", "#DIV/0!")
 
 
 class ImageFromTable(ImageFromFile):
@@ -37,15 +34,18 @@ class ImageFromTable(ImageFromFile):
     can stratify or group by any column of the table. This needs the `images` and `tables` extras.
 
     Args:
-        table: A DataFrame, or the path of a `.csv`, `.tsv` or `.parquet` file. Text is in UTF-8.
+        table: A DataFrame, or the path of a text file, a workbook or Parquet. Text may be
+            compressed, and have commas, semicolons, tabs or bars between its cells. The header is
+            the first row that has the columns `path` and `label`, in any letter case.
         shuffle: Whether to shuffle the images anew for each pass.
-        path: The column of file names.
+        path: The column of file names. They may lack the extension, or be paths from Windows.
         label: The column of labels. A list of numeric columns gives a vector, and None no label.
         root: The folder that the file names are relative to. By default, the table's own folder,
             or the working directory for a DataFrame.
         classes: The class names, in label order. Give a validation set the training set's.
         skip_damaged: Whether to log and leave out unreadable files instead of raising an error.
         max_pixels: The largest width times height to accept.
+        encoding: The encoding of a text file. It is never guessed.
 
     Attributes:
         classes: The class names, or None if the labels are numbers.
@@ -73,118 +73,141 @@ class ImageFromTable(ImageFromFile):
         classes: Sequence[str] | None = None,
         skip_damaged: bool = False,
         max_pixels: int = MAX_PIXELS,
+        encoding: str = "utf-8",
     ) -> None:
-        file = None if is_frame(table) else Path(table).expanduser()
-        source = _Table(table, "the DataFrame") if file is None else _Table(_read(file), str(file))
-        folder = Path(root if root is not None else file.parent if file else ".").expanduser()
-        paths = source.files(path, folder)
+        label_names = [] if label is None else listed(label)
+        if is_frame(table):
+            columns, folder = of_frame(table), Path()
+        else:
+            file = Path(table).expanduser()
+            columns, folder = read_table(file, [path, *label_names], encoding), file.parent
+        if not len(columns.rows):
+            raise ValueError(f"There are no rows of images in {columns.source}.")
+        folder = folder if root is None else Path(root).expanduser()
+        paths = _Column(columns, path).files(folder.absolute())
+        targets = [_Column(columns, name) for name in label_names]
         labels, self.classes = None, None
         if isinstance(label, str):
-            self.classes = source.classes(label) if classes is None else _names(classes)
-            labels = source.codes(label, self.classes) if self.classes else source.numbers(label)
+            self.classes = targets[0].classes() if classes is None else _names(classes)
+            labels = targets[0].codes(self.classes) if self.classes else targets[0].numbers()
         elif label is not None:
-            labels = np.stack([source.numbers(column) for column in label], axis=1)
+            labels = np.stack([column.numbers() for column in targets], axis=1)
         if self.classes is not None:
-            self._classes = Classes(source.name, tuple(self.classes))
+            self._classes = Classes(columns.source, tuple(self.classes))
         super().__init__(
             paths, shuffle, labels=labels, skip_damaged=skip_damaged, max_pixels=max_pixels
         )
-        self._columns = {**{k: x.to_numpy() for k, x in source.columns.items()}, **self._columns}
-
-
-def _read(file: Path) -> Any:
-    pandas = optional_import("pandas", "tables")
-    try:
-        if file.suffix.lower() in (".parquet", ".pq"):
-            return pandas.read_parquet(file)
-        # All cells are read as text, so that a file "007" and a class "NA" keep their names.
-        separator = "\t" if file.suffix.lower() == ".tsv" else ","
-        text = io.StringIO(file.read_text(encoding="utf-8-sig"))
-        cells = pandas.read_csv(text, sep=separator, header=None, dtype=str, na_filter=False)
-    except UnicodeError:
-        raise ValueError(f'{file} is not text in UTF-8. Save it as "CSV UTF-8".') from None
-    except ValueError as error:
-        raise ValueError(f"Cannot read {file}: {str(error).strip()}. {_AS_A_FRAME}") from None
-    cells = cells.map(str.strip)
-    filled = cells != ""
-    cells = cells.loc[filled.any(axis=1), filled.any(axis=0)]  # spreadsheets save empty ones too
-    if len(cells) < 2:
-        raise ValueError(f"{file} lists no images. {_AS_A_FRAME}")
-    return cells[1:].set_axis(cells.iloc[0], axis=1).drop(columns="", errors="ignore")
+        self._columns = {**{k: x.to_numpy() for k, x in columns.by_name.items()}, **self._columns}
 
 
 def _names(classes: Sequence[str]) -> list[str]:
     names = [str(name) for name in require_ordered("The classes", classes)]
-    if len(set(names)) < len(names):
+    if len(set(map(_class_name, names))) < len(names):
         raise ValueError(f"The classes must all differ, but they are {some(names)}.")
     return names
 
 
-class _Table:
-    """A table's columns. Every mistake in them is reported with the value and its place."""
+def _class_name(value: Any) -> str:
+    """One spelling for those that look the same on a screen."""
+    return unicodedata.normalize("NFC", str(value)).replace("\N{NO-BREAK SPACE}", " ")
 
-    def __init__(self, frame: Any, name: str) -> None:
-        self.name, self.columns = name, named_columns(frame) or {}
 
-    def _column(self, column: str) -> Any:
-        if column not in self.columns:
+class _Column:
+    """One column of a table. Each mistake in it is reported with the value and its row."""
+
+    def __init__(self, table: Columns, name: Field) -> None:
+        if (found := find_column(name, table.by_name)) is None:
             raise ValueError(
-                f"There is no column {column!r} in {self.name}. Its columns are "
-                f"{some([repr(name) for name in self.columns], most=12)}: choose among them with "
-                f"path= and label=. {_AS_A_FRAME}"
+                f"There is no column {name!r} in {table.source}. Its columns are "
+                f"{some([*map(repr, table.by_name)], most=12)}: choose among them with path= and "
+                "label=."
             )
-        values = self.columns[column]
-        self._refuse(column, values.isna() | (values == ""), "is empty. Fill it in or drop the row")
-        return values
+        self._table, self._name, self._values = table, found, table.by_name[found]
+        is_empty = self._values.isna() | self._values.isin([""])
+        self._refuse(is_empty, "is empty. Fill it in, or remove the row")
 
-    def _refuse(self, column: str, is_wrong: Any, problem: str) -> None:
-        if len(rows := np.flatnonzero(is_wrong)):
-            value = str(self.columns[column].iloc[rows[0]])
-            raise ValueError(
-                f"In {self.name}, the {column!r} of example {rows[0] + 1}, {value!r}, {problem}."
-            )
+    def _refuse(self, is_wrong: Any, problem: str, error: type[Exception] = ValueError) -> None:
+        if len(wrong := np.flatnonzero(is_wrong)):
+            row, value = self._table.rows[wrong[0]], str(self._values.iloc[wrong[0]])
+            raise error(
+                f"In row {row} of {self._table.source}, the {self._name!r}, {value!r}, {problem}."
+            ) from None
 
-    def files(self, column: str, folder: Path) -> list[str]:
-        paths = [os.path.join(folder, str(name)) for name in self._column(column)]
-        for path in evenly_spaced(paths, _FILES_CHECKED):
-            if not os.path.isfile(path):
-                raise FileNotFoundError(
-                    f"There is no file {path}, which is listed in {self.name}. Give the images' "
-                    f"folder as root=, and check that {column!r} has whole names, with extensions."
-                )
-        return paths
+    def files(self, root: Path) -> list[str]:
+        try:
+            return find_files([*map(str, self._values.tolist())], str(root))
+        except NoSingleFile as failed:
+            is_wrong = np.arange(len(self._values)) == failed.index
+            if failed.matches:
+                self._refuse(is_wrong, f"may be {some(sorted(failed.matches))}. Give its full name")
+            problem = f"is no file in {root}. Give the images' folder as root=, or remove the row"
+            self._refuse(is_wrong, problem, FileNotFoundError)
+            raise
 
-    def numbers(self, column: str) -> Any:
-        numbers = optional_import("pandas", "tables").to_numeric(self._column(column), "coerce")
-        values = numbers.to_numpy(np.float64, na_value=np.nan)
+    def numbers(self) -> Any:
+        is_numeric = self._values.dtype.kind in "biuf"
+        values = self._values.to_numpy(np.float64) if is_numeric else self._parsed()
         self._refuse(
-            column,
-            ~np.isfinite(values),
+            ~(np.abs(values) <= np.finfo(np.float32).max),
             "is not a plain number such as 1234.5. If the labels are names, list them in classes=",
         )
-        is_whole = not (values % 1).any() and np.abs(values).max(initial=0) < 2**31
+        is_whole = not (values % 1).any() and np.abs(values).max() < 2**31
         return values.astype(np.int32 if is_whole else np.float32)
 
-    def classes(self, column: str) -> list[str] | None:
-        """The sorted names in a column, or None if any of its values is meant as a number."""
-        values = self._column(column)
-        if values.dtype == "category":
-            return _names(values.cat.categories)
-        names = sorted(set(map(str, values)))
-        if values.dtype.kind in "biuf" or any(map(_LIKE_A_NUMBER.fullmatch, names)):
-            return None
-        by_normal_form = {normalize("NFKC", name).casefold().strip(" .\0"): name for name in names}
-        if len(by_normal_form) < len(names):
-            self._refuse(
-                column,
-                ~values.astype(str).isin(by_normal_form.values()),
-                "differs from another class only in how it is typed. Spell them alike, or if they "
-                "are two classes, list all in classes=",
-            )
-        return names
+    def _parsed(self) -> Any:
+        """The cells as numbers, all with one decimal mark. A cell that is none becomes NaN."""
+        texts = self._values.astype(str).str.normalize("NFKC").str.replace("\N{MINUS SIGN}", "-")
+        with_point, separator = _to_numbers(texts, ".", ","), self._table.separator
+        if separator != ";" and not texts.str.contains(",", regex=False).any():
+            return with_point
+        with_comma = _to_numbers(texts, ",", ".")
+        fix = "Pass the table as pandas.read_csv(file, sep=, decimal=, thousands=) reads it"
+        if np.isfinite(with_point).all() and np.isfinite(with_comma).all():
+            self._refuse(with_point != with_comma, f"may have decimals or thousands. {fix}")
+        if np.isnan(with_comma).sum() >= np.isnan(with_point).sum():
+            return with_point
+        if separator == ",":
+            self._refuse(np.isnan(with_point), f"may be a list or have a decimal comma. {fix}")
+        return with_comma
 
-    def codes(self, column: str, classes: list[str]) -> Any:
-        numbers = {name: number for number, name in enumerate(classes)}
-        codes = np.array([numbers.get(str(name), -1) for name in self._column(column)], np.int32)
-        self._refuse(column, codes < 0, f"is not among the classes {some(classes)}")
+    def classes(self) -> list[str] | None:
+        """The sorted names in the column, or None if it is meant to hold numbers."""
+        if self._values.dtype == "category":
+            return _names(self._values.cat.categories)
+        if self._values.dtype.kind in "biuf":
+            return None
+        written = self._values.astype(str)
+        distinct = written.drop_duplicates()
+        plain = distinct.str.normalize("NFKC").str.replace("\N{MINUS SIGN}", "-")
+        if plain.str.fullmatch(_NUMBER).any() or all(map(_AMOUNT.fullmatch, plain)):
+            return None
+        self._refuse(
+            written.isin(_WRITTEN_FOR_MISSING),
+            "stands for a missing value. Fill it in, remove the row, or list it in classes=",
+        )
+        first_spellings: dict[str, str] = {}
+        for text in distinct:
+            name = _class_name(text)
+            if first_spellings.setdefault(key := folded(name).strip(".\0"), name) != name:
+                self._refuse(
+                    written == text,
+                    f"differs from the class {first_spellings[key]!r} only in how it is typed. "
+                    "Spell them alike, or if they are two classes, list all in classes=",
+                )
+        return sorted(first_spellings.values())
+
+    def codes(self, classes: list[str]) -> Any:
+        numbers = {_class_name(name): number for number, name in enumerate(classes)}
+        places, distinct = self._values.factorize()
+        codes = np.array([numbers.get(_class_name(x), -1) for x in distinct], np.int32)[places]
+        self._refuse(codes < 0, f"is not among the classes {some(classes)}")
         return codes
+
+
+def _to_numbers(texts: Any, decimal: str, thousands: str) -> Any:
+    """Reads text with this decimal mark. Thousands are marked in every group of three, or none."""
+    marks = f"[{thousands} ']"
+    is_grouped = texts.str.fullmatch(rf"[-+]?[1-9]\d{{0,2}}(?:{marks}\d{{3}})+(?:[{decimal}]\d*)?")
+    texts = texts.mask(is_grouped, texts.str.replace(marks, "", regex=True))
+    texts = texts.mask(texts.str.contains(thousands, regex=False), "").str.replace(decimal, ".")
+    return optional_import("pandas", "tables").to_numeric(texts, "coerce").to_numpy(np.float64)

@@ -18,6 +18,7 @@ from ..core.chunk import Chunk
 from ..core.columns import node_of_columns
 from ..core.combinators import Concat, Zip
 from ..core.flow import Stage, node_of
+from ..core.frames import find_column
 from ..core.keys import Indices, fold_in, split_key
 from ..core.node import Context, Node, Place
 from ..core.primitives import Shuffle, Table, Transform
@@ -182,13 +183,22 @@ def _shares(fractions: Sequence[float], count: int) -> Any:
 def _number_values(ds: Any, argument: str, given: Any) -> Indices:
     """Numbers the distinct values of a field or an array, in their sorted order."""
     column = _field(ds, given) if isinstance(given, str | int) else require_ordered(argument, given)
-    values, count = as_numbers(as_array((argument,), column)), _unshuffled(ds).count(Context())
+    values, count = as_array((argument,), column), _unshuffled(ds).count(Context())
     if values.shape[:1] != (count,):
         raise ValueError(
             f"{argument} must name a field, or have a value for each of the {count:,} examples, "
             f"but its shape is {values.shape}."
         )
-    if values.dtype.kind in "OU" and all(isinstance(x, str) and x for x in values.flat):
+    if values.ndim == 1:
+        return _number_column(argument, values)
+    columns = [_number_column(argument, x) for x in values.reshape(count, -1).T]
+    codes: Indices = np.unique(np.stack(columns, 1), return_inverse=True, axis=0)[1]
+    return codes.ravel()
+
+
+def _number_column(argument: str, column: Any) -> Indices:
+    values = as_numbers(column)
+    if values.dtype.kind in "OU" and all(isinstance(x, str) and x for x in values):
         values = values.astype(str)
     elif values.dtype.kind in "OU" or (values != values).any():
         raise ValueError(
@@ -200,15 +210,14 @@ def _number_values(ds: Any, argument: str, given: Any) -> Indices:
             "stratify needs classes, but has fractions. To stratify by a continuous value, put it "
             "in bins first, as pandas.qcut does."
         )
-    axis = 0 if values.ndim > 1 else None
-    codes: Indices = np.unique(values, return_inverse=True, axis=axis)[1]
-    return codes.ravel()
+    codes: Indices = np.unique(values, return_inverse=True)[1]
+    return codes
 
 
 def _field(ds: Any, name: datapoints.Field) -> Any:
     """One field of every example. An image source knows its labels without reading its files."""
-    if isinstance(ds, Stage) and name in ds._columns:
-        return ds._columns[name]
+    if isinstance(ds, Stage) and (found := find_column(name, ds._columns)) is not None:
+        return ds._columns[found]
     return [datapoints.get_field(row, name) for row in _unshuffled(ds).rows(Context())]
 
 

@@ -1,87 +1,47 @@
-"""Sources that read a corpus from files of text, JSON Lines or Parquet."""
+"""Sources that read a corpus from files of text or JSON."""
 
-import bz2
-import codecs
-import contextlib
 import functools
-import gzip
 import itertools
 import json
-import lzma
 import os
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from flowtrain._util import checks
+from flowtrain._util.nesting import TooDeep, parse_json
 from flowtrain._util.text import some
 
 from ..core.files import FileStream, Paths, list_files
 from ..core.flow import Stage
+from ..core.text_files import OPENERS, codec_of, numbered_lines, whole_text
 from ..core.warn import warn_once
-
-_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_PARQUET_ROWS = 256  # decoded at a time
 
 Points = Iterator[tuple[Any, int]]
 
 
-def _text_files(paths: Paths, *suffixes: str) -> list[str]:
-    files = list_files(paths, tuple(x + packed for x in suffixes for packed in ("", *_OPENERS)))
+def _text_files(paths: Paths, *suffixes: str, skip_scratch: bool = False) -> list[str]:
+    endings = tuple(x + packed for x in suffixes for packed in ("", *OPENERS))
+    files = list_files(paths, endings, skip_scratch)
     if empty := [path for path in files if not os.path.getsize(path)]:
         warn_once(f"These files are empty, as after a failed export: {some(empty, most=3)}.")
     return files
 
 
-def _codec(encoding: str) -> str:
-    """UTF-8 is read with the codec that also drops a byte-order mark."""
-    name = codecs.lookup(encoding).name
-    return "utf-8-sig" if name == "utf-8" else name
-
-
-def _lines(path: str, skip: int, encoding: str) -> Iterator[tuple[int, str]]:
-    """Yields the lines after the first `skip`, numbered from 1, with any line ending as \\n."""
-    opener, number = _OPENERS.get(os.path.splitext(path)[1].lower()), 0
-    with (opener or open)(path, "rt", encoding=encoding) as file:
-        try:
-            if opener and not os.path.getsize(path):
-                raise EOFError("it has no bytes at all")
-            for line in file:
-                if not number and "\0" in line[:4]:
-                    raise UnicodeError("it begins with zero bytes, as UTF-16 does")
-                number += 1
-                if number > skip:
-                    yield number, line
-        except UnicodeError as error:
-            cause = str(error)
-            if isinstance(error, UnicodeDecodeError):  # it is raised for a block of several lines
-                number += error.object.count(b"\n", 0, error.start)
-                cause = f"it has the byte {error.object[error.start]:#04x} ({error.reason})"
-            raise ValueError(
-                f"{path}, line {number + 1}, is not {encoding.removesuffix('-sig')} text: {cause}. "
-                "Save it as UTF-8, or give its encoding, as in encoding='cp1252' or 'utf-16'."
-            ) from None
-        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-            raise ValueError(
-                f"{path} is cut short or damaged at line {number + 1}: {error}. Copy or download "
-                "it again."
-            ) from error
-
-
 def _by_file(path: str, skip: int, encoding: str) -> Points:
-    text = "" if skip else "".join(line for _, line in _lines(path, 0, encoding))
+    text = "" if skip else whole_text(path, encoding)
     if text and not text.isspace():
         yield {"text": text}, 1
 
 
 def _by_line(path: str, skip: int, encoding: str) -> Points:
-    for number, line in _lines(path, skip, encoding):
+    for number, line in numbered_lines(path, encoding, skip):
         if not line.isspace():
             yield {"text": line.removesuffix("\n")}, number
 
 
 def _by_paragraph(path: str, skip: int, encoding: str) -> Points:
-    for blank, group in itertools.groupby(_lines(path, skip, encoding), lambda x: x[1].isspace()):
+    numbered = numbered_lines(path, encoding, skip)
+    for blank, group in itertools.groupby(numbered, lambda x: x[1].isspace()):
         if not blank:
             numbers, lines = zip(*group, strict=True)
             yield {"text": "".join(lines).removesuffix("\n")}, numbers[-1]
@@ -99,7 +59,7 @@ class DataFromText(Stage):
 
     Args:
         paths: A file, a folder or several of them. A folder gives its `.txt` files, at any depth.
-            A name may also end in `.gz`, `.bz2` or `.xz`.
+            A name may also end in `.gz`, `.bz2`, `.xz`, `.zst` or `.zip`.
         by: What a document is: a `"file"`, a `"line"`, or a `"paragraph"` between blank lines.
         shuffle_files: Whether to read the files in a new order for each pass. To shuffle the
             documents inside them too, use `TokenizeData` or `LocallyShuffleData`.
@@ -125,40 +85,79 @@ class DataFromText(Stage):
             raise ValueError(
                 f"DataFromText cannot split by {by!r}. {checks.choices(by, _DOCUMENTS)}"
             )
-        files, codec = _text_files(paths, ".txt"), _codec(encoding)
+        files, codec = _text_files(paths, ".txt"), codec_of(encoding)
         read = functools.partial(_DOCUMENTS[by], encoding=codec)
         super().__init__(FileStream(files, read, shuffle_files, (by, codec), _UNITS.get(by)))
 
 
 def _json_objects(path: str, skip: int, encoding: str) -> Points:
-    for number, line in _lines(path, skip, encoding):
+    """Objects are numbered by the line that they end on, or in an array by their place in it."""
+    lines, is_first = numbered_lines(path, encoding), True
+    for number, line in lines:
         if line.isspace():
             continue
-        try:
-            point = json.loads(line.removesuffix("\n"))
-        except json.JSONDecodeError as error:
-            raise ValueError(
-                f"{path}, line {number}, is not JSON: {error.msg.removesuffix(' at')} at column "
-                f"{error.colno}, near {line[max(0, error.pos - 20) : error.pos + 20]!r}. Each line "
-                "must hold one whole object. Mend or remove this one."
-            ) from None
-        if not isinstance(point, dict):
-            raise ValueError(
-                f"{path}, line {number}, holds a {type(point).__name__}. Each line must hold one "
-                'object, such as {"text": "..."}.'
-            )
-        yield point, number
+        start = number
+        if is_first and line.lstrip().startswith("["):
+            items = _parsed(path, start, line + "".join(rest for _, rest in lines))
+            for place, item in enumerate(items[skip:], skip + 1):
+                yield _require_object(item, path, "item", place), place
+            return
+        is_first = False
+        if line.startswith("{") and line.rstrip() == "{":
+            number, line = _indented_object(start, lines)
+        if number > skip:
+            yield _require_object(_parsed(path, start, line), path, "line", start), number
+
+
+def _indented_object(start: int, lines: Iterator[tuple[int, str]]) -> tuple[int, str]:
+    """Reads on from an opening brace, up to the line that begins with the closing one."""
+    parts = ["{\n"]
+    for _, line in lines:
+        parts.append(line)
+        if line.startswith("}"):
+            break
+    return start + len(parts) - 1, "".join(parts)
+
+
+def _parsed(path: str, first_line: int, text: str) -> Any:
+    try:
+        return parse_json(text.removesuffix("\n"))
+    except TooDeep as error:
+        raise ValueError(f"{path}, line {first_line}, cannot be read: {error}.") from None
+    except json.JSONDecodeError as error:
+        near = text[max(0, error.pos - 20) : error.pos + 20]
+        raise ValueError(
+            f"{path}, line {first_line + error.lineno - 1}, is not JSON: "
+            f"{error.msg.removesuffix(' at')} at column {error.colno}, near {near!r}. The file "
+            "must hold one object on each line, or one array of objects. Mend or remove this line."
+        ) from None
+
+
+def _require_object(value: Any, path: str, unit: str, number: int) -> Any:
+    if not isinstance(value, dict):
+        raise ValueError(
+            f"{path}, {unit} {number}, holds a {type(value).__name__}. Each {unit} must hold one "
+            'object, such as {"text": "..."}.'
+        )
+    return value
+
+
+def _unit_of_json(path: str, encoding: str) -> str:
+    first = next(line for _, line in numbered_lines(path, encoding) if not line.isspace())
+    return "item" if first.lstrip().startswith("[") else "line"
 
 
 class DataFromJsonLines(Stage):
     """Yields the object on each line of JSON Lines files, which may be compressed.
 
-    Files are read in the order of their paths. Blank lines are skipped. Any other line that is not
-    a JSON object is an error, which names the file and the line.
+    A file may instead hold indented objects, or one array of objects, which is read into memory
+    whole. Files are read in the order of their paths. Blank lines are skipped. Anything else is an
+    error, which names the file and the line. So are values that nest more than 100 deep.
 
     Args:
         paths: A file, a folder or several of them. A folder gives its `.jsonl`, `.ndjson` and
-            `.json` files, at any depth. A name may also end in `.gz`, `.bz2` or `.xz`.
+            `.json` files, at any depth, except from subfolders such as `_temporary`. A name may
+            also end in `.gz`, `.bz2`, `.xz`, `.zst` or `.zip`.
         shuffle_files: Whether to read the files in a new order for each pass.
         encoding: The files' encoding. It is never guessed.
 
@@ -173,67 +172,8 @@ class DataFromJsonLines(Stage):
     def __init__(
         self, paths: Paths, *, shuffle_files: bool = False, encoding: str = "utf-8"
     ) -> None:
-        files = _text_files(paths, ".jsonl", ".ndjson", ".json")
-        read = functools.partial(_json_objects, encoding=_codec(encoding))
-        super().__init__(FileStream(files, read, shuffle_files, ("json", _codec(encoding)), "line"))
-
-
-@contextlib.contextmanager
-def _parquet(path: str) -> Iterator[Any]:
-    arrow = checks.optional_import("pyarrow", "tables")
-    parquet = checks.optional_import("pyarrow.parquet", "tables")
-    options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
-    try:
-        with parquet.ParquetFile(path, **options) as file:
-            yield file
-    except (arrow.ArrowException, OSError) as error:
-        raise ValueError(f"Cannot read {path} as Parquet: {error}") from error
-
-
-def _parquet_rows(path: str, skip: int, columns: list[str] | None) -> Points:
-    with _parquet(path) as file:
-        end = 0
-        for group in range(file.num_row_groups):
-            number, end = end, end + file.metadata.row_group(group).num_rows
-            if end <= skip:
-                continue
-            for batch in file.iter_batches(_PARQUET_ROWS, [group], columns, use_threads=False):
-                done = min(max(skip - number, 0), len(batch))
-                yield from zip(batch[done:].to_pylist(), itertools.count(number + done + 1))
-                number += len(batch)
-
-
-class DataFromParquet(Stage):
-    """Yields each row of Parquet files as a dict of Python values. It needs the `tables` extra.
-
-    Files are read in the order of their paths, a few rows at a time. The length is known at once.
-
-    Args:
-        paths: A file, a folder or several of them. A folder gives its `.parquet` files, at any
-            depth.
-        columns: The columns to read. By default, all.
-        shuffle_files: Whether to read the files in a new order for each pass.
-
-    Examples:
-        >>> import pandas as pd
-        >>> from flowtrain.dataflow import DataFromParquet
-        >>> pd.DataFrame({"text": ["Good", "Bad"], "stars": [5, 1]}).to_parquet("reviews.parquet")
-        >>> list(DataFromParquet("reviews.parquet", columns=["text"]))
-        [{'text': 'Good'}, {'text': 'Bad'}]
-    """
-
-    def __init__(
-        self, paths: Paths, *, columns: Sequence[str] | None = None, shuffle_files: bool = False
-    ) -> None:
-        wanted = [columns] if isinstance(columns, str) else list(() if columns is None else columns)
-        files, size = list_files(paths, (".parquet", ".pq")), 0
-        for path in files:
-            with _parquet(path) as file:
-                names, size = file.schema_arrow.names, size + file.metadata.num_rows
-            for name in wanted:
-                if name not in names:  # pyarrow would leave it out and say nothing
-                    raise ValueError(
-                        f"{path} has no column {name!r}. {checks.choices(name, names)}"
-                    )
-        read = functools.partial(_parquet_rows, columns=wanted or None)
-        super().__init__(FileStream(files, read, shuffle_files, ("parquet", wanted), "row", size))
+        files = _text_files(paths, ".jsonl", ".ndjson", ".json", skip_scratch=True)
+        codec = codec_of(encoding)
+        read = functools.partial(_json_objects, encoding=codec)
+        unit = functools.partial(_unit_of_json, encoding=codec)
+        super().__init__(FileStream(files, read, shuffle_files, ("json", codec), unit))

@@ -29,9 +29,9 @@ _READY = frozenset(map(np.dtype, "?bhilBHILefdFD"))
 
 
 def numeric_part(batch: Batch) -> Batch:
-    """The batch as arrays, with None for the fields that hold no numbers, such as text.
+    """The batch as arrays, with an `Unusable` for each field that forms none, such as text.
 
-    A field whose numbers cannot form an array is logged, and becomes an `Unusable`.
+    Such a field is logged if it does hold numbers.
     """
     if type(batch) is dict:
         for x in batch.values():
@@ -49,7 +49,7 @@ def _numeric(path: Path, value: Any) -> Any:
         return value
     array = as_array(path, value)
     if array.dtype.kind in "USTMm":
-        return None
+        return _not_numbers(path)
     if array.dtype.kind == "O":
         return _from_objects(path, array)
     if array.dtype.names:
@@ -89,17 +89,18 @@ def _would_wrap(array: Any) -> bool:
 def _from_objects(path: Path, objects: Any) -> Any:
     """Converts an object array, as pandas gives for mixed columns and NumPy for missing values."""
     if is_text(objects):
-        return None
+        return _not_numbers(path)
     items = objects.ravel().tolist()
     if all(isinstance(item, NUMBERS) for item in items):
         exact = (numbers.Integral, np.bool_, complex, np.complexfloating)
         items = [x if isinstance(x, exact) else float(x) for x in items]  # such as a Decimal
     elif not holds_numbers(objects):
-        if all(map(_is_missing, items)):
-            warn_once(
-                f"A whole batch has no values in {field_name(path)}, so the model gets None. If "
-                "it needs them, fill them in or drop those examples with MapData."
-            )
+        if not all(map(_is_missing, items)):
+            return _not_numbers(path)
+        warn_once(
+            f"A whole batch has no values in {field_name(path)}, so the model gets None. If it "
+            "needs them, fill them in or drop those examples with MapData."
+        )
         return None
     else:
         items = [as_array(path, item) for item in items]
@@ -133,6 +134,15 @@ def _fault(arrays: list[Any]) -> tuple[str, str]:
         )
     fix = "their toarray()" if hasattr(odd, "toarray") else "an array, or a dict of arrays,"
     return f"an object array of {type(odd).__name__}", f"Replace them by {fix} with MapData"
+
+
+def _not_numbers(path: Path) -> Unusable:
+    """Not None, which many functions would take for "no labels" or "no mask" and go on."""
+    return Unusable(
+        f"The model uses {field_name(path)} as numbers, but it holds text, dates or other objects. "
+        "Tokenise or convert it with MapData. If it is a column of numbers, one cell such as '?' "
+        "may have made all of it text: pandas.to_numeric(column) finds that cell."
+    )
 
 
 def _unusable(path: Path, what: str, fix: str) -> Unusable:

@@ -141,9 +141,11 @@ def test_files_that_are_streamed_give_their_lines_and_rows():
     for name in "abc":
         points = [{"id": f"{Path(name).absolute()}.x {n}"} for n in range(1, 40)]
         Path(f"{name}.jsonl").write_text("".join(f"{json.dumps(point)}\n" for point in points))
+        Path(f"{name}.json").write_text(json.dumps(points, indent=1))
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(points), f"{name}.parquet", 7)
     for read, suffix, unit in (
         (df.DataFromJsonLines, ".jsonl", "line"),
+        (df.DataFromJsonLines, ".json", "item"),
         (df.DataFromParquet, ".parquet", "row"),
     ):
         ds = read([name + suffix for name in "abc"], shuffle_files=True)

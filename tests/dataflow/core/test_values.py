@@ -11,10 +11,13 @@ import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
+import pyarrow as pa
 import pytest
 import scipy.sparse
 
+from flowtrain import FunctionalModel
 from flowtrain.dataflow import (
     BatchData,
     BucketByLength,
@@ -117,8 +120,9 @@ def test_any_use_names_the_field(use):
     "values",
     [["a", None], ["a", np.nan], [Path("a")] * 2, [uuid.UUID(int=1)], [np.datetime64("2020")]],
 )
-def test_fields_without_numbers_are_none(values, logged):
-    assert seen(values) is None
+def test_a_field_without_numbers_is_named_only_if_it_is_used(values, logged):
+    with pytest.raises(ValueError, match="uses field 'f' as numbers, but it holds text"):
+        optax.l2_loss(jnp.ones(2), seen(values))
     assert not logged
 
 
@@ -295,3 +299,72 @@ def test_a_masked_value_is_seen_anywhere_in_a_nested_list():
     rows = [[1.0, 2.0], np.ma.masked_equal([3.0, -1.0], -1)]
     with pytest.raises(ValueError, match="masked values in field 'x'"):
         list(BatchData([{"x": rows}], 1))
+
+
+@pytest.mark.parametrize(
+    "values", [["a gate", float("nan")], [None, "a"], [b"a\0", b""], ["a", b"a"]]
+)
+def test_text_and_bytes_stay_as_they_are_and_so_do_their_gaps(values):
+    for ds in (DataFromArrays({"f": values}), [{"f": x} for x in values]):
+        assert repr(batch_of(ds)["f"].tolist()) == repr(values)
+
+
+TABLE = {"x": [1.5, 2.5, 3.5], "id": [2**24 + 1, 1, 2], "pair": [[1, 2], [3, 4], [5, 6]]}
+
+
+@pytest.mark.parametrize("make", [pd.DataFrame, pa.table, pa.record_batch])
+def test_a_frame_is_read_by_its_columns_names_and_types(make):
+    frame = make(TABLE)
+    for batch in (batch_of(DataFromArrays(frame)), batch_of(frame), frame):
+        inputs = numeric_part(batch)
+        assert {name: x.tolist() for name, x in inputs.items()} == TABLE
+        assert [x.dtype.kind for x in inputs.values()] == ["f", "i", "i"]
+
+
+@pytest.mark.parametrize(
+    ("column", "expected"),
+    [
+        (pa.chunked_array([pa.array([5, None, 7]).dictionary_encode()]), [5, np.nan, 7]),
+        (pa.array([[1, 2], [3, 4]], pa.list_(pa.int8(), 2))[1:], [[3, 4]]),
+        (
+            pa.FixedShapeTensorArray.from_numpy_ndarray(np.eye(4).reshape(4, 2, 2)),
+            np.eye(4).reshape(4, 2, 2),
+        ),
+    ],
+)
+def test_an_arrow_column_keeps_its_gaps_and_its_shape(column, expected, logged):
+    for found in (batch_of(DataFromArrays({"f": column}))["f"], batch_of(column)):
+        assert found.shape == np.shape(expected)
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_an_array_that_numpy_cannot_read_is_named():
+    class OnAGpu:
+        def __array__(self, dtype=None, copy=None):
+            raise TypeError("can't convert")
+
+    with pytest.raises(TypeError, match="NumPy cannot read the OnAGpu in field 'f'"):
+        batch_of([{"f": OnAGpu()}])
+
+
+def test_arrays_whose_named_first_axes_differ_are_refused():
+    class Named(np.ndarray):
+        pass
+
+    x, y = np.eye(2).view(Named), np.eye(2).view(Named)
+    x.dims, y.dims = ("sample", "band"), ("band", "sample")
+    with pytest.raises(ValueError, match="'x' with 'sample', field 'y' with 'band'"):
+        DataFromArrays({"x": x, "y": y})
+
+
+def test_a_model_that_takes_text_for_its_labels_is_stopped():
+    """`l2_loss` would take None for labels of zero."""
+    data = {"x": np.ones((8, 2), np.float32), "y": list("?1234567")}
+    model = FunctionalModel(
+        {"w": np.zeros(2, np.float32)},
+        lambda params, batch, ctx: batch["x"] @ params["w"],
+        lambda out, batch, ctx: {"loss": optax.l2_loss(out, batch["y"])},
+        optax.sgd(0.1),
+    )
+    with pytest.raises(ValueError, match="uses field 'y' as numbers"):
+        trained(model=model, dataflow=BatchData(DataFromArrays(data), 8))

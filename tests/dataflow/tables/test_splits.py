@@ -212,3 +212,17 @@ def test_a_part_of_a_corpus_does_not_claim_the_whole_ones_size():
     parts = random_split(corpus, [3, 1])
     assert sorted(len(point["ids"]) for part in parts for point in part) == [1, 2, 3, 4]
     assert not hasattr(parts[0], "num_tokens")
+
+
+def test_columns_of_text_and_of_numbers_stratify_together():
+    frame = pd.DataFrame({"site": ["north", "south"] * 20, "ill": [0, 0, 1, 1] * 10})
+    _, held = random_split(frame, [0.8, 0.2], stratify=frame[["site", "ill"]])
+    assert pd.DataFrame(list(held)).value_counts().tolist() == [2, 2, 2, 2]
+
+
+@pytest.mark.parametrize("argument", ["groups", "stratify"])
+def test_a_missing_text_is_no_group_or_class_of_its_own(argument):
+    frame = pd.DataFrame({"room": [None, "A", None, "B"] * 4, "x": range(16)})
+    for given in ("room", frame["room"].tolist(), frame[["room", "x"]]):
+        with pytest.raises(ValueError, match=f"{argument} has missing values"):
+            random_split(frame, [0.5, 0.5], **{argument: given})

@@ -9,9 +9,11 @@ import re
 import unicodedata
 from pathlib import Path
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from backports import zstd
 
 from flowtrain.dataflow import (
     BatchData,
@@ -34,7 +36,13 @@ SAVED = {
     ".gz": lambda text: gzip.compress(text[:9].encode()) + gzip.compress(text[9:].encode()),
     ".bz2": lambda text: bz2.compress(text.encode()),
     ".xz": lambda text: lzma.compress(text.encode("utf-8-sig")),
+    ".zst": lambda text: long_zstd(text[:9].encode()) + zstd.compress(text[9:].encode()),
 }
+
+
+def long_zstd(data):
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 28})
+    return packer.compress(data) + packer.flush()
 
 
 def write(name, data):
@@ -89,8 +97,14 @@ BROKEN = {
     "cut.xz": (lzma.compress(JSON.encode())[:-40], "cut short"),
     "cut.jsonl": (JSON[:-5], "line 700, is not JSON: Unterminated string"),
     "comma.jsonl": ('{"a": 1}\n\n{"a": 2},\n', "line 3, is not JSON: Extra data at column 9"),
-    "pretty.json": (json.dumps(ROWS, indent=1), "line 1, is not JSON.*one whole object"),
-    "array.json": (json.dumps(ROWS), "line 1, holds a list"),
+    "cut.zst": (zstd.compress(JSON.encode())[:-9], "cut short"),
+    "plain.zip": (JSON, "no ZIP file"),
+    "cut.json": (json.dumps(ROWS[:2], indent=1)[:-3], "line 9, is not JSON"),
+    "indented.json": ('{\n "a": 1\n}\n{\n "a": 1\n "b": 2\n}\n', "line 6, is not JSON"),
+    "numbers.json": ("[{}, 1]", "item 2, holds a int"),
+    "chats.jsonl": ('[{"a": 1}]\n[{"a": 2}]\n', "line 2, is not JSON: Extra data"),
+    "deep.jsonl": ('{}\n{"a": ' + "[" * 100 + "]" * 100 + "}", "line 2, .*more than 100 deep"),
+    "deeper.json": ("[" * 100_000, "line 1, .*more than 100 deep"),
     "null.jsonl": ("{}\nnull\n", "line 2, holds a NoneType"),
 }
 
@@ -100,6 +114,11 @@ def test_a_broken_file_is_named_with_the_line_and_the_cause(name):
     data, message = BROKEN[name]
     with pytest.raises(ValueError, match=f"{re.escape(name)}.*{message}"):
         list(DataFromJsonLines(write(name, data)))
+
+
+def test_values_may_nest_a_hundred_deep():
+    line = '{"a": ' + "[" * 99 + "]" * 99 + ', "b": [[], []]}'
+    assert list(DataFromJsonLines(write("a.jsonl", line))) == [json.loads(line)]
 
 
 def test_the_order_depends_only_on_the_names(caplog):
@@ -137,6 +156,10 @@ def shards(kind, **options):
             pq.write_table(table, name, row_group_size=290)
         elif kind == "txt":
             write(name, "".join(f"{row['text']}\n\n" for row in rows))
+        elif kind == "json":
+            write(name, json.dumps(rows, indent=number % 2 or None))
+        elif kind == "ndjson":
+            write(name, "".join(json.dumps(row, indent=2) + "\n" for row in rows))
         else:
             write(name, gzip.compress("".join(json.dumps(row) + "\n" for row in rows).encode()))
     if kind == "txt":
@@ -144,7 +167,7 @@ def shards(kind, **options):
     return (DataFromParquet if kind == "parquet" else DataFromJsonLines)("corpus", **options)
 
 
-@pytest.mark.parametrize("kind", ["txt", "jsonl.gz", "parquet"])
+@pytest.mark.parametrize("kind", ["txt", "jsonl.gz", "json", "ndjson", "parquet"])
 def test_shards_are_read_whole_and_a_resume_opens_no_earlier_one(kind):
     wanted = [row["text"] for row in ROWS]
     assert [point["text"] for point in shards(kind)] == wanted
@@ -178,6 +201,43 @@ def test_parquet_keeps_values_and_refuses_a_missing_column():
         DataFromParquet("a.parquet", columns=["txt"])
     with pytest.raises(ValueError, match=r"Cannot read .*cut\.parquet as Parquet"):
         DataFromParquet(write("cut.parquet", Path("a.parquet").read_bytes()[:-9]))
+
+
+def test_a_parquet_folder_gives_the_frame_that_was_saved():
+    frame = pd.DataFrame(
+        {
+            "x": range(4),
+            "kind": ["oak/é", "elm", None, "elm"],
+            "code": ["007", "7", "7", "007"],
+            "size": [1.5, 2.0, 2.0, 1.5],
+            "old": [True, False, True, False],
+        }
+    ).iloc[[2, 0, 3, 1]]
+    folder = Path("rate=0.1/trees")
+    frame.to_parquet(folder, partition_cols=["kind", "code", "size", "old"])
+    for scratch in ("_temporary/0", ".spark-staging"):
+        (folder / scratch).mkdir(parents=True)
+        frame.to_parquet(folder / scratch / "part.parquet")
+    rows = pa.table(frame.sort_index().reset_index(drop=True)).to_pylist()
+    assert sorted(DataFromParquet(folder), key=lambda row: row["x"]) == rows
+    ds = DataFromParquet([folder], columns=["size"])
+    assert (len(ds), sorted(row["size"] for row in ds)) == (4, [1.5, 1.5, 2, 2])
+
+
+def test_a_column_in_both_a_file_and_its_folders_name_is_the_files():
+    Path("corpus/_year=1/n=2").mkdir(parents=True)
+    pq.write_table(pa.table({"n": [2.0]}), "corpus/_year=1/n=2/a.parquet")
+    (row,) = DataFromParquet("corpus")
+    assert (row, type(row["n"])) == ({"n": 2, "_year": 1}, float)
+    before = identity.fingerprint(DataFromParquet("corpus"))
+    Path("corpus/_year=1").rename("corpus/_year=2")
+    assert identity.differences(before, identity.fingerprint(DataFromParquet("corpus")))
+
+
+def test_a_writers_scratch_folder_of_json_is_left_out():
+    write("corpus/part-0.json", JSON)
+    write("corpus/_temporary/0/part-0.json", JSON)
+    assert list(DataFromJsonLines("corpus")) == ROWS
 
 
 def test_a_run_recognises_its_files_without_parsing_them():
