@@ -9,7 +9,7 @@ import numpy as np
 from ..base import Inferencer
 from ..watching import prefixed
 from . import pictures
-from .labelled import Field, Labelled, are_one_hot, class_names, is_float
+from .labelled import Field, Labelled, class_names, is_float
 
 
 class ConfusionMatrix(Inferencer):
@@ -17,8 +17,8 @@ class ConfusionMatrix(Inferencer):
 
     The stats are `<prefix>_accuracy`, `<prefix>_macro_f1` and `<prefix>_mean_iou`, and for each
     class `<prefix>_precision/<class>`, with the like for `recall`, `f1` and `iou`. The means leave
-    out a class that is neither present nor predicted. Each label counts once, be it an example's,
-    a token's or a pixel's. Only the counts are kept.
+    out a class that is ignored, or is neither present nor predicted. Each label counts once, be it
+    an example's, a token's or a pixel's. Only the counts are kept.
 
     Args:
         classes: The names of the classes, in the order of their numbers, or their count.
@@ -26,7 +26,8 @@ class ConfusionMatrix(Inferencer):
             the only one, or "logits". It may also hold predicted classes, as integers, or for two
             classes a single logit.
         label: The batch's field with the true classes: a key, an index or a function of the batch.
-        ignore: A label that does not count, such as 255 or -100, or several.
+        ignore: A label that does not count, such as 255 or -100, or several. If it is one of the
+            classes, its own figures are NaN, and to predict it is a mistake.
         from_logits: Whether a single output for two classes is a logit or a probability. By
             default a logit, and outputs that all lie between 0 and 1 are an error.
         prefix: Of the stats' names. By default the runner's, which is "validation".
@@ -70,7 +71,7 @@ class ConfusionMatrix(Inferencer):
         data, size = self._data, len(self._names)
         labels, scores = data.arrays(outputs, batch)
         label_per_class = labels.shape == scores.shape and labels.shape[-1:] == (size,)
-        if label_per_class and is_float(scores) and are_one_hot(labels):
+        if label_per_class and is_float(scores) and data.are_one_hot(labels):
             raise data.one_hot_error()
         labels, scores = data.rows(labels, scores)
         width = scores.shape[1] if scores.ndim == 2 else 2 if is_float(scores) else size
@@ -86,6 +87,7 @@ class ConfusionMatrix(Inferencer):
     def result(self) -> Mapping[str, float]:
         counts = self.counts * (np.nan if self._data.has_nan else 1.0)
         right, true, predicted = counts.diagonal(), counts.sum(1), counts.sum(0)
+        predicted[self._data.is_ignored(np.arange(len(counts)))] = np.nan
         occurs = true + predicted > 0
         with np.errstate(invalid="ignore"):  # 0 / 0 is undefined, and logged as NaN
             figures = {

@@ -8,6 +8,8 @@ import numpy as np
 
 from flowtrain.dataflow.core import datapoints
 
+from . import chances
+
 Field = str | int | Callable[[Any], Any]
 """A key or an index, or a function that takes the whole and returns the array."""
 
@@ -17,6 +19,7 @@ class Labelled:
 
     Attributes:
         has_nan: True if an output that counts was NaN, of which `argmax` would make a class.
+        ignores: True if some label is to be ignored.
     """
 
     def __init__(
@@ -28,8 +31,9 @@ class Labelled:
         from_logits: bool | None,
     ) -> None:
         self._owner, self._output, self._label = owner, output, label
-        self._ignore = None if ignore is None else np.atleast_1d(ignore)
-        if self._ignore is not None and self._ignore.dtype.kind not in "iuf":
+        self._ignore = np.atleast_1d([] if ignore is None else ignore)
+        self.ignores = bool(self._ignore.size)
+        if self._ignore.dtype.kind not in "iuf":
             raise TypeError(f"ignore must be a label's number, such as 255, but it is {ignore!r}.")
         self._from_logits = from_logits is None or from_logits
         self._is_known = from_logits is not None  # or some outputs have shown themselves as logits
@@ -64,30 +68,41 @@ class Labelled:
             )
         return array.astype(np.float32) if array.dtype.kind == "V" else array  # such as bfloat16
 
+    def is_ignored(self, labels: Any) -> Any:
+        ignore = self._ignore.astype(labels.dtype) if is_float(labels) else self._ignore
+        found = np.isin(labels, ignore)
+        return found | np.isnan(labels) if np.isnan(ignore).any() else found
+
+    def are_one_hot(self, labels: Any) -> bool:
+        """A row may also be padding, in which every entry is ignored."""
+        if labels.ndim < 2 or labels.shape[-1] < 2:
+            return False
+        return bool((np.isclose(labels.sum(-1), 1) | self.is_ignored(labels).all(-1)).all())
+
     def rows(self, labels: Any, outputs: Any, keep_columns: bool = False) -> tuple[Any, Any]:
         """A row for each label that is not ignored, with one output or with one for each class.
 
-        With `keep_columns`, a table of labels and one of outputs stay tables, if none is ignored.
+        With `keep_columns`, a table of labels and one of outputs stay tables, unless the outputs
+        are classes' numbers. The output for an ignored label is then 0.
         """
         if labels.shape[:1] == (1,) and outputs.shape[:1] != (1,):  # `squeeze` took the batch axis
             outputs = outputs[None]
-        shapes = labels.shape, outputs.shape
-        labels, outputs = _squeezed(labels), _squeezed(outputs)
-        if shapes[0] == shapes[1][:-1] and shapes[1][-1] > 1:
-            labels = labels.reshape(shapes[0])
-        if labels.shape not in (outputs.shape, outputs.shape[:-1]):
+        shape, wider = _squeezed(labels.shape), _squeezed(outputs.shape)
+        if shape not in (wider, _squeezed(wider[:-1])):
             raise ValueError(
-                f"{self._owner} got labels of shape {shapes[0]} and outputs of shape {shapes[1]}. "
-                "The outputs need the labels' shape, or that and a last axis for the classes. "
-                "A function as output= or label= can move an axis or shift a sequence."
+                f"{self._owner} got labels of shape {labels.shape} and outputs of shape "
+                f"{outputs.shape}. The outputs need the labels' shape, or that and a last axis for "
+                "the classes. A function as output= or label= can move an axis or shift a sequence."
             )
-        if self._ignore is not None:
-            kept = ~np.isin(labels, self._ignore)
-            if np.isnan(self._ignore).any():
-                kept &= ~np.isnan(labels)
-            labels, outputs = labels[kept], outputs[kept]
-        elif not (keep_columns and labels.ndim == outputs.ndim == 2 and is_float(outputs)):
-            labels, outputs = labels.ravel(), outputs.reshape(-1, *outputs.shape[labels.ndim :])
+        is_table = len(shape) == 2 and shape == outputs.shape and outputs.dtype.kind in "fb"
+        if keep_columns and is_table:
+            labels = labels.reshape(shape)
+            outputs = np.where(self.is_ignored(labels), False, outputs)
+        else:
+            labels = labels.ravel()
+            outputs = outputs.ravel() if shape == wider else outputs.reshape(-1, wider[-1])
+            if (ignored := self.is_ignored(labels)).any():
+                labels, outputs = labels[~ignored], outputs[~ignored]
         self.has_nan |= bool(np.isnan(outputs).any())
         return labels, outputs
 
@@ -111,23 +126,19 @@ class Labelled:
         self._check_kind(outputs, per_class)
         return (outputs > (0 if self._from_logits else 0.5)).astype(np.int64)
 
-    def probabilities(self, outputs: Any, per_class: bool) -> Any:
-        """In float64, so that confident outputs stay apart. Of two classes, the second's."""
+    def log_odds(self, outputs: Any, per_class: bool) -> Any:
+        """Those of each class, or of the second of two."""
         if not (per_class or is_float(outputs)):
             raise TypeError(
                 f"{self._owner} needs probabilities, but the output is {outputs.dtype}. "
                 "Name the logits with output=."
             )
         self._check_kind(outputs, per_class)
-        found = outputs.astype(np.float64)
-        with np.errstate(invalid="ignore"):  # `has_nan` tells of it
-            if self._from_logits and per_class:
-                found = np.exp(found - found.max(-1, keepdims=True))
-            elif self._from_logits:
-                found = np.exp(-np.logaddexp(0, -found))
-            if per_class:
-                found /= found.sum(-1, keepdims=True)
-        self.has_nan |= bool(np.isnan(found).any())
+        if not self._from_logits:
+            given = outputs.astype(np.float64)
+            with np.errstate(divide="ignore"):
+                outputs = np.log(given) if per_class else np.log(given) - np.log1p(-given)
+        found = chances.log_odds(outputs, per_class)
         return found[:, 1] if per_class and found.shape[1] == 2 else found
 
     def _check_kind(self, outputs: Any, per_class: bool) -> None:
@@ -159,10 +170,6 @@ class Labelled:
             f"{self._owner} needs each label as a class's number, but they are one-hot. "
             'Pass label=lambda batch: batch["label"].argmax(-1).'
         )
-
-
-def are_one_hot(labels: Any) -> bool:
-    return bool(labels.ndim > 1 and labels.shape[-1] > 1 and np.allclose(labels.sum(-1), 1))
 
 
 def field(whole: Any, key: Field) -> Any:
@@ -205,5 +212,6 @@ def class_names(classes: int | Sequence[str]) -> list[str]:
     return [str(name) for name in classes]
 
 
-def _squeezed(array: Any) -> Any:
-    return array[..., 0] if array.ndim > 1 and array.shape[-1] == 1 else array
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Without the axes of length 1 at its end. The batch's axis stays."""
+    return _squeezed(shape[:-1]) if len(shape) > 1 and shape[-1] == 1 else shape

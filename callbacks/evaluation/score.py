@@ -1,9 +1,6 @@
 """Scoring a whole validation set with a function in the style of scikit-learn."""
 
-import functools
-import inspect
 import math
-import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,36 +8,35 @@ from typing import Any
 import numpy as np
 
 from flowtrain._util import checks
+from flowtrain._util.text import some
+from flowtrain.dataflow.core.warn import warn_once
 
 from ..base import Inferencer
 from ..watching import prefixed
-from .labelled import Field, Labelled, are_one_hot, is_float
-
-# By scikit-learn's conventions, the names of a function and its second argument declare these.
-_TAKES = {
-    "labels": ("y_pred", "y2", "labels_pred"),
-    "probabilities": ("y_score", "y_prob", "y_proba"),
-    "outputs": ("pred_decision",),
-}
-_LOWER = re.compile(r"(loss|error|deviance|^brier_score)$")
-_HIGHER = re.compile(r"(score|corrcoef)$")
-# Its metrics for regression have an argument `multioutput`, except these.
-_REGRESSION = re.compile(r"^max_error$|deviance$|tweedie")
+from . import chances
+from .labelled import Field, Labelled, is_float
+from .metric import TAKES, Metric
 
 
 class Score(Inferencer):
     """Logs `fn(y_true, y_pred)`, called once on the whole validation set.
 
     It keeps every label and prediction until the pass ends. Labels and logits that both have the
-    shape (examples, columns) stay a table, as for a multi-label task.
+    shape (examples, columns) stay a table, as for a multi-label task. With `ignore`, each column is
+    then scored on its own labels, and `average` joins the scores, even if `fn` has no such option.
+    Labels of any other shape are scored together, as are those with integer outputs.
+
+    AUROC and average precision leave out a class or a column whose labels are all alike, and the
+    log names it. A score of no labels, or of outputs with a NaN, is NaN.
 
     Args:
         fn: A metric such as `sklearn.metrics.f1_score`. It returns one number.
         name: The stat's name, by default `<prefix>_<fn's name>`.
         takes: What `fn` gets after the true labels. "labels" are the predicted classes.
             "probabilities" are the softmax or sigmoid of the logits, and of two classes the
-            second's. "outputs" are as the model gave them. By default, an argument called `y_pred`
-            takes labels, or in a regression outputs, and `y_score` or `y_proba` probabilities.
+            second's. Those of confident logits differ in their last digits, so they rank alike.
+            "outputs" are as the model gave them. By default, an argument called `y_pred` takes
+            labels, or in a regression outputs, and `y_score` or `y_proba` probabilities.
         maximize: True if higher is better. By default it is for a function called `..._score`, and
             lower is for `..._loss` and `..._error`.
         output: The output with the logits: a key, an index or a function of the outputs. By default
@@ -76,36 +72,24 @@ class Score(Inferencer):
         **options: Any,
     ) -> None:
         checks.function("fn", fn)
-        self._fn, self._name = functools.partial(fn, **options), name
-        self._fn_name: str = getattr(self._fn.func, "__name__", type(fn).__name__)
-        if name is None and not self._fn_name.isidentifier():
+        self._metric = metric = Metric(fn, options)
+        if name is None and not metric.name.isidentifier():
             raise ValueError('A lambda has no name to log it under. Give one: Score(fn, "val-f1").')
-        self._owner = f"Score({name or self._fn_name})"
-        parameters = [] if takes else list(inspect.signature(fn).parameters)
-        self._takes = takes or self._declared_input(parameters)
+        self._name, self._owner = name, f"Score({name or metric.name})"
+        self._takes = takes or metric.takes
+        if self._takes is None:
+            raise ValueError(
+                f"{self._owner} cannot tell what the function expects, and the wrong thing may "
+                'give a wrong number with no error. Pass takes="labels" for predicted classes '
+                '(F1), "probabilities" (AUROC) or "outputs" (a correlation).'
+            )
+        if self._takes not in TAKES:
+            raise ValueError(f"takes cannot be {takes!r}. {checks.choices(self._takes, TAKES)}")
         self._may_be_regression = takes is None and self._takes == "labels"
-        self._is_regression = self._may_be_regression and (
-            "multioutput" in parameters or bool(_REGRESSION.search(self._fn_name))
-        )
-        if self._takes not in _TAKES:
-            raise ValueError(f"takes cannot be {takes!r}. {checks.choices(takes, _TAKES)}")
-        if maximize is None and (_LOWER.search(self._fn_name) or _HIGHER.search(self._fn_name)):
-            maximize = not _LOWER.search(self._fn_name)
-        self._maximize = maximize
+        self._is_regression = self._may_be_regression and metric.is_regression
+        self._maximize = metric.maximize if maximize is None else maximize
         self._data = Labelled(self._owner, output, label, ignore, from_logits)
         self.reset()
-
-    def _declared_input(self, parameters: Sequence[str]) -> str:
-        if self._fn_name.endswith(("log_loss", "log_loss_score")):  # it long called them y_pred
-            return "probabilities"
-        for kind, names in _TAKES.items():
-            if len(parameters) > 1 and parameters[1] in names:
-                return kind
-        raise ValueError(
-            f"{self._owner} cannot tell what the function expects, and the wrong thing may give a "
-            'wrong number with no error. Pass takes="labels" for predicted classes (F1), '
-            '"probabilities" (AUROC) or "outputs" (a correlation).'
-        )
 
     def reset(self) -> None:
         self._parts: list[tuple[Any, Any]] = []
@@ -114,7 +98,7 @@ class Score(Inferencer):
 
     def update(self, outputs: Any, values: Mapping[str, Any], batch: Any) -> None:
         labels, scores = self._data.arrays(outputs, batch)
-        self._all_one_hot &= are_one_hot(labels)
+        self._all_one_hot &= self._data.are_one_hot(labels)
         labels, scores = self._data.rows(labels, scores, keep_columns=True)
         self._per_class = scores.ndim > labels.ndim
         if self._per_class and self._takes != "outputs":  # at once, since logits may be large
@@ -122,48 +106,101 @@ class Score(Inferencer):
         self._parts.append((labels.copy(), scores.copy()))
 
     def _convert(self, scores: Any) -> Any:
-        if self._takes == "labels":
-            return self._data.predictions(scores, self._per_class)
-        found = self._data.probabilities(scores, self._per_class)
-        return 1 - found if found.ndim == 1 and self._fn.keywords.get("pos_label") == 0 else found
-
-    def _whole_set(self) -> tuple[Any, Any]:
-        parts = self._parts
-        if len({labels.shape[1:] for labels, _ in parts}) > 1:  # sequences, and not columns
-            parts = [(labels.ravel(), scores.ravel()) for labels, scores in parts]
-        labels, scores = (np.concatenate(part) for part in zip(*parts, strict=True))
-        if self._per_class or self._takes == "outputs" or self._is_regression:
-            return labels, scores.astype(np.float64) if is_float(scores) else scores
-        if self._all_one_hot:
-            raise self._data.one_hot_error()
-        if self._takes == "labels" and not is_float(scores):  # the model has chosen the classes
-            return labels, scores
-        if self._may_be_regression and (labels != np.floor(labels)).any():
-            return labels, scores.astype(np.float64)
-        if not (is_binary := np.isin(labels, (0, 1))).all():
-            raise ValueError(
-                f"{self._owner} got one output for each label, but the label "
-                f"{labels[~is_binary][0].item()} is neither 0 nor 1. For a regression, pass "
-                'takes="outputs". For two classes, number them 0 and 1, with ignore= for padding.'
-            )
-        return labels.astype(np.int64), self._convert(scores)
+        convert = self._data.predictions if self._takes == "labels" else self._data.log_odds
+        return convert(scores, self._per_class)
 
     def result(self) -> Mapping[str, float]:
-        stat = self._name or prefixed(self.runner_prefix, self._fn_name)
+        stat = self._name or prefixed(self.runner_prefix, self._metric.name)
         self.higher_is_better = {} if self._maximize is None else {stat: self._maximize}
-        labels, predicted = self._whole_set()
-        self._parts = []
-        if self._data.has_nan or not labels.size:
+        parts, self._parts = self._parts, []
+        if len({labels.shape[1:] for labels, _ in parts}) > 1:  # sequences, and not columns
+            parts = [self._data.rows(*part) for part in parts]
+        labels, scores = (np.concatenate(part) for part in zip(*parts, strict=True))
+        kept = ~self._data.is_ignored(labels)
+        if not kept.any():
+            self._warn(f"{stat} is NaN, since every label is ignored.")
+            return {stat: math.nan}
+        labels, predicted = self._arguments(np.where(kept, labels, False), scores)
+        if self._data.has_nan or (self._is_regression and np.isinf(predicted).any()):
             return {stat: math.nan}
         self._data.refuse_probabilities(self.in_trial)
         with warnings.catch_warnings():
             if self.in_trial:  # of what is undefined on one batch
                 warnings.simplefilter("ignore")
-            value = self._fn(labels, predicted)
-        value = getattr(value, "statistic", value)  # as SciPy returns a correlation
-        if np.ndim(value) or np.asarray(value).dtype.kind not in "biuf":
-            raise TypeError(
-                f"{self._owner} must give one number, but it gave {value!r:.80}. Pass an option "
-                'such as average="macro", or use ConfusionMatrix for the figures of each class.'
+            return {stat: self._score(stat, labels, predicted, kept)}
+
+    def _arguments(self, labels: Any, scores: Any) -> tuple[Any, Any]:
+        """The whole set, as the function takes it."""
+        if self._takes == "outputs" or self._is_regression:
+            return labels, scores.astype(np.float64) if is_float(scores) else scores
+        if not self._per_class:
+            if self._all_one_hot:
+                raise self._data.one_hot_error()
+            if self._takes == "labels" and not is_float(scores):  # the model has chosen classes
+                self._refuse_labels(labels[labels < 0], "is no class's number")
+                return labels, scores
+            if self._may_be_regression and (labels != np.floor(labels)).any():
+                return labels, scores.astype(np.float64)
+            self._refuse_labels(labels[~np.isin(labels, (0, 1))], "is neither 0 nor 1")
+            labels, scores = labels.astype(np.int64), self._convert(scores)
+        if self._takes == "labels" or self._data.has_nan:
+            return labels, scores
+        is_flipped = self._metric.options.get("pos_label") == 0 and scores.ndim == labels.ndim
+        # A log loss would magnify the last digits.
+        return labels, chances.probabilities(
+            -scores if is_flipped else scores, keep_order=not self._metric.is_log_loss
+        )
+
+    def _refuse_labels(self, wrong: Any, problem: str) -> None:
+        if wrong.size:
+            raise ValueError(
+                f"{self._owner} got one output for each label, but the label {wrong[0].item()} "
+                f'{problem}. For a regression, pass takes="outputs". Otherwise number the classes '
+                "from 0, and name padding with ignore=."
             )
-        return {stat: float(value)}
+
+    def _score(self, stat: str, labels: Any, predicted: Any, kept: Any) -> float:
+        metric, data = self._metric, self._data
+        if labels.ndim == 2 and (data.ignores or metric.ranks):
+            value, left_out = metric.of_table(labels, predicted, kept)
+            if left_out:
+                lack = "only one value among its labels" if metric.ranks else "no labels"
+                self._warn(f"{stat} leaves out each column that has {lack}: {_listed(left_out)}.")
+            return value
+        has_class_scores = predicted.ndim == 2 and metric.takes in ("probabilities", "outputs")
+        if labels.ndim == 1 and (self._takes == "probabilities" or has_class_scores):
+            return self._score_classes(stat, labels, predicted)
+        if self._takes == "labels" and metric.average == "macro":
+            classes = np.union1d(labels, predicted)
+            if (ignored := data.is_ignored(classes)).any():  # it was predicted
+                return metric.of_classes(labels, predicted, classes[~ignored])
+        return metric(labels, predicted)
+
+    def _score_classes(self, stat: str, labels: Any, scores: Any) -> float:
+        """scikit-learn takes the classes from the labels, which may lack some."""
+        metric, classes = self._metric, np.arange(scores.shape[1] if scores.ndim == 2 else 2)
+        absent = np.setdiff1d(classes, labels)
+        if not absent.size or (scores.ndim == 2 and metric.multi_class == "raise"):
+            return metric(labels, scores)
+        lack = f"The validation data has no example of class {_listed(absent)}"
+        if metric.ranks and len(absent) == len(classes) - 1:
+            self._warn(f"{lack}, so {stat} is NaN.")
+            return math.nan
+        if metric.ranks and metric.average != "micro" and not self._data.is_ignored(absent).all():
+            self._warn(f"{lack}, so {stat} is the mean over the other classes.")
+        if metric.ranks and metric.multi_class != "ovo":
+            table = labels[:, None] == classes
+            return metric.of_table(table, scores, np.ones_like(table))[0]
+        try:
+            return metric.of_classes(labels, scores, classes)
+        except ValueError as error:
+            error.add_note(f"{lack}. If {self._owner} needs each class, split the data by class.")
+            raise
+
+    def _warn(self, message: str) -> None:
+        if not self.in_trial:
+            warn_once(message)
+
+
+def _listed(numbers: Any) -> str:
+    return some([str(number) for number in numbers])
