@@ -7,10 +7,12 @@ from typing import Any
 
 from flowtrain._util.checks import whole_number
 from flowtrain._util.text import how_to_explain
+from flowtrain.dataflow.core.warn import warn_once
 
 from .base import Event, Monitor, Record
 
 _WINDOW, _LEAST_HISTORY = 100, 20
+_MOST_ZEROS = 100
 
 
 class NaNCheck(Monitor):
@@ -18,12 +20,33 @@ class NaNCheck(Monitor):
 
     It learns of that a few steps late, but always before the next validation or checkpoint. With a
     `DivergenceGuard`, the run is rolled back instead.
+
+    A batch with no weight has a loss of 0. If that lasts for an epoch, for 100 steps or for the
+    whole run, it warns.
     """
+
+    not_saved = ("_zeros",)
+    _zeros = 0  # the steps in a row whose loss was 0
 
     def process_scalars(self, records: Sequence[Record]) -> None:
         for step, _, scalars in records:
-            if not math.isfinite(loss := scalars.get("loss", 0.0)):
+            if (loss := scalars.get("loss")) is None:
+                continue
+            if not math.isfinite(loss):
                 self.trainer.report_divergence(step, f"The loss is {loss} at step {step}.")
+            self._zeros = 0 if loss else self._zeros + 1
+            if not loss and self._zeros >= min(self.trainer.progress.steps_per_epoch, _MOST_ZEROS):
+                self._warn_of_zeros()
+
+    def after_train(self) -> None:
+        if 0 < self._zeros == self.global_step:
+            self._warn_of_zeros()
+
+    def _warn_of_zeros(self) -> None:
+        warn_once(
+            "The training loss stays at exactly 0, as it does if no example has any weight. Check "
+            "the mask in loss(), and that padding or truncation leaves some labels."
+        )
 
 
 class DivergenceGuard(Monitor):

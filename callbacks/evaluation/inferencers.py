@@ -1,6 +1,7 @@
 """Inferencers: they turn a validation pass into stats."""
 
 import io
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from flowtrain._util import durable
 from flowtrain._util.filenames import PREDICTIONS, file_name
 from flowtrain._util.trees import named
 from flowtrain.dataflow.core import batches, datapoints
+from flowtrain.dataflow.core.warn import warn_once
 
 from ..base import Inferencer, Weighted
 from ..watching import prefixed, stat_names
@@ -23,6 +25,9 @@ class ScalarStats(Inferencer):
 
     A scalar is taken to be its batch's mean, and counts by the batch's size. It is refused if that
     size is not known, as for batches of graphs that differ in shape.
+
+    A mean with no weight in the whole pass is NaN. A sum leaves out such a term, and is NaN if only
+    scalars remain, such as weight decay.
 
     Args:
         names: The name of a value, or several.
@@ -66,8 +71,15 @@ class ScalarStats(Inferencer):
                     "differ in length, so it is not known how many examples it stands for. Return "
                     "an entry for each example, or say how many with Weighted(mean, count)."
                 )
-        sizes = np.array([one[0] for one in lengths])
-        return {self._stat(name): mean.result(sizes) for name, mean in self._means.items()}
+        sizes, stats = np.array([one[0] for one in lengths]), {}
+        for name, mean in self._means.items():
+            stats[self._stat(name)], has_empty_term = mean.result(sizes)
+            if has_empty_term and not self.in_trial:
+                warn_once(
+                    f"{name!r}, or a term of it, has no weight in the whole validation pass, so "
+                    f"{self._stat(name)} is NaN or lacks that term. Check its mask."
+                )
+        return stats
 
 
 class ClassificationError(ScalarStats):
@@ -149,19 +161,21 @@ class _RunningMean:
     def has_scalar(self) -> bool:
         return any(weight == _BY_BATCH_SIZE for _, weight in self._batches[0])
 
-    def result(self, batch_sizes: Any) -> float:
+    def result(self, batch_sizes: Any) -> tuple[float, bool]:
+        """The sum of the terms' means, and whether some term has no weight."""
         sums, weights = np.array(self._batches).T
         is_scalar = weights == _BY_BATCH_SIZE
         sums = np.where(is_scalar, sums * batch_sizes, sums).sum(1)
         weights = np.where(is_scalar, batch_sizes, weights).sum(1)
-        return float(
-            sum(total / weight for total, weight in zip(sums, weights, strict=True) if weight)
-        )
+        counts = weights != 0
+        is_defined = counts.all() or (counts & ~is_scalar.all(1)).any()
+        mean = float((sums[counts] / weights[counts]).sum()) if is_defined else math.nan
+        return mean, not counts.all()
 
 
 def _sum_and_weight(term: Any) -> tuple[float, float]:
     if isinstance(term, Weighted):
-        values, weights = (np.asarray(array, np.float64) for array in term)
+        values, weights = np.broadcast_arrays(*(np.asarray(array, np.float64) for array in term))
         return (np.where(weights != 0, values, 0) * weights).sum(), weights.sum()
     values = np.asarray(term, np.float64)
     return values.sum(), values.size if values.ndim else _BY_BATCH_SIZE

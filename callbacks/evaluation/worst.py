@@ -28,7 +28,8 @@ class Example(NamedTuple):
 class WorstExamples(Inferencer):
     """Logs the examples with the highest loss: as a text, and as a picture if they are images.
 
-    They are often the ones with wrong labels. A loss of NaN counts as the highest.
+    They are often the ones with wrong labels. A loss of NaN counts as the highest, and an example
+    with no weight is left out.
 
     Args:
         count: How many to show.
@@ -78,8 +79,8 @@ class WorstExamples(Inferencer):
 
     def update(self, outputs: Any, values: Mapping[str, Any], batch: Any) -> None:
         size = datapoints.batch_size(batch)
-        losses, images = self._losses(values[self._value], size), self._images(batch)
-        for i in sorted(range(size), key=lambda i: _rank(losses[i]))[: self._count]:
+        (losses, counted), images = self._losses(values[self._value], size), self._images(batch)
+        for i in sorted(counted, key=lambda i: _rank(losses[i]))[: self._count]:
             if len(self.examples) == self._count:
                 if _rank(losses[i]) >= _rank(self.examples[-1].loss):
                     break
@@ -91,14 +92,15 @@ class WorstExamples(Inferencer):
             self.examples.sort(key=lambda example: _rank(example.loss))
         self._seen += size
 
-    def _losses(self, value: Any, size: int) -> Any:
-        """The sum of the terms that are per example. Weight decay, say, is the same for all."""
-        means = []
+    def _losses(self, value: Any, size: int) -> tuple[Any, list[int]]:
+        """The sum of the terms that are per example, and the examples that have weight in one."""
+        means, has_weight = [], np.zeros(size, bool)
         for term in value if isinstance(value, list) else [value]:
             pair = term if isinstance(term, Weighted) else (term, np.ones(np.shape(term)))
             if np.shape(pair[0])[:1] == (size,):
                 losses, weights = (np.asarray(x, np.float64).reshape(size, -1) for x in pair)
                 total = weights.sum(1)
+                has_weight |= total != 0
                 weighted = np.where(weights != 0, losses, 0) * weights
                 means.append(weighted.sum(1) / np.where(total != 0, total, 1))
         if not means:
@@ -106,7 +108,7 @@ class WorstExamples(Inferencer):
                 f"WorstExamples needs {self._value!r} for each example, but loss() returns it "
                 "without the batch's axis first. Leave the mean out: flowtrain takes it."
             )
-        return sum(means)
+        return sum(means), np.flatnonzero(has_weight).tolist()
 
     def _images(self, batch: Any) -> Any:
         if self._image is False:
