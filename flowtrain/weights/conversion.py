@@ -14,6 +14,7 @@ from .._util import checks
 from .._util.log import logger
 from .._util.text import some
 from .._util.trees import compile_patterns, diff, matching
+from .adapters import averaged_factors
 from .lazy import Lazy, joined
 
 Transforms = Mapping[str, Callable[..., Any]]
@@ -150,6 +151,8 @@ def check_cast(name: str, value: Any, dtype: Any, fix: str) -> None:
 
 def average(sources: Sequence[tuple[str, Mapping[str, Lazy]]]) -> dict[str, Lazy]:
     """`sources` has each one's description and its arrays, which must be alike."""
+    factors = averaged_factors([arrays for _, arrays in sources])
+    sources = [(text, {**arrays, **factors}) for text, arrays in sources]
     first, arrays = sources[0]
     for other, others in sources[1:]:
         for name, here, there in diff(arrays, others):
@@ -158,7 +161,7 @@ def average(sources: Sequence[tuple[str, Mapping[str, Lazy]]]) -> dict[str, Lazy
                 "Only weights of the same model can be averaged."
             )
     parts = {name: [found[name] for _, found in sources] for name in arrays}
-    return {n: joined(p, partial(_mean, n, p), p[0].shape) for n, p in parts.items()}
+    return {n: joined(p, partial(_mean, n, p), p[0].shape) for n, p in parts.items()} | factors
 
 
 def _mean(name: str, parts: list[Lazy]) -> Any:

@@ -13,6 +13,7 @@ from .._util.trees import matching
 from ..parallel import processes
 from ..rundir.storage import files
 from ..rundir.storage.locations import AnyPath, locate
+from .adapters import ADAPTER, CONFIG
 from .conversion import Conversion, Transforms, check_cast
 from .lazy import LazyDict
 from .sources import Source, extra_for_file, split_extra
@@ -28,6 +29,7 @@ def export_weights(
     only: str | Iterable[str] | None = None,
     rename: Mapping[str, str] | None = None,
     transform: Transforms | None = None,
+    scale_adapter: bool | None = None,
 ) -> None:
     """Writes a model's weights to a .safetensors or .npz file, under names like "Dense_0/kernel".
 
@@ -35,7 +37,7 @@ def export_weights(
 
     Args:
         source: Anything that `ParamRestore` takes, such as a run's folder. A list of paths gives
-            the average of their weights.
+            the average of their weights. That of LoRA adapters has the sum of their ranks.
         path: The file to write, on a disk or in a bucket.
         dtype: A type to convert the floating-point arrays to, such as "float16".
         averaged: From a checkpoint, write the evaluation weights: the moving average if the run
@@ -43,6 +45,9 @@ def export_weights(
         only: Regular expressions. Only arrays in whose name one is found are read and written.
         rename: As for `ParamRestore`, to write the names that another library expects.
         transform: As for `ParamRestore`. It follows `only` and `rename`.
+        scale_adapter: Whether to multiply each B of a PEFT adapter by the scale that its
+            adapter_config.json gives. By default it is done, but you must say for a file that
+            such a config may scale again: one that has PEFT's name, or lies beside a config.
 
     Examples:
         >>> weights = {"body": {"bias": np.zeros(9)}, "head": {"bias": np.ones(2)}}
@@ -55,7 +60,10 @@ def export_weights(
     suffix, conversion = suffix_of(target), Conversion(rename, transform)
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype must be a floating-point type such as 'float16', not {dtype!r}.")
-    arrays = Source(source).weights(averaged, together=False)  # the chief may call this alone
+    is_for_peft = target.name == ADAPTER or (target.parent / CONFIG).exists()
+    doubt = f"an {CONFIG} beside {target} would scale it again" if is_for_peft else None
+    # The chief may call this alone.
+    arrays = Source(source, scale_adapter).weights(averaged, together=False, doubt=doubt)
     kept = arrays.keys() if only is None else matching("only", only, list(arrays))
     if only is not None and not kept:
         raise ValueError("only has no patterns, so nothing would be written. Leave it out for all.")

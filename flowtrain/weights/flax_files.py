@@ -4,7 +4,6 @@ Orbax writes a pytree as a folder. A `CheckpointManager` keeps a folder for each
 a folder for each item. `flax.training.checkpoints` keeps one pytree or one file for each step.
 """
 
-import json
 import re
 from functools import partial
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from flax import serialization
 
 from .._util.log import logger
+from .._util.nesting import parse_json
 from .._util.text import some
 from .._util.trees import named
 from ..checkpoint import arrays
@@ -89,7 +89,7 @@ def _record(folder: Location) -> dict[str, Any]:
     if not (folder / _SAVE).exists():
         return {}
     try:
-        return dict(json.loads((folder / _SAVE).read_bytes()))
+        return dict(parse_json((folder / _SAVE).read_bytes().decode()))
     except (ValueError, TypeError) as error:
         raise ValueError(f"Cannot read {folder}: its {_SAVE} is damaged. {_FIX}") from error
 

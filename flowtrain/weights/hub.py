@@ -1,19 +1,22 @@
 """Weights on the Hugging Face hub: hf://owner/model[@revision][/path]."""
 
+import contextlib
 import posixpath
 import re
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from .._util.checks import optional_import
+from .adapters import ADAPTER, CONFIG
 from .weight_files import INDEX, INDEX_SUFFIX, MODEL, PICKLES_RUN_CODE, is_weights_name, read_index
 
 _ADDRESS = re.compile(
     r"hf://(?!(?:datasets|spaces|buckets)/)(?:models/)?([\w.-]+/[\w.-]+)"
     r"(?:@(refs/pr/\d+|[^/]+))?(?:/(.+))?"
 )
-_USUAL_FILES = MODEL, INDEX, "adapter_model.safetensors"
+_USUAL_FILES = MODEL, INDEX, ADAPTER
 
 
 class HubAddress(NamedTuple):
@@ -34,7 +37,7 @@ class HubAddress(NamedTuple):
         return HubAddress(match[0], match[1], match[2] and unquote(match[2]), match[3] or "")
 
     def download(self) -> Path:
-        """Returns the weights file in the hub's cache, or an index with its shards beside it."""
+        """Returns the weights file in the hub's cache, with its shards or its config beside it."""
         hub = optional_import("huggingface_hub", "hub")
         errors = optional_import("huggingface_hub.errors", "hub")
         in_folder = [posixpath.join(self.path, name) for name in _USUAL_FILES]
@@ -56,9 +59,13 @@ class HubAddress(NamedTuple):
                 # The cache names a folder for its commit. A branch may move between two downloads.
                 commit = found.parents[name.count("/")].name
                 shards = read_index(found).values() if name.endswith(INDEX_SUFFIX) else ()
+                folder = posixpath.dirname(name)
+                beside = partial(hub.hf_hub_download, self.repository, revision=commit)
                 for shard in sorted(set(shards)):
-                    file = posixpath.join(posixpath.dirname(name), shard)
-                    hub.hf_hub_download(self.repository, file, revision=commit)
+                    beside(posixpath.join(folder, shard))
+                if found.name not in (MODEL, INDEX):  # it may be an adapter
+                    with contextlib.suppress(errors.EntryNotFoundError):
+                        beside(posixpath.join(folder, CONFIG))
                 return found
         if unreachable:
             raise FileNotFoundError(

@@ -9,6 +9,7 @@ import numpy as np
 from .._util.text import some
 from .._util.trees import describe, matching
 from ..model.networks.network import Wanted
+from .adapters import rank_hint
 from .conversion import Entry, check_cast, two_arrays
 from .lazy import Lazy, joined
 from .torch_layout import TorchLayout, as_flax, has_unknown_axes
@@ -84,7 +85,7 @@ class Matcher:
         if array.shape == like.shape:
             return array
         shape, transpose = entry.array.shape, f"transform={{{entry.name!r}: np.transpose}}"
-        hint = ""
+        hint = rank_hint(name)
         if self._torch and shape == like.shape:
             hint = (
                 ' It would fit if layout="torch" had not transposed it, as is so with GPT-2\'s '

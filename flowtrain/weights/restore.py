@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
+from flax import nnx
+
 from .._util.log import logger
 from .._util.text import some
 from .._util.trees import compile_patterns
@@ -102,6 +104,9 @@ class ParamRestore:
         strict: Whether to refuse a source that lacks any weight that is not ignored. One that
             lacks a frozen weight is refused either way.
         base: Another `ParamRestore`, for the weights that this source lacks, as an adapter does.
+        scale_adapter: Whether to multiply each B of a PEFT adapter by the scale that its
+            adapter_config.json gives. Pass False if your model scales the adapter itself. By
+            default it is done for a model with `nnx.LoRALinear`, and any other must say.
 
     Examples:
         >>> ParamRestore("hf://timm/resnet18.a1_in1k", layout="torch", ignore="^fc/")
@@ -121,12 +126,14 @@ class ParamRestore:
         transform: Transforms | None = None,
         strict: bool = False,
         base: "ParamRestore | None" = None,
+        scale_adapter: bool | None = None,
     ) -> None:
         if layout not in ("torch", None):
             raise ValueError(f'layout must be "torch" or None, but it is {layout!r}.')
         if not isinstance(base, ParamRestore | None):
             raise TypeError(f"base must be a ParamRestore(source), but it is {base!r:.80}.")
-        self._source, self._conversion = Source(source), Conversion(rename, transform)
+        self._source = Source(source, scale_adapter)
+        self._conversion = Conversion(rename, transform)
         self._ignore = [pattern.pattern for pattern in compile_patterns("ignore", ignore)]
         self._averaged, self._strict, self._base = averaged, strict, base
         self._from_torch = layout == "torch"
@@ -193,7 +200,9 @@ class ParamRestore:
         return LazyDict(arrays), report
 
     def _match(self, model: Wanted) -> Match:
-        offered = self._source.weights(self._averaged, together=True)
+        is_unscaled = any(type(layer) is nnx.LoRALinear for layer in model.layers.values())
+        doubt = None if is_unscaled else "the model's own layers may do that already"
+        offered = self._source.weights(self._averaged, together=True, doubt=doubt)
         is_taken = any(name.startswith(EXTRA) for name in model.arrays)  # by a StepModel's field
         weights, extra = (offered, {}) if is_taken else split_extra(offered)
         self._offered_extra = {n: x for n, x in extra.items() if not self._ignores_extra(n)}

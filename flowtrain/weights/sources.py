@@ -13,6 +13,7 @@ from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.formats.format6 import BEST, EVALUATION
 from ..checkpoint.store import CHECKPOINTS, Store, holds_whole_run, open_checkpoint
 from ..rundir.storage.locations import AnyPath, Location, as_url, locate, path_text
+from .adapters import with_scale
 from .conversion import average
 from .flax_files import holds_saves, is_one_save, open_saved
 from .hub import HubAddress
@@ -68,7 +69,10 @@ def is_checkpoint_path(path: Location) -> bool:
 class Source:
     """What a user passed for weights. Nothing is read, or downloaded, until it is asked for."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, scale_adapter: bool | None = None) -> None:
+        if not isinstance(scale_adapter, bool | None):
+            raise TypeError(f"scale_adapter must be True or False, but it is {scale_adapter!r}.")
+        self._scale_adapter = scale_adapter
         listed = source if isinstance(source, list | tuple) else [source]
         are_paths = all(isinstance(path, str | os.PathLike) for path in listed)
         if not listed:
@@ -89,16 +93,30 @@ class Source:
         place, *others = self._places
         return not others and _is_checkpoint(place) and holds_whole_run(place)
 
-    def weights(self, averaged: bool, together: bool) -> dict[str, Lazy]:
-        """Parameters, model state and extra state. With `together`, all processes must call it."""
+    def weights(self, averaged: bool, together: bool, doubt: str | None) -> dict[str, Lazy]:
+        """Parameters, model state and extra state. With `together`, all processes must call it.
+
+        A `doubt` says what else may scale an adapter. The user must then have chosen what does.
+        """
         if not self._places:
             return {name: Lazy.of(array) for name, array in named(self._tree).items()}
         self._opened = [
             open_checkpoint(place, together) if _is_checkpoint(place) else None
             for place in self._places
         ]
-        pairs = zip(self._places, self._opened, strict=True)
-        return self._averaged([_weights(place, opened, averaged) for place, opened in pairs])
+        found = [
+            self._in_files(place, doubt) if opened is None else _in_checkpoint(opened, averaged)
+            for place, opened in zip(self._places, self._opened, strict=True)
+        ]
+        return self._averaged(found)
+
+    def _in_files(self, place: Location | HubAddress, doubt: str | None) -> dict[str, Lazy]:
+        path = place.download() if isinstance(place, HubAddress) else place
+        if _is_from_flax(path):
+            return open_saved(path)
+        if self._scale_adapter is False:
+            return open_weights(path)
+        return with_scale(open_weights(path), path, None if self._scale_adapter else doubt)
 
     def release(self) -> None:
         for checkpoint in filter(None, self._opened):
@@ -127,12 +145,7 @@ def _is_checkpoint(place: Location | HubAddress) -> TypeGuard[Location]:
     return not isinstance(place, HubAddress) and is_checkpoint_path(place)
 
 
-def _weights(
-    place: Location | HubAddress, checkpoint: Checkpoint | None, averaged: bool
-) -> dict[str, Lazy]:
-    if checkpoint is None:
-        path = place.download() if isinstance(place, HubAddress) else place
-        return open_saved(path) if _is_from_flax(path) else open_weights(path)
+def _in_checkpoint(checkpoint: Checkpoint, averaged: bool) -> dict[str, Lazy]:
     averaged &= checkpoint.contents.get(BEST, {}).get("averaged", True)
     params = lazy_arrays(checkpoint, EVALUATION if averaged else "params")
     extra = {EXTRA + name: array for name, array in lazy_arrays(checkpoint, "extra").items()}

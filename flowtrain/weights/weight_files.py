@@ -1,7 +1,6 @@
 """Reading .npz and .safetensors files, and folders of shards as Hugging Face lays them out."""
 
 import errno
-import json
 import math
 import os
 import re
@@ -14,6 +13,7 @@ import numpy as np
 import safetensors
 
 from .._util.filenames import HISTORY
+from .._util.nesting import parse_json
 from .._util.text import some
 from ..rundir.storage.locations import Location
 from ..rundir.storage.working_copy import WorkingCopy
@@ -99,7 +99,7 @@ def read_index(index: Location) -> dict[str, str]:
     copy = fetched(index)
     text = (copy.path / index.name).read_bytes()
     try:
-        files: dict[str, str] = dict(json.loads(text)["weight_map"])
+        files: dict[str, str] = dict(parse_json(text.decode("utf-8-sig"))["weight_map"])
         paths = list(map(PurePosixPath, files.values()))
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(
@@ -155,7 +155,7 @@ def _open_safetensors(path: Location) -> dict[str, Lazy]:
             f"Cannot read {path}: it is damaged or incomplete ({error}). Download or copy it again."
         ) from error
     with local.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header = parse_json(file.read(int.from_bytes(file.read(8), "little")).decode())
         start, version = file.tell(), _version(local)
     header.pop("__metadata__", None)
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from flowtrain import ParamRestore, Predictor
+from flowtrain import ParamRestore, Predictor, export_weights
 from flowtrain.callbacks import TimeLimit
 from tests.examples import support
 from tests.examples.support import load, run_with_a_break
-from tests.helpers import assert_close
+from tests.helpers import assert_close, assert_identical
 
 
 @pytest.mark.slow
@@ -30,6 +30,8 @@ def test_lora_learns_and_exports_the_adapter_alone(capsys):
         f"{layer}.v_proj.lora_A.weight": (2, 8),
         f"{layer}.v_proj.lora_B.weight": (4, 2),
     }
+    export_weights("adapter", "scaled.safetensors")  # its config must ask for no further scale
+    assert_identical(*map(load_file, ["scaled.safetensors", "adapter/adapter_model.safetensors"]))
 
 
 def test_lora_refuses_a_model_that_it_would_compute_wrongly():

@@ -1,6 +1,7 @@
 """Where pretrained weights come from, and what is refused on the way."""
 
 import hashlib
+import json
 import re
 import shutil
 from pathlib import Path
@@ -123,6 +124,9 @@ def test_the_hub_is_asked_for_the_weights_alone_and_not_by_a_resumed_run(server)
     commits = {"main": "a" * 40, "refs/pr/1": "b" * 40}
     write_shards(commits["main"], {"w": normal(4, 3), "other": X})
     export_weights({"w": normal(4, 3, seed=1)}, f"{commits['refs/pr/1']}/small/w.safetensors")
+    adapter = Path(commits["main"], "tuned/adapter_model.safetensors")
+    export_weights({"fc.lora_B.weight": X}, adapter)
+    adapter.with_name("adapter_config.json").write_text(json.dumps({"r": 4, "lora_alpha": 8}))
 
     def hub(request):
         match = re.fullmatch("/me/model/resolve/([^/]+)/(.+)", request.path)
@@ -143,6 +147,7 @@ def test_the_hub_is_asked_for_the_weights_alone_and_not_by_a_resumed_run(server)
         from flowtrain.callbacks import ModelSaver
 
         export_weights("hf://me/model@refs/pr/1/small/w.safetensors", "pr.safetensors")
+        export_weights("hf://me/model/tuned", "tuned.safetensors")
         trained(ModelSaver(), session_init=SmartInit("hf://me/model"), max_epoch=1)
         with pytest.raises(FileNotFoundError, match="no hf://me/other.*hf auth login"):
             export_weights("hf://me/other", "w.npz")
@@ -158,6 +163,7 @@ def test_the_hub_is_asked_for_the_weights_alone_and_not_by_a_resumed_run(server)
     local = {"HF_ENDPOINT": server.url, "HF_HOME": "home", "HF_HUB_CACHE": "home/hub"}
     python(write_script(script), HF_HUB_DISABLE_XET="1", HF_HUB_OFFLINE="0", **local)
     assert_identical(load_file("pr.safetensors"), {"w": normal(4, 3, seed=1)})
+    assert_identical(load_file("tuned.safetensors"), {"fc.lora_B.weight": 2 * X})
     assert_identical(load_file("cached.safetensors"), {"w": normal(4, 3), "other": X})
     assert f"/me/model/resolve/{commits['main']}/{SHARD}" in [r.path for r in server.requests]
 
