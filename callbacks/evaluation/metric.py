@@ -22,7 +22,6 @@ _HIGHER = re.compile(r"(score|corrcoef)$")
 _REGRESSION = re.compile(r"^max_error$|deviance$|tweedie")
 _OVER_ENTRIES = re.compile(r"^mean_|^hamming_loss$")
 _RANKINGS = "roc_auc_score", "average_precision_score"
-_AVERAGES = "macro", "weighted", "samples"
 
 
 class Metric:
@@ -87,7 +86,8 @@ class Metric:
             self.average is None and _OVER_ENTRIES.search(self.name)
         ):
             return self._mean([table.reshape(1, -1) for table in tables], options)[0], []
-        if self.average not in _AVERAGES:
+        others = ("weighted", "samples") if "average" in self._accepted else ()
+        if self.average not in ("macro", *others):
             raise ValueError(
                 f"With ignore=, {self.name} cannot be given a whole table of labels. To score each "
                 'column and take the mean, pass average="macro". To score all entries together, '

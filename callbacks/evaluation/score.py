@@ -27,7 +27,8 @@ class Score(Inferencer):
     Labels of any other shape are scored together, as are those with integer outputs.
 
     AUROC and average precision leave out a class or a column whose labels are all alike, and the
-    log names it. A score of no labels, or of outputs with a NaN, is NaN.
+    log names it. Under average="samples" they leave out such rows. A score of no labels, or of
+    outputs with a NaN, is NaN.
 
     Args:
         fn: A metric such as `sklearn.metrics.f1_score`. It returns one number.

@@ -161,8 +161,9 @@ def test_a_function_without_an_average_is_told_how_to_read_a_table():
     rng, outputs = drawn(0, 2)
     kept, sentinel = rng.random((48, 2)) < 0.7, -999.9
     targets = np.float32(np.where(kept, outputs * [1, 9] + rng.normal(size=(48, 2)), sentinel))
-    with pytest.raises(ValueError, match=r'each column.*average="macro".*average="micro"'):
-        score(metrics.r2_score, outputs, targets, ignore=sentinel)
+    for options in ({}, {"average": "weighted"}):
+        with pytest.raises(ValueError, match=r'each column.*average="macro".*average="micro"'):
+            score(metrics.r2_score, outputs, targets, ignore=sentinel, **options)
     each = [metrics.r2_score(targets[kept[:, i], i], outputs[kept[:, i], i]) for i in range(2)]
     for fn, given, options, expected in [
         (metrics.r2_score, outputs, {"average": "macro"}, np.mean(each)),
