@@ -123,6 +123,9 @@ class _Column:
                 "label=."
             )
         self._table, self._name, self._values = table, found, table.by_name[found]
+        if self._values.dtype == object:
+            is_list = self._values.map(optional_import("pandas", "tables").api.types.is_list_like)
+            self._refuse(is_list, "is a list. Give each entry a column, and list those in label=")
         is_empty = self._values.isna() | self._values.isin([""])
         self._refuse(is_empty, "is empty. Fill it in, or remove the row")
 

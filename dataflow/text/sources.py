@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from flowtrain._util import checks
-from flowtrain._util.nesting import TooDeep, parse_json
+from flowtrain._util.nesting import parse_json
 from flowtrain._util.text import some
 
 from ..core.files import FileStream, Paths, list_files
@@ -122,8 +122,6 @@ def _indented_object(start: int, lines: Iterator[tuple[int, str]]) -> tuple[int,
 def _parsed(path: str, first_line: int, text: str) -> Any:
     try:
         return parse_json(text.removesuffix("\n"))
-    except TooDeep as error:
-        raise ValueError(f"{path}, line {first_line}, cannot be read: {error}.") from None
     except json.JSONDecodeError as error:
         near = text[max(0, error.pos - 20) : error.pos + 20]
         raise ValueError(
@@ -131,6 +129,8 @@ def _parsed(path: str, first_line: int, text: str) -> Any:
             f"{error.msg.removesuffix(' at')} at column {error.colno}, near {near!r}. The file "
             "must hold one object on each line, or one array of objects. Mend or remove this line."
         ) from None
+    except ValueError as error:  # it is JSON, but beyond a limit
+        raise ValueError(f"{path}, line {first_line}, cannot be read: {error}.") from None
 
 
 def _require_object(value: Any, path: str, unit: str, number: int) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 MAX_DEPTH = 100  # far above real files, and far below the depth at which Python's recursion fails
 TOO_DEEP = f"it nests lists and mappings more than {MAX_DEPTH} deep"
+_NESTED = frozenset([list, dict])
 
 
 class TooDeep(ValueError):
@@ -24,10 +25,12 @@ def parse_json(text: str) -> Any:
 
 
 def check_depth(value: Any) -> None:
-    level = [value]
+    level: list[Any] = [[value]]
     for _ in range(MAX_DEPTH + 1):
-        nested = [x for x in level if isinstance(x, list | dict)]
+        # The quick test spares long lists of numbers the slow one.
+        holders = (items for items in level if not _NESTED.isdisjoint(map(type, items)))
+        nested = [x for items in holders for x in items if type(x) in _NESTED]
         if not nested:
             return
-        level = [item for x in nested for item in (x.values() if isinstance(x, dict) else x)]
+        level = [x.values() if type(x) is dict else x for x in nested]
     raise TooDeep

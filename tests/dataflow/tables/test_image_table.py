@@ -263,6 +263,7 @@ def two_in_a_zip():
         (lambda: saved(CLEAN.replace("cat", "")), "row 4 .*'label', '', is empty"),
         (lambda: saved(CLEAN.replace(",cat", "")), "row 4 .*'label', '', is empty"),
         (lambda: pd.DataFrame({"path": ["data/007"], "label": [None]}), "row 1 .* is empty"),
+        (lambda: pd.DataFrame({"path": ["data/007"], "label": [["a", "b"]]}), "is a list"),
         (lambda: with_labels("a", "b", "nan", "a"), "row 4 .*'nan', stands for a missing value"),
         (lambda: with_labels(1, 2, "n/a", 3), "row 4 .*'n/a', is not a plain number"),
         (lambda: with_labels(1, 2, "1e39", 3), "'1e39', is not a plain number"),
