@@ -9,7 +9,7 @@ import numpy as np
 
 from flowtrain._util import checks
 from flowtrain._util.log import logger
-from flowtrain._util.text import parse_setting, read_text
+from flowtrain._util.text import decode, parse_setting
 
 from .base import Callback, Event
 from .watching import StatWatcher
@@ -223,9 +223,9 @@ class HumanHyperParamSetter(_Setter):
     def _read(self) -> dict[str, float]:
         path, wanted, problems = self.trainer.log_dir / self._file_name, {}, []
         try:
-            lines = read_text(path).splitlines() if path.exists() else []
-        except OSError as error:
-            logger.warning("Cannot read %s: %s.", path, error.strerror)
+            lines = decode(path.read_bytes()).splitlines() if path.exists() else []
+        except (OSError, ValueError) as error:
+            logger.warning("Cannot read %s: %s", path, error)
             return self._applied
         for number, line in enumerate(lines, 1):
             try:

@@ -14,10 +14,9 @@ from typing import Any
 
 import cloudpickle
 import jsonargparse
-import yaml
 
 from ._util.checks import Refusal
-from ._util.text import read_text
+from ._util.settings import SettingsParser
 from .rundir.record import launch
 from .trainers import SyncMultiDeviceTrainer, Trainer
 
@@ -34,11 +33,11 @@ Or call trainer.check(), trainer.explain() or trainer.evaluate() in the script i
 
 
 def trainer_of(
-    script: Path | str, arguments: Sequence[str], yaml_texts: dict[str, str] | None = None
+    script: Path | str, arguments: Sequence[str], yaml_files: dict[str, str] | None = None
 ) -> tuple[Trainer, dict[str, Any]]:
     """The trainer of a file, or of a module by its name, and the settings that it was made with."""
     get_config = import_get_config(script)
-    settings = parse_settings(get_config, script, arguments, yaml_texts or {})
+    settings = parse_settings(get_config, script, arguments, yaml_files or {})
     made = get_config(**settings)
     return made if isinstance(made, Trainer) else SyncMultiDeviceTrainer(made), settings
 
@@ -82,30 +81,27 @@ def _spec_of_module(name: str) -> ModuleSpec:
 
 
 def parse_settings(
-    get_config: Any, script: Path | str, arguments: Sequence[str], yaml_texts: dict[str, str]
+    get_config: Any, script: Path | str, arguments: Sequence[str], yaml_files: dict[str, str]
 ) -> dict[str, Any]:
     """The function's defaults, then each file in turn, then the flags.
 
-    A file is read only if `yaml_texts` lacks it, and is then added there.
+    A file is read only if `yaml_files` lacks it, and is then added there.
     """
     files = argparse.ArgumentParser("flowtrain run", add_help=False, allow_abbrev=False)
     files.add_argument("--config", action="append", type=Path, default=[])
     given, flags = files.parse_known_args(arguments)
-    parser = jsonargparse.ArgumentParser(
+    reader = SettingsParser(
+        get_config,
+        yaml_files,
         prog=f"flowtrain run {script}",
         epilog="--config FILE.yaml gives settings; flags win over it.",
     )
-    parser.add_function_arguments(get_config, fail_untyped=False)
-    from_files = jsonargparse.Namespace()
-    for path in given.config:
-        for name, value in _read_yaml(path, yaml_texts).items():
-            from_files[name] = value
-    parsed = parser.parse_args(flags, namespace=from_files)
+    parsed, parser = reader.parse(given.config, flags), reader.parser
     for name, value in parsed.items():
         if isinstance(value, str) and value == "None" and _may_be_none(get_config, name, parser):
             raise Refusal(f"{name} would be the text 'None'. For Python's None, write null.")
     launch.note_settings(parsed.clone().as_dict())
-    return dict(vars(parser.instantiate(parsed)))
+    return reader.instantiate(parsed)
 
 
 def _may_be_none(get_config: Any, name: str, parser: jsonargparse.ArgumentParser) -> bool:
@@ -114,27 +110,3 @@ def _may_be_none(get_config: Any, name: str, parser: jsonargparse.ArgumentParser
         return parser.get_defaults().get(name, "") is None
     is_text = parameter.annotation in (str, "str") or parameter.default == "None"
     return not (is_text or "None" in typing.get_args(parameter.annotation))
-
-
-def _read_yaml(path: Path, texts: dict[str, str]) -> dict[str, Any]:
-    try:
-        if str(path) not in texts:
-            texts[str(path)] = read_text(path)
-        text = texts[str(path)].replace("\N{NO-BREAK SPACE}", " ")
-        root, settings = yaml.compose(text, yaml.SafeLoader), jsonargparse.get_loader("yaml")(text)
-    except (OSError, yaml.YAMLError) as error:
-        raise Refusal(f"Cannot read {path}: {error}") from None
-    if root is None:
-        return {}
-    if not isinstance(root, yaml.MappingNode):
-        raise Refusal(
-            f"{path} must hold lines of the form 'name: value', with a space after the colon."
-        )
-    names = [key.value for key, _ in root.value]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise Refusal(f"{path} sets {repeated[0]!r} twice. Remove one of the lines.")
-    if empty := [key.value for key, value in root.value if value.value == "" and not value.style]:
-        raise Refusal(
-            f"{path} gives {empty[0]!r} no value. Give it one, write null, or remove the line."
-        )
-    return {str(name): value for name, value in settings.items()}

@@ -1,5 +1,6 @@
 """Writing stats.jsonl, and cutting it back to a checkpoint at a resume."""
 
+import codecs
 import json
 import math
 import os
@@ -9,8 +10,9 @@ from typing import Any, BinaryIO
 
 from flowtrain._util import durable
 from flowtrain._util.filenames import ABANDONED_STATS, STATS
+from flowtrain._util.log import logger
 from flowtrain._util.stats_file import parse_row
-from flowtrain._util.text import json_safe, read_text
+from flowtrain._util.text import json_safe, some
 
 from ..base import Monitor, Record
 
@@ -22,7 +24,7 @@ class JSONWriter(Monitor):
     """Appends one line to stats.jsonl for each step, with all that was logged at it.
 
     A resume moves the lines written after its checkpoint to stats.abandoned.jsonl, and so any
-    line that is no longer a step's JSON.
+    line that is no longer a step's JSON in UTF-8.
 
     NaN and infinity are written as strings.
     """
@@ -75,10 +77,20 @@ class JSONWriter(Monitor):
             os.truncate(path, size)
             return
         earlier: list[bytes] = []
-        later = []
-        for line in filter(str.strip, read_text(path).split("\n")):
-            data = line.encode() + b"\n"
-            (earlier if _step_of(data) < step else later).append(data)
+        later, damaged = [], []
+        lines = path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
+        for number, line in enumerate(lines, 1):
+            if line.strip():
+                (earlier if (own := _step_of(line)) < step else later).append(line + b"\n")
+                if own == math.inf:
+                    damaged.append(str(number))
+        if damaged:
+            logger.warning(
+                "These lines of %s are not a step's JSON in UTF-8, and go to %s: %s.",
+                path,
+                ABANDONED_STATS,
+                some(damaged),
+            )
         self._keep_abandoned(later)
         durable.write(path, b"".join(earlier))
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .filenames import STATS
+from .nesting import parse_json
 
 
 class Row(NamedTuple):
@@ -17,7 +18,7 @@ class Row(NamedTuple):
 def parse_row(line: bytes) -> Row | None:
     """None for a line that is not a step's JSON."""
     try:
-        fields = json.loads(line)
+        fields = parse_json(line.decode().removeprefix("\ufeff"))
         step, _ = fields.pop("global_step"), fields.pop("epoch_num", None)
         return Row(int(step), {name: float(value) for name, value in fields.items()})
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
@@ -36,7 +37,10 @@ def read_rows(path: Any, only: str | None = None, skip_damaged: bool = False) ->
             if (row := parse_row(line)) is not None:
                 yield row
             elif not skip_damaged:
-                raise ValueError(f"Line {number} of {path} is damaged. Remove it.")
+                raise ValueError(
+                    f"Line {number} of {path} is damaged: it is not a step's JSON in UTF-8. "
+                    "Remove it."
+                )
 
 
 def read_stats(

@@ -1,28 +1,26 @@
 """Parsing settings that users type, and formatting text for them."""
 
-import codecs
 import json
 import math
 import re
 import shlex
 import unicodedata
 from collections.abc import Mapping
-from pathlib import Path
+
+import yaml
 
 _LARGEST_FLOAT32 = 3.4e38
 
 
-def read_text(path: Path) -> str:
-    """A file as any editor saves it: UTF-8 or UTF-16, with or without a BOM, or Windows-1252."""
-    data = path.read_bytes()
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", "replace")
-    return re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
+def decode(data: bytes) -> str:
+    """A file of settings, as YAML decodes it: UTF-8, or UTF-16 with a byte order mark."""
+    try:
+        text: str = yaml.reader.Reader(data).prefix(len(data))
+    except yaml.reader.ReaderError as error:
+        raise ValueError(
+            f"it is not plain UTF-8 text at position {error.position}. Save it as UTF-8."
+        ) from None
+    return text.strip("\ufeff\0")
 
 
 def parse_setting(line: str) -> tuple[str, float]:

@@ -48,7 +48,7 @@ def _work(
     def command(name: str, settings: Settings) -> dict[str, Any]:
         own = {"log_dir": str(folder.path / name)} if found["takes_log_dir"] else {}
         flags = [*found["flags"], *space.as_flags(settings | own)]
-        return {"arguments": flags, "yaml_texts": found["yaml_texts"]}
+        return {"arguments": flags, "yaml_files": found["yaml_files"]}
 
     def tell(text: str) -> None:
         if send is not None:

@@ -29,7 +29,7 @@ class _Script:
 
     def __init__(self, path: Path, files: list[str]) -> None:
         self._path, self.files = path, [f"--config={file}" for file in files]
-        self.yaml_texts: dict[str, str] = {}
+        self.yaml_files: dict[str, str] = {}
         self._get_config = scripts.import_get_config(path)
         self.parameters = inspect.signature(self._get_config).parameters
         self.base = {"log_dir": "."} if "log_dir" in self.parameters else {}
@@ -47,7 +47,7 @@ class _Script:
     def settings(self, **changes: str) -> Settings:
         flags = [*self.files, *space.as_flags(self.base | changes)]
         return dict(
-            _flat(scripts.parse_settings(self._get_config, self._path, flags, self.yaml_texts))
+            _flat(scripts.parse_settings(self._get_config, self._path, flags, self.yaml_files))
         )
 
     def default(self, name: str) -> Any:
@@ -150,7 +150,7 @@ def _examine(script: _Script, texts: Mapping[str, str]) -> dict[str, Any]:
             if name != "log_dir" and not any(f"{name}.".startswith(f"{axis}.") for axis in axes)
         },
         "flags": [*script.files, *space.as_flags(fixed)],
-        "yaml_texts": script.yaml_texts,  # so that an edit cannot reach the later trials
+        "yaml_files": script.yaml_files,  # so that an edit cannot reach the later trials
         "takes_log_dir": "log_dir" in script.parameters,
         "platform": jax.default_backend(),
         "devices": jax.local_device_count(),

@@ -61,8 +61,8 @@ def split_values(name: str, text: str) -> list[str]:
 
 def _unquoted(text: str) -> str:
     with contextlib.suppress(ValueError):
-        if isinstance(inner := json.loads(text), str):
-            return inner
+        if text.startswith('"'):
+            return str(json.loads(text))
     return text
 
 

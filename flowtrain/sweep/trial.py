@@ -162,7 +162,7 @@ def _build(
     """Returns the trainer, and the digests of the code that made it."""
     cwd, script = Path.cwd(), Path(request["script"])
     code = {script.name: run_file.digest(script.read_bytes())}
-    trainer, _ = scripts.trainer_of(script, request["arguments"], request["yaml_texts"])
+    trainer, _ = scripts.trainer_of(script, request["arguments"], request["yaml_files"])
     code |= _code(cwd, (cwd / script).parent, (cwd / script).resolve().parent)
     _adapt(trainer, folder, watcher)
     return trainer, code

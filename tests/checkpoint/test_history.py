@@ -69,6 +69,7 @@ EDITS = {
     "no last newline": lambda lines: "".join(lines[:3]).rstrip().encode(),
     "Notepad": lambda lines: "".join(lines).replace("\n", "\r\n").encode("utf-8-sig"),
     "PowerShell": lambda lines: "".join(lines).encode("utf-16"),
+    "nested": lambda lines: "".join([lines[0], "[" * 100_000 + "\n", *lines[1:]]).encode(),
     "emptied": lambda lines: b"",
 }
 
@@ -83,11 +84,14 @@ def test_an_edited_stats_file_keeps_its_lines_and_gets_each_new_step_once(edit):
     trained(ModelSaver(), max_epoch=3)
     earlier = {"a line deleted": [1, 2, 4, 5, 6, 7], "cut short": [1, 2, 3], "emptied": []}
     earlier["no last newline"] = [1, 2, 3]
+    earlier["PowerShell"] = []
     steps = [*earlier.get(edit, range(1, 8)), *range(8, 13)]
     found = sorted(stats_rows(), key=lambda row: row["global_step"])
     assert found == [stats_rows("whole")[step - 1] for step in steps]
     if edit == "a note added":
         assert "# a good run\n" in Path("run/stats.abandoned.jsonl").read_text()
+    if named := {"nested": "2.", "PowerShell": "1, 2, 3"}.get(edit):
+        assert f"UTF-8, and go to stats.abandoned.jsonl: {named}" in Path("run/log.log").read_text()
 
 
 def test_a_stats_file_that_an_editor_replaces_during_the_run_goes_on_growing():
