@@ -67,7 +67,13 @@ class Checkpoint:
     @cached_property
     def contents(self) -> dict[str, Any]:
         """What checkpoint.json holds, upgraded to the current format if it is older."""
-        return upgraded(json.loads((self.path / CONTENTS).read_bytes()))
+        try:  # with no limit of our own, since a callback's state may nest as deeply as it likes
+            found = json.loads((self.path / CONTENTS).read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise DamagedCheckpoint(
+                f"The checkpoint {self.path} is damaged: {CONTENTS} cannot be read ({error})."
+            ) from None
+        return upgraded(found)
 
     @property
     def files(self) -> format6.Files:

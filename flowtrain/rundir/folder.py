@@ -86,7 +86,11 @@ class RunFolder:
 
     def last_stats(self, step: int) -> dict[str, float]:
         """Those of a run that has finished at this step."""
-        mark = json.loads((self.path / _FINISHED).read_bytes()) if self.is_marked_finished() else {}
+        mark = (
+            files.read_json(self.path / _FINISHED, "Delete it.")
+            if self.is_marked_finished()
+            else {}
+        )
         stats = mark.get("last_stats", {}) if mark.get("step") == step else {}
         return {name: float(value) for name, value in stats.items()}
 

@@ -44,8 +44,8 @@ class Mailbox:
 
     def answer_to(self, name: str) -> dict[str, str] | None:
         path = self._path / f"{name}.answer"
-        return json.loads(path.read_bytes()) if path.exists() else None
+        return files.read_json(path, "Delete it.") if path.exists() else None
 
     def last_answers(self, count: int) -> list[dict[str, str]]:
         paths = files.matching(self._path, "*.answer")[-count:]
-        return [json.loads(path.read_bytes()) for path in paths]
+        return [files.read_json(path, "Delete it.") for path in paths]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._util.log import logger
+from .._util.nesting import parse_json
 from .._util.text import duration, json_safe, some
 from .storage import files
 from .storage.locations import Location, storage_of
@@ -70,7 +71,7 @@ def write(folder: Location, status: Status) -> None:
 def read(folder: Location) -> Status:
     """The status, in which a run that died without updating it has the state "dead"."""
     try:
-        status = Status(**_upgraded(json.loads((folder / STATUS).read_bytes())))
+        status = Status(**_upgraded(parse_json((folder / STATUS).read_text("utf-8-sig"))))
         status.latest = {name: float(value) for name, value in status.latest.items()}
     except FileNotFoundError:
         raise FileNotFoundError(

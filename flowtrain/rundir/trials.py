@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from .._util.nesting import parse_json
 from .storage import files
 from .storage.locations import Location
 
@@ -96,7 +97,7 @@ class Outcome:
 
 def read_plan(folder: Location) -> Plan | None:
     try:
-        return Plan(**json.loads((folder / SWEEP).read_bytes()))
+        return Plan(**parse_json((folder / SWEEP).read_text("utf-8-sig")))
     except FileNotFoundError:
         return None
     except (ValueError, TypeError):
@@ -112,7 +113,7 @@ def write_plan(folder: Location, plan: Plan) -> None:
 def read_outcome(folder: Location) -> Outcome:
     """A record that is missing or damaged is made again when the trial is next launched."""
     try:
-        outcome = Outcome(**json.loads((folder / TRIAL).read_bytes()))
+        outcome = Outcome(**parse_json((folder / TRIAL).read_text("utf-8-sig")))
         outcome.values = list(map(float, outcome.values))
     except (FileNotFoundError, ValueError, TypeError):
         return Outcome()

@@ -152,10 +152,8 @@ class _Results:
 
     def rows(self) -> list[dict[str, Any]]:
         path = self._folder / SCORED
-        try:
-            return list(json.loads(path.read_bytes())) if path.exists() else []
-        except ValueError:
-            raise Refusal(f"{path} is damaged. Delete it to score everything again.") from None
+        fix = "Delete it to score everything again."
+        return list(files.read_json(path, fix)) if path.exists() else []
 
     def add(self, name: str, checkpoint: Checkpoint, epoch: int, stats: dict[str, float]) -> None:
         step, saved = checkpoint.contents["step"], checkpoint.contents["time"]

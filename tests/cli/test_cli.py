@@ -234,7 +234,7 @@ def script(monkeypatch):
     return write_script(SCRIPT, "mine.py")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_run_feeds_typed_settings_from_files_and_flags(encoding, script):
     Path("x.yaml").write_bytes(
         "# mine\r\nlr:\xa01e-4\r\nepochs: 5\r\nname: été\r\nlayers: [2, 3]\r\n".encode(encoding)
@@ -269,7 +269,7 @@ def test_hyper_txt_is_forgiving_and_a_bad_line_stops_nothing(capsys):
         b"learning_rate: 0,25\nnonsense\nmomentun: 1\nlearning_rate: nan",
         b"learning_rate: 0,25\nnonsense\nmomentun: 1\nlearning_rate: nan",
         "learning_rate=1e-2".encode("utf-16"),
-        b"learning_rate: 0.01",
+        "learning_rate: 0.7  # été".encode("cp1252"),
         b"",
     ]
     write = hooks(
@@ -280,7 +280,9 @@ def test_hyper_txt_is_forgiving_and_a_bad_line_stops_nothing(capsys):
         later, HumanHyperParamSetter(), write, model=linear(optimizer=injected()), max_epoch=6
     )
     assert_close(history(run, "learning_rate")[::4], [0.1, 0.5, 0.5, 0.5, 0.01, 0.3])
-    assert re.findall(r"Ignored line (\d)", capsys.readouterr().out) == list("1234")
+    out = capsys.readouterr().out
+    assert re.findall(r"Ignored line (\d)", out) == list("1234")
+    assert re.search(r"Cannot read .*hyper.txt: .*Save it as UTF-8", out)
 
 
 @pytest.mark.parametrize(
@@ -308,3 +310,23 @@ def test_export_leaves_the_accelerator_alone():
     run = trained(ModelSaver())
     python("-m", "flowtrain", "export", "run", "w.safetensors", JAX_PLATFORMS="absent")
     assert_identical(safetensors.numpy.load_file("w.safetensors"), run.params)
+
+
+def test_a_deeply_nested_file_of_a_run_is_called_damaged(cli):
+    trained(ModelSaver(), log_dir="runs/a")
+    Path("runs/a/control").mkdir(exist_ok=True)
+    for name, *command in [
+        ("a/stats.jsonl", "plot", "runs/a"),
+        ("a/status.json", "status", "runs/a"),
+        ("a/control/1.answer", "status", "runs/a"),
+        ("sweep.json", "status", "runs"),
+    ]:
+        path = Path("runs", name)
+        whole = path.read_bytes() if path.exists() else None
+        path.write_text("[" * 100_000 + "\n")
+        status, out = cli(*command)
+        assert (status, f"{path} is damaged" in out) == (1, True), out
+        path.write_bytes(whole) if whole else path.unlink()
+    Path("runs/a/run.json").write_text('{"flowtrain_launches": ' + "[" * 100_000)
+    assert trained(ModelSaver(), log_dir="runs/a", max_epoch=3).global_step == 12
+    assert "run.json was damaged" in Path("runs/a/log.log").read_text()

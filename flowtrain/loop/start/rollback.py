@@ -77,7 +77,7 @@ def hold_settings(run: Run, step: int) -> None:
 
 def last_rollback(folder: Location) -> format6.Rollback | None:
     path = folder / ROLLBACK
-    return json.loads(path.read_bytes()) if path.exists() else None
+    return files.read_json(path, "Restore it, or delete it.") if path.exists() else None
 
 
 def interrupted(stores: RunCheckpoints, newest: SavedRun) -> format6.Rollback | None:

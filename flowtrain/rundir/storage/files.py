@@ -7,8 +7,11 @@ beside it, `.unfinished-<name>`, and a folder that has a mark counts as absent.
 import functools
 import time
 from collections.abc import Iterable
+from typing import Any
 
 from ..._util import durable
+from ..._util.checks import Refusal
+from ..._util.nesting import parse_json
 from . import outage
 from .locations import Location, storage_of
 from .storage import Stamp
@@ -20,6 +23,14 @@ _LOOKS = 30
 def write(target: Location, data: bytes, sync: bool = True) -> None:
     """Replaces a file at once. Without `sync`, a power cut may still lose it."""
     storage_of(target).write(target, data, sync)
+
+
+def read_json(file: Location, fix: str) -> Any:
+    """Raises a `Refusal` that ends with `fix` if the file is no JSON, or nests too deeply."""
+    try:
+        return parse_json(file.read_bytes().decode("utf-8-sig"))
+    except ValueError as error:
+        raise Refusal(f"{file} is damaged: {error}. {fix}") from None
 
 
 def stamps(folder: Location) -> dict[str, Stamp]:
