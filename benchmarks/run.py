@@ -80,9 +80,17 @@ def over_numpy(args, scratch):
     table("Dataflow: over NumPy, in turns in one process", ARRAY_WORKS, [row])
 
 
+def printing_case(script, *arguments):
+    if run_limited([sys.executable, HERE / script, *arguments]):
+        raise RuntimeError(f"{script} failed, as printed above.")
+
+
 def packing(args, scratch):
-    if run_limited([sys.executable, HERE / "packing_case.py"]):
-        raise RuntimeError("packing_case.py failed, as printed above.")
+    printing_case("packing_case.py")
+
+
+def growth(args, scratch):
+    printing_case("growth_case.py", f"--rounds={args.rounds}")
 
 
 def memory(args, scratch):
@@ -356,6 +364,7 @@ SUITES = {
         dataflow,
         over_numpy,
         packing,
+        growth,
         memory,
         buckets,
         checkpoint,

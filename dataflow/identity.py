@@ -152,8 +152,12 @@ def check_same_classes(train_ds: Any, other_ds: Any) -> None:
 
 
 def _folders(ds: Any) -> list[Classes]:
-    origins = [source.origin for source in _sources(ds)]
-    return [origin.classes for origin in origins if isinstance(origin, Files) and origin.classes]
+    """The first folder with each list of classes."""
+    found: dict[tuple[str, ...], Classes] = {}
+    for source in _sources(ds):
+        if isinstance(source.origin, Files) and (classes := source.origin.classes):
+            found.setdefault(tuple(classes.names), classes)
+    return list(found.values())
 
 
 def _has_users_code(node: Node) -> bool:

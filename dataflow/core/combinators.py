@@ -97,15 +97,23 @@ class Concat(Combined):
         self.shareable = all(parent.shareable for parent in parents)
         self.endless = any(parent.endless for parent in parents)
         self.reshuffled = False
+        self._starts: dict[bool, Indices] = {}
+
+    def _starts_and_end(self, ctx: Context) -> Indices:
+        """They are kept for random access. A user's stream may change its length."""
+        if ctx.full_batches not in self._starts or not self.indexed:
+            counts = [parent.count(ctx) for parent in self.parents]
+            self._starts[ctx.full_batches] = np.cumsum([0, *counts])
+        return self._starts[ctx.full_batches]
 
     def count(self, ctx: Context) -> int:
-        return sum(parent.count(ctx) for parent in self.parents)
+        return int(self._starts_and_end(ctx)[-1])
 
     def segment(self, ctx: Context, number: int) -> tuple[Node, Context]:
         return self.parents[number], ctx.branch(number)
 
     def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
-        starts = np.cumsum([0] + [parent.count(ctx) for parent in self.parents])
+        starts = self._starts_and_end(ctx)
         segments = np.searchsorted(starts, positions, side="right") - 1
         return segments, positions - starts[segments]
 

@@ -1,7 +1,7 @@
 """The nodes that mix several inputs at random, by weights that are fixed or that change."""
 
 import bisect
-import itertools
+import heapq
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -18,8 +18,11 @@ BLOCK = 1024  # positions of a mixture that are planned together
 
 Weight = float | Callable[[int], float]
 Counts = tuple[int, ...]
+Block = tuple[int, Indices, Indices]
+"""Where a block starts, and for each of its datapoints the input and the position in there."""
 
 _SHORTEST, _PER_DOUBLING = 64, 1024
+_BLOCKS_KEPT = 16  # for the threads that read ahead
 
 
 def plan_interleaving(sizes: Sequence[int], start: int, key: int) -> tuple[Indices, Indices]:
@@ -30,23 +33,54 @@ def plan_interleaving(sizes: Sequence[int], start: int, key: int) -> tuple[Indic
     end = min(start + BLOCK, sum(sizes))
     before, after = _counts_at(sizes, start), _counts_at(sizes, end)
     order = np.argsort(split_key(key, np.arange(end - start)))
-    segments = np.repeat(np.arange(len(sizes)), after - before)[order]
-    places = np.empty_like(segments)
-    for number in range(len(sizes)):
-        places[segments == number] = np.arange(before[number], after[number])
+    grouped = np.repeat(np.arange(len(sizes)), after - before)
+    segments, places = grouped[order], np.empty_like(grouped)
+    ranks = np.arange(len(grouped)) - np.searchsorted(grouped, grouped)  # within each input
+    places[np.argsort(segments, kind="stable")] = before[grouped] + ranks
     return segments, places
 
 
 def _counts_at(sizes: Sequence[int], position: int) -> Indices:
     """How many datapoints each input has given by `position`, the start of a block."""
-    taken = []
-    for number, size in enumerate(sizes):
-        taken.append(position * size // sum(sizes[number:]) if size else 0)
-        position -= taken[-1]
+    taken, rest = [], sum(sizes)
+    for size in sizes:
+        taken.append(share := position * size // rest if size else 0)
+        position, rest = position - share, rest - size
     return np.array(taken)
 
 
-class Interleave(Combined):
+class _Planned(Combined):
+    """Finds positions in blocks. A block's plan takes a step for each input, so it is kept."""
+
+    _recent: Sequence[tuple[int, Block]] = ()  # each with its pass's key
+
+    def _plan(self, ctx: Context, position: int) -> Block:
+        """Plans the block that holds `position`."""
+        raise NotImplementedError
+
+    def _block(self, ctx: Context, position: int) -> Block:
+        key = ctx.key(self.salt)
+        for known, block in self._recent:
+            if known == key and 0 <= position - block[0] < len(block[1]):
+                return block
+        block = self._plan(ctx, position)
+        self._recent = [(key, block), *self._recent][:_BLOCKS_KEPT]
+        return block
+
+    def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
+        order = np.argsort(positions)
+        rising = positions[order]
+        found, done = np.empty((2, len(rising)), np.int64), 0
+        while done < len(rising):
+            start, segments, places = self._block(ctx, int(rising[done]))
+            end = int(np.searchsorted(rising, start + len(segments)))
+            offsets = rising[done:end] - start
+            found[:, order[done:end]] = segments[offsets], places[offsets]
+            done = end
+        return found[0], found[1]
+
+
+class Interleave(_Planned):
     """Merges one pass of each input in a random order, keeping the order within each input.
 
     The output is planned in blocks of `BLOCK` positions, and each input gets its proportional share
@@ -56,43 +90,36 @@ class Interleave(Combined):
     def __init__(self, windows: Sequence[Window]) -> None:
         super().__init__(*windows)
         self.sizes = [window.size for window in windows]
+        self._total = sum(self.sizes)
         self.tag = f"interleave of {self.sizes}"
         self.salt += 1
 
     def count(self, ctx: Context) -> int:
-        return sum(self.sizes)
+        return self._total
 
     def segment(self, ctx: Context, number: int) -> tuple[Node, Context]:
         return self.parents[number], ctx.branch(number)
 
-    def _block(self, ctx: Context, block: int) -> tuple[Indices, Indices]:
-        return plan_interleaving(self.sizes, block * BLOCK, fold_in(ctx.key(self.salt), block))
-
-    def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
-        blocks, offsets = np.divmod(positions, BLOCK)
-        found = np.empty((2, len(positions)), np.int64)
-        for block in np.unique(blocks).tolist():
-            inside = blocks == block
-            found[:, inside] = np.stack(self._block(ctx, block))[:, offsets[inside]]
-        return found[0], found[1]
+    def _plan(self, ctx: Context, position: int) -> Block:
+        number = position // BLOCK
+        key = fold_in(ctx.key(self.salt), number)
+        return number * BLOCK, *plan_interleaving(self.sizes, number * BLOCK, key)
 
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
         """The saved state is the position, and a cursor into each input."""
-        position, saved = state or (0, [START] * len(self.parents))
-        cursors = [Cursor(*cursor) for cursor in saved]
-        inputs = [
-            rows_with_cursors(*self.segment(ctx, i), cursor) for i, cursor in enumerate(cursors)
-        ]
-        blocks = range(position // BLOCK, -(-self.count(ctx) // BLOCK))
-        plan = (number for block in blocks for number in self._block(ctx, block)[0].tolist())
-        numbers = itertools.islice(plan, position % BLOCK, None)
-        while group := list(itertools.islice(numbers, width)):
+        first, saved = state or (0, [START] * len(self.parents))
+        cursors, inputs = list(map(tuple, saved)), {}
+        for start in range(first, self._total, width):
+            positions = np.arange(start, min(start + width, self._total))
             rows = []
-            for number in group:
-                row, cursors[number] = next(inputs[number])
+            for number in self.locate(ctx, positions)[0].tolist():
+                if number not in inputs:
+                    cursor = Cursor(*cursors[number])
+                    inputs[number] = rows_with_cursors(*self.segment(ctx, number), cursor)
+                row, cursor = next(inputs[number])
                 rows.append(row)
-            position += len(rows)
-            yield Chunk(np.arange(len(rows)), rows), (position, [*map(tuple, cursors)])
+                cursors[number] = tuple(cursor)
+            yield Chunk(positions, rows), (start + len(rows), list(cursors))
 
     def _segment_by_state(self, place: Place) -> tuple[int, Cursor]:
         number, _ = self._segment_by_index(place)
@@ -170,18 +197,29 @@ class Schedule:
         due = [
             carried + size * w / total for carried, w in zip(self._carried, weights, strict=True)
         ]
-        active = [i for i, is_used in enumerate(used) if is_used]
-        shares = [max(0, math.floor(x)) if i in active else 0 for i, x in enumerate(due)]
-        for _ in range(size - sum(shares)):
-            shares[max(active, key=lambda i: due[i] - shares[i])] += 1
-        for _ in range(sum(shares) - size):
-            shares[min((i for i in active if shares[i]), key=lambda i: due[i] - shares[i])] -= 1
+        shares = _rounded(due, used, size)
         self._carried = [x - share for x, share in zip(due, shares, strict=True)]
         self._counts.append(tuple(map(sum, zip(self._counts[-1], shares, strict=True))))
         self._starts.append(start + size)
 
 
-class Mixture(Combined):
+def _rounded(due: Sequence[float], used: Sequence[bool], total: int) -> list[int]:
+    """Whole numbers near `due` that add up to `total`. Those that are not `used` are 0."""
+    shares = [max(0, math.floor(x)) if is_used else 0 for x, is_used in zip(due, used, strict=True)]
+    missing = total - sum(shares)
+    step = 1 if missing > 0 else -1
+    # Each unit goes to the input that is owed the most, or comes from the one owed the least.
+    queue = [(step * (shares[i] - due[i]), i) for i, is_used in enumerate(used) if is_used]
+    heapq.heapify(queue)
+    while missing:
+        _, i = heapq.heappop(queue)
+        if shares[i] + step >= 0:
+            shares[i], missing = shares[i] + step, missing - step
+            heapq.heappush(queue, (step * (shares[i] - due[i]), i))
+    return shares
+
+
+class Mixture(_Planned):
     """One endless mixture of the inputs, each repeated for ever, cut into passes of `size`.
 
     The schedule says which input gives each datapoint, and how many it has given before. That count
@@ -213,25 +251,14 @@ class Mixture(Combined):
         number, cursor = self._segment_by_index(place)
         return number, cursor._replace(anchor=self.state_after(place)[1][number])
 
-    def _block(self, ctx: Context, drawn: int) -> tuple[int, Indices, Indices]:
-        """Returns the start of the block that holds `drawn`, and its inputs and their positions."""
-        before, after = self.schedule.span(drawn)
-        offset = (drawn - sum(before)) // BLOCK * BLOCK
+    def _plan(self, ctx: Context, position: int) -> Block:
+        earlier = ctx.pass_num * self.size  # blocks take no notice of passes
+        before, after = self.schedule.span(earlier + position)
+        offset = (earlier + position - sum(before)) // BLOCK * BLOCK
         start, sizes = sum(before) + offset, [b - a for a, b in zip(before, after, strict=True)]
         key = fold_in(ctx._replace(pass_num=0).key(self.salt), start)
         segments, places = plan_interleaving(sizes, offset, key)
-        return start, segments, places + np.array(before)[segments]
-
-    def locate(self, ctx: Context, positions: Indices) -> tuple[Indices, Indices]:
-        order = np.argsort(positions)
-        drawn = positions[order] + ctx.pass_num * self.size
-        found, done = np.empty((2, len(drawn)), np.int64), 0
-        while done < len(drawn):
-            start, segments, places = self._block(ctx, int(drawn[done]))
-            end = int(np.searchsorted(drawn, start + len(segments)))
-            found[:, order[done:end]] = np.stack([segments, places])[:, drawn[done:end] - start]
-            done = end
-        return found[0], found[1]
+        return start - earlier, segments, places + np.array(before)[segments]
 
     def tasks(self, ctx: Context, cursor: Cursor, width: int) -> Iterator[Any]:
         known = self._pass_starts.get((ctx.seed, ctx.pass_num, ctx.full_batches))
