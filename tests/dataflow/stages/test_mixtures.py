@@ -166,6 +166,16 @@ def test_a_bad_weight_or_input_is_refused(message):
         list(RandomChooseData(BAD[message], 200))
 
 
+def test_each_of_many_sources_gives_its_items_once_and_in_order():
+    found = list(RandomChooseData([(range(3 * n, 3 * n + 3), 1) for n in range(1000)]))
+    assert sorted(found, key=lambda item: item // 3) == list(range(3000)) != found
+
+
+def test_changing_weights_keep_their_released_order():
+    flows = [(range(100 * n, 100 * n + 100), lambda at, n=n: 1 + n * at % 7) for n in range(90)]
+    assert list(RandomChooseData(flows))[::1500] == [1600, 2618, 3936, 5855, 2074, 492]
+
+
 RELEASED = [
     (
         numbers,
