@@ -75,9 +75,21 @@ def fingerprint(ds: Any) -> dict[str, Any]:
     return {
         "sources": [
             {"size": _known_size(source), "digests": _digests(source, number in spot_checked)}
+            | _numbered_classes(source)
             for number, source in enumerate(sources)
         ]
     }
+
+
+def _numbered_classes(source: Node) -> dict[str, list[int]]:
+    """The range of a folder's class names, if they are numbers whose text sorts otherwise."""
+    classes = source.origin.classes if isinstance(source.origin, Files) else None
+    if not (classes and classes.names and str(classes.names[0]).isdecimal()):
+        return {}
+    first = int(classes.names[0])
+    names = [str(first + number) for number in range(len(classes.names))]
+    is_reordered = list(classes.names) == names != sorted(names)
+    return {"numbered": [first, first + len(names)]} if is_reordered else {}
 
 
 def _of_loader(loader: Any) -> dict[str, Any]:
@@ -117,9 +129,21 @@ def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
             "batch_size", was
         ) != was:
             found.append(f"its batch size was {was}")
-        elif any(old["digests"].get(key, value) != value for key, value in new["digests"].items()):
-            found.append(f"{name} holds other examples")
+        elif keys := [key for key, x in new["digests"].items() if old["digests"].get(key, x) != x]:
+            found.append(f"{name} {_other_content(keys, old, new)}")
     return found if len(found) <= 4 else [*found[:3], f"{len(found) - 3} more sources differ"]
+
+
+def _other_content(keys: list[str], old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+    if keys != ["labels"]:
+        return "holds other examples"
+    if "numbered" in new and "numbered" not in old:
+        start, stop = new["numbered"]
+        return (
+            "takes its class folders as numbers, and so gives other labels. To keep the order of "
+            f"their text, pass classes=sorted(map(str, range({start}, {stop})))"
+        )
+    return "gives its files other labels. Check its classes= or its labels"
 
 
 def check_same_classes(train_ds: Any, other_ds: Any) -> None:

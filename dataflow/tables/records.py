@@ -31,10 +31,10 @@ from ..core.pool import Pools, map_ahead
 from ..core.primitives import Table, shuffled
 from ..core.values import Path as FieldPath
 from ..core.values import as_array, holds_numbers, unwrap
-from ..vision.augment import Recipe, open_image, with_encoded_images
+from ..vision.augment import Recipe, with_encoded_images
 from ..vision.augmentors.resampling import ShrinkToFit
-from ..vision.augmentors.stack import BoxFields
-from ..vision.decoding import EncodedImage
+from ..vision.augmentors.stack import BoxFields, check_channels_last
+from ..vision.decoding import EncodedImage, is_image_file, open_image
 
 _ARRAY, _SCALAR, _TUPLE, _IMAGE = 1, 2, 3, 4
 
@@ -66,7 +66,8 @@ def write_array_record(
         max_side: Stores each datapoint's image compressed, and at most this many pixels high and
             wide, which makes it quicker to decode. The image is the field "image", or 0 in a list
             or tuple, and is read back as RGB. A file that is small enough is stored as it is, if it
-            comes as bytes or straight from an image source without `skip_damaged`.
+            comes as bytes, as `{"bytes", "path"}` or straight from an image source without
+            `skip_damaged`.
         quality: With `max_side`, the JPEG quality of the other images, from 1 to 100.
         masks: With `max_side`, the masks to shrink with the image, as in `AugmentImageComponent`.
         points: Likewise, the fields of points.
@@ -294,9 +295,9 @@ class ImagePacker:
         image = open_image(key, datapoints.get_field(point, key))
         self._check_named(point, {key, *annotations, *self.unchanged})
         is_file = isinstance(image, EncodedImage)
-        # Decode even a file that is kept as it is, so that damage shows now and not in training.
-        pixels = image.decode() if is_file else _checked_pixels(key, image)
-        one = Chunk(np.zeros(1, np.int64), [datapoints.with_fields(point, {key: pixels})])
+        image = image if is_file else _checked_pixels(key, image)
+        # This decodes even a file that is kept as it is, so damage shows now and not in training.
+        one = Chunk(np.zeros(1, np.int64), [datapoints.with_fields(point, {key: image})])
         (shrunk,) = self.recipe.on_examples(one, np.zeros(1, np.uint64)).rows()
         if not is_file or max(image.shape) > self.max_side:
             image = self._compressed(np.ascontiguousarray(np.atleast_3d(shrunk[key])))
@@ -306,9 +307,7 @@ class ImagePacker:
         """Refuses a field that might be tied to the image's pixels, unless it is in `named`."""
         for key, value in point.items() if isinstance(point, Mapping) else enumerate(point):
             single = np.isscalar(value) or getattr(value, "ndim", None) == 0
-            if key not in named and (
-                isinstance(value, bytes) or (holds_numbers(value) and not single)
-            ):
+            if key not in named and (is_image_file(value) or (holds_numbers(value) and not single)):
                 raise ValueError(
                     f"Shrinking the images could misalign field {key!r}. Name it in masks, points "
                     f"or boxes to have it scaled too, or pass unchanged=[{key!r}]."
@@ -322,6 +321,7 @@ class ImagePacker:
 
 def _checked_pixels(key: Field, image: Any) -> Any:
     pixels = as_array((key,), image, picture=True)
+    check_channels_last("write_array_record", pixels.shape)
     if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,)):
         raise ValueError(
             f"To be stored as a JPEG, field {key!r} must be one uint8 image, RGB or grey, but it "

@@ -15,8 +15,15 @@ from ..core.primitives import Transform
 from ..core.values import as_array
 from .augmentors.base import Augmentor, ImageAugmentor, as_augmentors, run_all, subkeys
 from .augmentors.resampling import GoogleNetRandomCropAndResize
-from .augmentors.stack import Array, BoxFields, ImageStack, parse_boxes, select_entries
-from .decoding import EncodedImage
+from .augmentors.stack import (
+    Array,
+    BoxFields,
+    ImageStack,
+    check_channels_last,
+    parse_boxes,
+    select_entries,
+)
+from .decoding import EncodedImage, open_image, open_mask
 
 Columns = dict[Field, Any]
 """For each field, its value in each example: a stacked array or a list."""
@@ -43,11 +50,11 @@ class AugmentImageComponent(Stage):
         ds: The input dataflow.
         augmentors: The augmentors from `imgaug` to apply, in order.
         index: The field that holds the image: by default "image" in a dict, or 0 in a list or
-            tuple. The image is an (H, W, C) or (H, W) array, a PIL image, or the bytes of an image
-            file.
-        masks: Fields that hold arrays of the image's height and width, such as segmentation labels.
-            They are flipped, cropped, resized and rotated with the image, but their values are
-            never blended or recoloured.
+            tuple. The image is an (H, W, C) or (H, W) array, a PIL image, the bytes of an image
+            file, or Hugging Face's `{"bytes": ..., "path": ...}`.
+        masks: Fields that hold arrays or files of the image's height and width, such as
+            segmentation labels. They are flipped, cropped, resized and rotated with the image, but
+            their values are never blended or recoloured.
         points: Fields that hold (x, y) rows, such as keypoints, to move with the image. They come
             out as floats. Pixel [i, j] covers x from j to j + 1 and y from i to i + 1, so the
             centre of the top left pixel is (0.5, 0.5).
@@ -203,8 +210,9 @@ class Recipe:
             names = self.fields(chunk.data[0])
             given = {key: [datapoints.get_field(row, key) for row in chunk.data] for key in names}
         image_key = next(iter(given))
-        for key in (image_key, *self.masks):
-            given[key] = _as_images(key, given[key], picture=key == image_key)
+        images = given[image_key] = _as_images(image_key, given[image_key])
+        for key in self.masks:
+            given[key] = _as_images(key, given[key], masks_of=images)
         return given
 
     def _can_stack(self, given: Columns) -> bool:
@@ -254,6 +262,8 @@ class Recipe:
         """`planes` has the stacked images and then each field of masks."""
         images, *masks = (x if x.ndim == 4 else x[..., None] for x in planes.values())
         shape = images.shape[1:3]
+        if self.masks or self.points or self.boxes:
+            check_channels_last("AugmentImageComponent", images.shape[1:])
         for key, mask in zip(self.masks, masks, strict=True):
             if mask.shape[1:3] != shape:
                 raise ValueError(
@@ -299,17 +309,17 @@ def _stacked_rows(rows: list[Any], new: Columns) -> dict[Field, Any] | None:
     return {key: new[key] if key in new else np.array(others[key]) for key in rows[0]}
 
 
-def open_image(key: Field, image: Any) -> Any:
-    is_file = isinstance(image, bytes | bytearray)
-    return EncodedImage(bytes(image), f"in field {key!r}") if is_file else image
-
-
-def _as_images(key: Field, column: Any, picture: bool) -> Any:
+def _as_images(key: Field, column: Any, masks_of: Any = None) -> Any:
     """A field of images or masks as one array, or as a list of arrays and of unread files."""
     if isinstance(column, np.ndarray) and column.dtype != object and column.ndim > 1:
         return column
-    images = [open_image(key, image) for image in column] if picture else column
-    return [x if isinstance(x, EncodedImage) else as_array((key,), x, picture) for x in images]
+    if isinstance(column, Mapping):  # batching has made a column of each key
+        column = datapoints.unstack(column, datapoints.batch_size(column))
+    if masks_of is not None:
+        pairs = zip(column, masks_of, strict=True)
+        return [as_array((key,), open_mask(key, x, image), picture=False) for x, image in pairs]
+    images = [open_image(key, image) for image in column]
+    return [x if isinstance(x, EncodedImage) else as_array((key,), x, picture=True) for x in images]
 
 
 def _stacked(key: Field, column: Any) -> Array:

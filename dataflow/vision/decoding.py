@@ -2,20 +2,22 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flowtrain._util.checks import optional_import
 
-from ..core.values import rgb_array
+from ..core.values import Field, rgb_array
+from . import exif
 
 MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
-_ORIENTATION = 0x0112
 _BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339  # TIFF tags
 _PNG_BITS = 24  # the byte of a PNG file that holds its bit depth
 # libjpeg treats these as warnings and fills the rest of the image with grey. Here they are errors.
@@ -46,13 +48,32 @@ class EncodedImage:
         self._orientation = orientation if orientation in range(1, 9) else 1
         self.shape: tuple[int, int] = self._size[::-1] if self._orientation > 4 else self._size
 
+    @classmethod
+    def in_field(cls, key: Field, value: Any) -> Self:
+        """Opens a value for which `is_image_file` holds."""
+        cell = value if isinstance(value, Mapping) else {"bytes": value, "path": None}
+        path = os.fspath(cell["path"]) if isinstance(cell["path"], str | os.PathLike) else ""
+        name = f"{path} in field {key!r}".lstrip()
+        if isinstance(cell["bytes"], bytes | bytearray | np.ndarray):  # as batching may leave it
+            return cls(bytes(cell["bytes"]), name)
+        if not os.path.isfile(path):
+            raise ImageError(
+                f"Cannot read the image {name}: it has no bytes, and its path is no file. Make the "
+                "path absolute, or drop the datapoint, in a MapData."
+            )
+        return cls(Path(path).read_bytes(), name)
+
     @cached_property
     def _image(self) -> Any:
-        return optional_import("PIL.Image", "images").open(io.BytesIO(self.data), formats=_FORMATS)
+        file, found = exif.split_exif(self.data)
+        image = optional_import("PIL.Image", "images").open(io.BytesIO(file), formats=_FORMATS)
+        if found:
+            image.info["exif"] = found
+        return image
 
     def _jpeg_header(self) -> tuple[bool, Any, int] | None:
         """Like `_any_header` but quicker, for a JPEG without EXIF data. None for other files."""
-        if self.data.startswith(b"\xff\xd8") and not _may_have_metadata(self.data):
+        if self.data.startswith(b"\xff\xd8") and not any(exif.metadata_segments(self.data)):
             with contextlib.suppress(ValueError):
                 height, width, colours, _ = self._jpeg.decode_jpeg_header(self.data)
                 return colours in ("YCbCr", "Gray", "RGB"), (height, width), 1
@@ -65,7 +86,7 @@ class EncodedImage:
         # Reading a PNG's EXIF data may decode its pixels, so skip that for an oversized image.
         fits = image.width * image.height <= self._max_pixels
         may_turn = fits and image.format != "TIFF"  # Pillow turns a TIFF upright by itself
-        return plain, image.size[::-1], image.getexif().get(_ORIENTATION, 1) if may_turn else 1
+        return plain, image.size[::-1], _orientation_of(image) if may_turn else 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.data, self._name, self._max_pixels)
@@ -123,16 +144,18 @@ class EncodedImage:
 class EncodedMask(EncodedImage):
     """A file of class or instance ids, one for each pixel of an image."""
 
-    def ids(self, image: EncodedImage, drawn_on: str | None) -> NDArray[np.int32]:
+    def ids(self, image: Any, drawn_on: str | None) -> NDArray[np.int32]:
         """Returns the (H, W) ids, in line with the upright `image`.
 
         `drawn_on` is "upright" or "stored": which view of a turned image the mask shows, if it has
-        no EXIF orientation of its own.
+        no EXIF orientation of its own. An `image` that is no `EncodedImage` counts as upright.
         """
         self._check_holds_ids()
         with self._errors_named():
             ids = self._stored_ids()
         own = self._orientation
+        if not isinstance(image, EncodedImage):
+            return _upright(ids, own)
         turns = set()
         if drawn_on != "stored":
             turns.add(own)
@@ -148,8 +171,9 @@ class EncodedMask(EncodedImage):
         if len(fitting) > 1:
             raise ValueError(
                 f"The image {image._name} is turned or mirrored by its EXIF tag, and its mask "
-                f"{self._name} has none. Say how the masks were drawn: masks_drawn_on='upright' "
-                "for the photo as viewers show it, or 'stored' for its pixels as they are stored."
+                f"{self._name} has none. Tell ImageFromFile how the masks were drawn: "
+                "masks_drawn_on='upright' for the photo as viewers show it, or 'stored' for its "
+                "pixels as they are stored."
             )
         return fitting[0]
 
@@ -183,14 +207,32 @@ def _is_8_bit(floats: Any) -> bool:
     return bool(np.isin(floats, np.arange(256)).all() and floats.max() > 1)
 
 
-def _may_have_metadata(jpeg: bytes) -> bool:
-    """Whether a JPEG may have EXIF data: False only if no APP1 segment precedes its pixels."""
-    at = 2
-    while jpeg[at : at + 1] == b"\xff" and jpeg[at + 1 : at + 2] not in (b"\xe1", b"\xff", b""):
-        if jpeg[at + 1] == 0xDA:
-            return False
-        at += 2 + int.from_bytes(jpeg[at + 2 : at + 4], "big")
-    return True
+def is_image_file(value: Any) -> bool:
+    """Whether a field holds a file's bytes, or the `{"bytes", "path"}` of Hugging Face."""
+    if isinstance(value, Mapping):
+        return value.keys() == {"bytes", "path"}
+    return isinstance(value, bytes | bytearray)
+
+
+def open_image(key: Field, value: Any) -> Any:
+    """An `EncodedImage` if the value is a file, and otherwise the value."""
+    return EncodedImage.in_field(key, value) if is_image_file(value) else value
+
+
+def open_mask(key: Field, value: Any, image: Any) -> Any:
+    """The ids if the value is a file, and otherwise the value. `image` is from `open_image`."""
+    return EncodedMask.in_field(key, value).ids(image, None) if is_image_file(value) else value
+
+
+def _orientation_of(image: Any) -> int:
+    """From the EXIF data, or else from the XMP data."""
+    if image.format == "PNG" and "exif" not in image.info:
+        image.load()  # it may follow the pixels
+    found, as_hex = image.info.pop("exif", b""), image.info.pop("Raw profile type exif", "")
+    with contextlib.suppress(ValueError):  # ImageMagick's form, whose first lines are a title
+        found = found or bytes.fromhex("".join(as_hex.split("\n")[3:]))
+    own = exif.orientation_in(found) if isinstance(found, bytes) else None
+    return own or int(image.getexif().get(exif.ORIENTATION, 1))
 
 
 def _upright(pixels: Any, orientation: int) -> NDArray[Any]:

@@ -17,6 +17,7 @@ from ..core.keys import Indices, generator, split_key
 from ..core.node import Context, InPlace, Node
 from ..core.values import as_array, field_name
 from .augmentors.base import probability
+from .augmentors.stack import check_channels_last
 
 Array = NDArray[Any]
 
@@ -114,6 +115,7 @@ def _paste(images: Array, partners: Indices, weights: Array, places: Array) -> t
         raise ValueError(
             f"CutMix needs a batch of images, (N, H, W, C) or (N, H, W), not {images.shape}."
         )
+    check_channels_last("CutMix", images.shape[1:])
     size = np.array(images.shape[1:3])
     centres, halves = places * size, np.sqrt(1 - weights)[:, None] * size / 2
     starts, ends = np.rint([centres - halves, centres + halves]).clip(0, size).astype(int)

@@ -19,6 +19,8 @@ from ..core.files import StrPath
 from ..core.flow import DataFlow, node_of
 from ..core.node import Context
 from ..core.values import as_array
+from .augmentors.stack import check_channels_last
+from .decoding import EncodedImage, open_image, open_mask
 
 _SIDE, _GAP, _LINE = 224, 6, 15  # pixels: a tile's longer side, between tiles, a line of text
 _TINT = 0.45
@@ -80,7 +82,9 @@ def show_batch(
         pairs = zip(column(given, default), column(None, f"{valid}_valid"), strict=True)
         return [x if x is None or real is None else x[real] for x, real in pairs]
 
-    images = _as_rgb(column(("image" if named else 0) if index is None else index, 0))
+    index = ("image" if named else 0) if index is None else index
+    rows = [_decoded(row, index, "mask" if mask is None else mask) for row in rows]
+    images = _as_rgb(column(index, 0))
     annotations = zip(
         images,
         column(mask, "mask"),
@@ -116,8 +120,17 @@ def _examples(batch: Any, count: int) -> list[Any]:
     return datapoints.unstack(batch, min(count, datapoints.batch_size(batch)))
 
 
+def _decoded(row: Any, index: Field, mask: Field) -> Any:
+    image = open_image(index, datapoints.get_field(row, index))
+    new = {index: image.decode() if isinstance(image, EncodedImage) else image}
+    if mask in (row if isinstance(row, Mapping) else range(len(row))):
+        new[mask] = open_mask(mask, row[mask], image)
+    return datapoints.with_fields(row, new)
+
+
 def _as_rgb(images: list[Any]) -> list[Any]:
     for image in images:
+        check_channels_last("show_batch", image.shape)
         if image.ndim < 2 or image.shape[2:] not in ((), (1,), (3,), (4,)):
             raise ValueError(
                 "show_batch needs images of shape (H, W), or (H, W, C) with 1, 3 or 4 channels, "

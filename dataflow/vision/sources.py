@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from flowtrain._util.text import some
+
 from ..core import datapoints
 from ..core.chunk import Chunk, Cursor
 from ..core.files import StrPath, is_visible, sorted_if_set, visible_files
@@ -15,7 +17,7 @@ from ..core.keys import Indices
 from ..core.node import Classes, Context, Files, InPlace, Node
 from ..core.primitives import Table, shuffled
 from ..core.values import as_array, as_numbers, require_ordered
-from ..core.warn import logger
+from ..core.warn import logger, warn_once
 from .decoding import MAX_PIXELS, EncodedImage, EncodedMask, ImageError
 
 _EXTENSIONS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
@@ -192,9 +194,9 @@ class ImageFolder(ImageFromFile):
     Args:
         root: The folder that holds the subfolders, as in `root/cat/1.jpg`.
         shuffle: Whether to shuffle the images anew for each pass.
-        classes: The class names, in label order. By default, the subfolders in sorted order. Give a
-            validation set the training set's `classes`, so that the labels agree even if it lacks
-            some classes.
+        classes: The class names, in label order. By default, the subfolders in sorted order, or in
+            numeric order if all are numbers, which must then have no gaps. Give a validation set
+            the training set's `classes`, so that the labels agree even if it lacks some classes.
         skip_damaged: Whether to log and leave out unreadable files instead of raising an error.
         max_pixels: The largest width times height to accept.
 
@@ -240,12 +242,38 @@ def subfolders(root: Path) -> list[str]:
     return sorted(path.name for path in root.iterdir() if path.is_dir() and is_visible(path.name))
 
 
+def _in_label_order(root: Path, folders: list[str]) -> list[str]:
+    """Folders that are all numbers are counted up. Any others stay sorted as text."""
+    if not folders or not all(name.isascii() and name.isdigit() for name in folders):
+        return folders
+    names = sorted(folders, key=int)
+    first, last = int(names[0]), int(names[-1])
+    if any(int(name) != number for number, name in enumerate(names, first)):
+        text = "str(n)" if names[0] == str(first) else f"str(n).zfill({len(names[0])})"
+        raise ValueError(
+            f"The class folders of {root} are numbers with gaps, so their labels are unclear. For "
+            "a validation set, pass classes=train.classes. To make each number its label, pass "
+            f"classes=[{text} for n in range({last + 1})]. To count the folders from 0 in the "
+            f"order of their text, pass classes=[{some(list(map(repr, folders)), most=100)}]."
+        )
+    if first:
+        warn_once(
+            f"The class folders {first} to {last} of {root} get the labels 0 to {last - first}. "
+            "Pass classes= to confirm or change that."
+        )
+    return names
+
+
 def list_by_class(root: Path, classes: Sequence[str] | None) -> tuple[list[str], Any, list[str]]:
     """Returns the image paths under `root`, their labels, and the class names in label order."""
     present = subfolders(root)
     if isinstance(classes, Mapping) and list(classes.values()) == list(range(len(classes))):
         classes = list(classes)  # such as torchvision's class_to_idx
-    names = present if classes is None else list(require_ordered("The classes", classes))
+    names = (
+        _in_label_order(root, present)
+        if classes is None
+        else list(require_ordered("The classes", classes))
+    )
     numbers = {name: number for number, name in enumerate(names)}
     if len(numbers) < len(names):
         twice = next(name for number, name in enumerate(names) if numbers[name] != number)

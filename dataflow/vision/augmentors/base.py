@@ -9,7 +9,15 @@ from flowtrain._util import checks
 
 from ...core.keys import Keys, generator, split_key, uniform
 from ...core.values import as_array
-from .stack import Array, ImageStack, Parts, merge_alike, move_boxes_by_corners, split_by
+from .stack import (
+    Array,
+    ImageStack,
+    Parts,
+    check_channels_last,
+    merge_alike,
+    move_boxes_by_corners,
+    split_by,
+)
 
 
 class Augmentor:
@@ -21,8 +29,16 @@ class Augmentor:
     A subclass defines `_run`, or `_run_parts` if images of one shape may come out in several.
     """
 
+    _needs_channels_last = True  # False if it treats all axes alike, or leaves that to others
+
     def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
         raise NotImplementedError
+
+    def _run_checked(self, parts: Parts, keys: Keys) -> Parts:
+        if self._needs_channels_last:
+            for _, stack in parts:
+                check_channels_last(type(self).__name__, stack.images.shape[1:])
+        return self._run_parts(parts, keys)
 
     def _run_parts(self, parts: Parts, keys: Keys) -> Parts:
         return [(indices, self._run(stack, keys[indices])) for indices, stack in parts]
@@ -38,7 +54,7 @@ def run_all(augmentors: Sequence[Augmentor], parts: Parts, keys: Keys, first: in
     """Applies the augmentors in order, starting at index `first`."""
     own_keys = subkeys(keys, len(augmentors))
     for number in range(first, len(augmentors)):
-        parts = augmentors[number]._run_parts(parts, own_keys[number])
+        parts = augmentors[number]._run_checked(parts, own_keys[number])
     return parts
 
 
@@ -81,6 +97,8 @@ class ImageAugmentor(Augmentor):
         >>> point["image"].tolist()
         [[0, 50, 5]]
     """
+
+    _needs_channels_last = False
 
     def draw(self, image: Array, rng: np.random.Generator) -> Any:
         """Makes the random choices for one image. By default there are none.
@@ -226,6 +244,8 @@ class RandomApplyAug(Augmentor):
         256
     """
 
+    _needs_channels_last = False
+
     def __init__(self, aug: Augmentor | Sequence[Augmentor], prob: float) -> None:
         self._augmentors, self._prob = as_augmentors(aug), probability(prob)
 
@@ -254,6 +274,8 @@ class RandomOrderAug(Augmentor):
         [21, 22]
     """
 
+    _needs_channels_last = False
+
     def __init__(self, augs: Sequence[Augmentor]) -> None:
         self._augmentors = as_augmentors(augs)
 
@@ -262,6 +284,6 @@ class RandomOrderAug(Augmentor):
         for turn in np.argsort(uniform(keys, len(self._augmentors)), axis=0):
             done: Parts = []
             for number, indices, stack in split_by(turn, parts):
-                done += self._augmentors[number]._run_parts([(indices, stack)], own_keys[number])
+                done += self._augmentors[number]._run_checked([(indices, stack)], own_keys[number])
             parts = merge_alike(done)
         return parts

@@ -64,6 +64,8 @@ class Brightness(Augmentor):
         [[97, 107, 117]]
     """
 
+    _needs_channels_last = False
+
     def __init__(self, delta: float) -> None:
         self._range = -delta, delta
 
@@ -87,6 +89,8 @@ class BrightnessScale(Augmentor):
         >>> point["image"].tolist()  # doubled, and clipped at 255
         [[20, 200, 255]]
     """
+
+    _needs_channels_last = False
 
     def __init__(self, range: Range) -> None:
         self._range = _range("range", range)
@@ -214,12 +218,14 @@ class Normalize(Augmentor):
 
     def __init__(self, mean: float | Sequence[float], std: float | Sequence[float]) -> None:
         self._mean, self._std = np.asarray(mean, np.float32), np.asarray(std, np.float32)
+        self._counts = {*self._mean.shape[-1:], *self._std.shape[-1:]} - {1}  # of channels
+        self._needs_channels_last = bool(self._counts)
         if not (self._std > 0).all():
             raise ValueError(f"std must be above 0, but it is {std}.")
 
     def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
         channels = stack.images.shape[3]
-        if {*self._mean.shape[-1:], *self._std.shape[-1:]} - {1, channels}:
+        if self._counts - {channels}:
             raise ValueError(f"Normalize needs one mean and std, or one for each of {channels}.")
         return stack.with_images((stack.images.astype(np.float32) - self._mean) / self._std)
 
@@ -245,6 +251,7 @@ class MeanVarianceNormalize(Augmentor):
 
     def __init__(self, all_channel: bool = True) -> None:
         self._axes = (1, 2, 3) if all_channel else (1, 2)
+        self._needs_channels_last = not all_channel
 
     def _run(self, stack: ImageStack, keys: Keys) -> ImageStack:
         centred = stack.images.astype(np.float32) - _mean(stack.images, self._axes)

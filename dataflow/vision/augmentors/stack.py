@@ -100,6 +100,19 @@ class ImageStack:
         )
 
 
+def check_channels_last(user: str, shape: Sequence[int]) -> None:
+    """Refuses an image whose first side is as short as channels are, beside two that are not.
+
+    A small patch with many channels, such as (3, 3, 200), is an image.
+    """
+    if len(shape) == 3 and (side := min(shape[1:])) > 4 and shape[0] <= max(4, side // 4):
+        raise ValueError(
+            f"{user} needs images of shape (H, W, C), but {tuple(shape)} has its channels first, "
+            "as in PyTorch. Move them last beforehand, with MapDataComponent(ds, lambda image: "
+            'np.moveaxis(np.asarray(image), -3, -1), "image").'
+        )
+
+
 def _concatenate_fields(fields: Sequence[Sequence[Sequence[Array]]]) -> list[list[Array]]:
     """Joins several stacks' points or boxes, field by field."""
     return [[rows for part in parts for rows in part] for parts in zip(*fields, strict=True)]

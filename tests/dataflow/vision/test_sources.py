@@ -1,3 +1,4 @@
+import re
 import struct
 import zlib
 from pathlib import Path
@@ -15,6 +16,7 @@ from flowtrain.dataflow import (
     PrefetchData,
     imgaug,
 )
+from flowtrain.dataflow.identity import differences, fingerprint
 from tests.helpers import assert_identical
 
 
@@ -62,6 +64,87 @@ def test_exif_orientation(orientation):
     exif[0x0112] = orientation
     with Image.open(save("a.jpg", exif=exif)) as image:
         assert difference(load("a.jpg"), np.array(ImageOps.exif_transpose(image))) < 1
+
+
+def exif_of(*entries, count=None):
+    """EXIF data of (tag, type, count, value) entries."""
+    head = b"II*\0" + struct.pack("<IH", 8, count or len(entries))
+    return head + b"".join(struct.pack("<HHII", *entry) for entry in entries) + b"\0" * 4
+
+
+TURNED = (0x0112, 3, 1, 6)
+MALFORMED = {  # with whether the orientation can be read
+    "no header": (b"not what was promised", False),
+    "cut short": (b"II*\0\x08", False),
+    "a directory beyond the end": (b"II*\0\xff\xff\0\0", False),
+    "text for an orientation": (exif_of((0x0112, 2, 2, ord("6"))), False),
+    "entries missing": (exif_of(TURNED, count=50), True),
+    "a make beyond the end": (exif_of((0x010F, 2, 99, 9999), TURNED), True),
+    "two orientations": (exif_of((0x0112, 3, 2, 6)), True),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("fault", MALFORMED)
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
+def test_an_image_with_malformed_exif_is_still_an_image(name, fault):
+    exif, is_turned = MALFORMED[fault]
+    save(name, exif=b"Exif\0\0" + exif, quality=95)
+    assert difference(load(name), np.rot90(picture(), -is_turned)) < 3
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
+@pytest.mark.parametrize("entry", [(271, 2, 99, 10**6), (34665, 4, 1, 10**6)])
+def test_a_tiff_with_malformed_exif_is_still_an_image(entry, compression, capfd):
+    tags = {0x0112: 6, 271 if entry[0] == 271 else 33432: "ab"}
+    data = Path(save("a.tif", tiffinfo=tags, compression=compression)).read_bytes()
+    whole = struct.pack("<HHI4s", [*tags][1], 2, 3, b"ab")
+    assert whole in data
+    Path("a.tif").write_bytes(data.replace(whole, struct.pack("<HHII", *entry)))
+    assert difference(load("a.tif"), np.rot90(picture(), -1)) == 0
+    assert not capfd.readouterr().err
+
+
+def labels_by_folder(names, **options):
+    for name in names:
+        save(f"d/{name}/a.png", pixels=picture(2, 2))
+    labels = [point["label"] for point in ImageFolder("d", **options)]
+    by_name = dict(zip(sorted(names), labels, strict=True))
+    return [by_name[name] for name in names]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [str(n) for n in range(12)],
+        [f"{n:03}" for n in range(12)],
+        [str(n) for n in range(1, 13)],
+        ["0", "1", "10", "2", "other"],
+    ],
+)
+def test_numbered_folders_are_counted_up(names, caplog):
+    assert labels_by_folder(names) == list(range(len(names)))
+    assert ("get the labels 0 to 11" in caplog.text) == (names[0] == "1")
+
+
+@pytest.mark.parametrize("names", [["0", "2", "10"], ["00", "02", "10"]])
+def test_numbered_folders_with_gaps_need_their_classes(names):
+    with pytest.raises(ValueError, match=r"classes=train\.classes") as refusal:
+        labels_by_folder(names)
+    as_numbers, as_text = map(eval, re.findall(r"classes=(\[.*?\])", str(refusal.value)))
+    assert labels_by_folder(names, classes=as_numbers) == [0, 2, 10]
+    assert as_text == sorted(names)
+
+
+def test_a_resume_is_told_the_classes_that_give_its_labels():
+    names = [str(n) for n in range(12)]
+    labels_by_folder(names)
+    saved = fingerprint(ImageFolder("d", classes=sorted(names)))
+    (change,) = differences(saved, fingerprint(ImageFolder("d")))
+    classes = eval(change.partition("classes=")[2])
+    assert differences(saved, fingerprint(ImageFolder("d", classes=classes))) == []
+    assert "classes=" in differences(saved, fingerprint(ImageFolder("d", classes=names[::-1])))[0]
 
 
 def test_a_folder_as_people_have_them():
