@@ -5,13 +5,15 @@ setting's declared type says what a text means. jsonargparse then checks the val
 the tuples, paths, dataclasses and other objects.
 """
 
+import argparse
+import contextlib
 import dataclasses
 import enum
 import math
 import re
 import types
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -57,7 +59,8 @@ class SettingsParser:
         self._contents = contents
         self._hints: dict[str, Any] = {}  # the fields of a dataclass are a dict within it
         for action in self.parser._actions:
-            if hasattr(action, "_typehint") and not action.dest.endswith(".help"):
+            is_help = action.dest.endswith(".help") and action.default is argparse.SUPPRESS
+            if hasattr(action, "_typehint") and not is_help:
                 *groups, name = action.dest.split(".")
                 group = self._hints
                 for inner in groups:
@@ -151,8 +154,9 @@ def _dumped(value: Any) -> str:
 def _load_untyped(text: str) -> Any:
     """For jsonargparse, which loads a flag, or a file that one names, before it looks at types."""
     root = read_tree(text, "a setting")
-    is_text = root is None or (isinstance(root.value, str) and root.value != text.strip())
-    return text if root is None or is_text else _value(root, Any, "it")
+    if root is None or (isinstance(root.value, str) and root.value != text.strip()):
+        return text  # what YAML would take for a comment or for quotes is part of it
+    return _value(root, Any, "it")
 
 
 def _unquoted(value: Any) -> Any:
@@ -181,18 +185,19 @@ def _members(hint: Any) -> list[Any]:
 
 
 def _kinds(hint: Any) -> list[Any]:
-    """For each type that a hint allows: bool, int, float, str, NoneType, Any or else object."""
+    return [_kind(member) for member in _members(hint)]
 
-    def kind(member: Any) -> Any:
-        if isinstance(member, dict) or typing.get_origin(member):
-            return object
-        if member in (Any, object) or not isinstance(member, type):
-            return Any
-        if issubclass(member, enum.Enum | Path):
-            return str
-        return next((x for x in (*_WANTED, str, types.NoneType) if issubclass(member, x)), object)
 
-    return list(map(kind, _members(hint)))
+def _kind(member: Any) -> Any:
+    """How a type is written: as bool, int, float, NoneType, Collection, Any or else str."""
+    origin = typing.get_origin(member) or member
+    if isinstance(member, dict) or dataclasses.is_dataclass(origin):
+        return Collection
+    if origin in (Any, object) or not isinstance(origin, type):
+        return Any
+    if issubclass(origin, enum.Enum | str | bytes):
+        return str
+    return next((x for x in (*_WANTED, types.NoneType, Collection) if issubclass(origin, x)), str)
 
 
 def _item_hint(hint: Any, key: str | int | None) -> Any:
@@ -202,10 +207,11 @@ def _item_hint(hint: Any, key: str | int | None) -> Any:
     for member in _members(hint):
         origin, arguments = typing.get_origin(member) or member, typing.get_args(member)
         if dataclasses.is_dataclass(origin) or typing.is_typeddict(origin):
-            return str if key is None else typing.get_type_hints(origin).get(str(key), Any)
+            with contextlib.suppress(NameError):  # a type that is imported only for mypy
+                return _item_hint(typing.get_type_hints(origin), key)
         if not isinstance(origin, type) or not arguments:
             continue
-        if issubclass(origin, typing.Mapping) and not isinstance(key, int):
+        if issubclass(origin, Mapping) and not isinstance(key, int):
             return arguments[0 if key is None else -1]
         if isinstance(key, int):
             is_fixed = origin is tuple and arguments[-1] is not ...
@@ -220,7 +226,8 @@ def _value(node: Node, hint: Any, name: str) -> Any:
         return _scalar(node, node.value, hint, name)
     found, name_hint = {}, _item_hint(hint, None)
     for field, (key_node, value) in node.value.items():
-        is_word = name_hint is Any and field.isalpha()  # such as "on", which is no truth here
+        # A name such as "on" or "null" is no truth and no None.
+        is_word = name_hint is str or (name_hint is Any and field.isalpha())
         if (key := field if is_word else _value(key_node, name_hint, f"a name in {name}")) in found:
             raise key_node.refusal(f"{key!r} is set twice. Remove one of the two.")
         found[key] = _value(value, _item_hint(hint, field), f"{name}.{field}")
@@ -243,7 +250,7 @@ def _scalar(node: Node, text: str, hint: Any, name: str) -> Any:
         if node.is_quoted:
             return text if _stays_text(text) else _Quoted(text)
         return text if str in kinds else _by_looks(node, text, name)
-    if object in kinds:
+    if Collection in kinds:  # such as a dataclass's own file, or a mistake for jsonargparse to name
         return text
     wanted = " or ".join(_WANTED[kind] for kind in _WANTED if kind in kinds) or "null"
     raise node.refusal(f"{name} takes {wanted}, not {text!r}.")

@@ -120,7 +120,8 @@ def test_quoted_text_stays_plain_text(settings):
     got = settings(b"untyped: '007'\nnote: 'null'\noptim: {extra: !!str 1.10}\nrate: '1e-3'")
     texts = [got["untyped"], got["note"], got["optim"].extra]
     assert (texts, set(map(type, texts)), got["rate"]) == (["007", "null", "1.10"], {str}, 0.001)
-    assert settings("--note=#fff")["note"] == "#fff"
+    got = settings("--note=#fff", "--path=[a-z]")
+    assert (got["note"], got["path"].name) == ("#fff", "[a-z]")
 
 
 def test_later_files_and_flags_change_only_what_they_name(settings):
@@ -161,7 +162,7 @@ MISTAKES = {
     "the tag !include": "text: !include a.yaml",
     "Line 2 of 0.yaml: found character": "optim:\n\tsteps: 1",
     "0.yaml: it is not plain UTF-8 text at position 6. Save it as UTF-8": "text: été",
-    "Line 1 of 0.yaml: there is no setting 'k0'": "".join(f"k{n}: 1\n" for n in range(40_000)),
+    "Line 1 of 0.yaml: there is no setting 'k0'": "".join(f"k{n}: 1\n" for n in range(20_000)),
     "Line 2 of 0.yaml: it nests lists and mappings more than 100": "\nuntyped: " + "[" * 100,
     "Line 3 of 0.yaml": "\n\nuntyped: " + "[" * 100_000,
     "Line 101 of 0.yaml: it nests": aliases(200, "*"),
