@@ -1,4 +1,4 @@
-"""How the cost of a dataflow grows with its sources, classes and files.
+"""How the cost of a dataflow grows with its sources, classes, files and rows.
 
     python benchmarks/growth_case.py
 
@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from harness import interleave, table
 from PIL import Image
 
@@ -25,9 +26,12 @@ from flowtrain.dataflow import (
     BatchData,
     ConcatData,
     DataFromArrays,
+    DataFromJsonLines,
+    DataFromParquet,
     DataFromText,
     ImageFolder,
     ImageFromFile,
+    ImageFromTable,
     JoinData,
     MapData,
     RandomChooseData,
@@ -74,6 +78,26 @@ def image_folder(count, folder, classes=None):
     return partial(ImageFolder, folder / "images", shuffle=True)
 
 
+def label_table(count, folder, extension=".png"):
+    """The rows name each of a hundredth as many files a hundred times."""
+    names = [str(path.with_suffix(extension)) for path in images(count // 100, folder, 10)] * 100
+    labels = [f"class {n % 1000}" for n in range(count)]
+    pd.DataFrame({"path": names, "label": labels}).to_csv(folder / "labels.csv", index=False)
+    return partial(ImageFromTable, folder / "labels.csv", shuffle=True)
+
+
+def json_files(count, folder):
+    for number in range(count):
+        (folder / f"{number}.jsonl").write_text('{"x": 1}\n' * ROWS)
+    return partial(DataFromJsonLines, folder, shuffle_files=True)
+
+
+def parquet_folders(count, folder):
+    frame = pd.DataFrame({"x": 1, "part": np.arange(count * ROWS) // ROWS})
+    frame.to_parquet(folder, partition_cols=["part"], max_partitions=count)
+    return partial(DataFromParquet, folder, shuffle_files=True)
+
+
 # Each takes a size and an empty folder, writes its files, and returns what makes the dataflow.
 CASES = {
     "RandomChooseData, arrays": mixture,
@@ -85,7 +109,12 @@ CASES = {
     "ImageFolder, classes": image_folder,
     "ImageFolder, files": partial(image_folder, classes=10),
     "ImageFromFile": lambda count, folder: partial(ImageFromFile, images(count, folder, 1)),
+    "ImageFromTable, rows": label_table,
+    "ImageFromTable, rows of ids": partial(label_table, extension=""),
+    "DataFromJsonLines, files": json_files,
+    "DataFromParquet, partitions": parquet_folders,
 }
+SCALES = {"JoinData": 0.1, "ImageFromTable, rows": 100, "ImageFromTable, rows of ids": 100}
 
 
 def timed(make):
@@ -130,7 +159,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     for name in args.only:
-        sizes = [size // 10 for size in args.sizes] if name == "JoinData" else args.sizes
+        sizes = [round(size * SCALES.get(name, 1)) for size in args.sizes]
         header = ["Phase", *(f"{size:,}, ms" for size in sizes), "Ratios"]
         table(f"Growth: {name}", header, rows_of(name, sizes, args.rounds))
 

@@ -5,7 +5,9 @@ to carry along, a draw is the same on any worker, in any chunk and after a resum
 on these exact numbers: a change would reorder a resumed run's data.
 """
 
+import itertools
 import math
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -56,12 +58,22 @@ def generator(key: int | np.uint64) -> np.random.Generator:
 def permute(indices: Indices, size: int, key: int) -> Indices:
     """Returns `order[indices]`, where `order` is a random permutation of `range(size)`.
 
-    A small permutation is computed whole and cached. A large one is computed only at `indices`, so
-    a huge dataset can be shuffled, and resumed at any position, without storing its order.
+    A small permutation is computed whole and cached, once it is asked for enough to repay that: a
+    mixture may have more sources than the cache holds. A large one is computed only at `indices`,
+    so a huge dataset can be shuffled, and resumed at any position, without storing its order.
     """
-    if size <= _LARGEST_STORED_ORDER:
+    if (
+        size <= _LARGEST_STORED_ORDER
+        and next(_calls(size, key)) * (1024 + 64 * len(indices)) >= size
+    ):
         return _whole_order(size, key)[indices].astype(np.int64)
     return _feistel(indices, size, key)
+
+
+@lru_cache(maxsize=_ORDERS_KEPT)
+def _calls(size: int, key: int) -> Iterator[int]:
+    """Counts the uses of a permutation, for as long as its order would stay cached."""
+    return itertools.count(1)
 
 
 @lru_cache(maxsize=_ORDERS_KEPT)

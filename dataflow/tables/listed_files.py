@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from ..core.checksums import evenly_spaced
 from ..core.frames import folded
-from ..vision.sources import _EXTENSIONS
+from ..vision.sources import EXTENSIONS
 
 _FILES_CHECKED = 1024  # looking for millions would take long on a network's disk
 _ON_WINDOWS = re.compile(r"[A-Za-z]:/|//")
@@ -67,6 +67,6 @@ def _entries(folder: str, key: Callable[[str], str], are_folders: bool) -> dict[
     for entry in list(os.scandir(folder)) if os.path.isdir(folder) else ():
         if entry.is_dir() == are_folders:
             found[key(entry.name)].append(entry.name)
-            if entry.name.lower().endswith(_EXTENSIONS):
+            if entry.name.lower().endswith(EXTENSIONS):
                 found[key(entry.name.rpartition(".")[0])].append(entry.name)
     return found

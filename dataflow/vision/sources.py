@@ -20,7 +20,7 @@ from ..core.values import as_array, as_numbers, require_ordered
 from ..core.warn import logger, warn_once
 from .decoding import MAX_PIXELS, EncodedImage, EncodedMask, ImageError
 
-_EXTENSIONS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
+EXTENSIONS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 
 
 class SkipDamaged(InPlace):
@@ -195,8 +195,9 @@ class ImageFolder(ImageFromFile):
         root: The folder that holds the subfolders, as in `root/cat/1.jpg`.
         shuffle: Whether to shuffle the images anew for each pass.
         classes: The class names, in label order. By default, the subfolders in sorted order, or in
-            numeric order if all are numbers, which must then have no gaps. Give a validation set
-            the training set's `classes`, so that the labels agree even if it lacks some classes.
+            numeric order if all are numbers. Numbers that count up from 0 or 1 must have no gaps.
+            Give a validation set the training set's `classes`, so that the labels agree even if it
+            lacks some classes.
         skip_damaged: Whether to log and leave out unreadable files instead of raising an error.
         max_pixels: The largest width times height to accept.
 
@@ -233,7 +234,7 @@ class ImageFolder(ImageFromFile):
 
 def image_files(folder: Path) -> list[str]:
     """The images under `folder`, at any depth, in sorted order."""
-    return [path for path in visible_files(folder) if path.lower().endswith(_EXTENSIONS)]
+    return [path for path in visible_files(folder) if path.lower().endswith(EXTENSIONS)]
 
 
 def subfolders(root: Path) -> list[str]:
@@ -248,7 +249,8 @@ def _in_label_order(root: Path, folders: list[str]) -> list[str]:
         return folders
     names = sorted(folders, key=int)
     first, last = int(names[0]), int(names[-1])
-    if any(int(name) != number for number, name in enumerate(names, first)):
+    has_gaps = any(int(name) != number for number, name in enumerate(names, first))
+    if has_gaps and first <= 1:  # others are ids, such as years, and were never meant as labels
         text = "str(n)" if names[0] == str(first) else f"str(n).zfill({len(names[0])})"
         raise ValueError(
             f"The class folders of {root} are numbers with gaps, so their labels are unclear. For "
@@ -258,7 +260,7 @@ def _in_label_order(root: Path, folders: list[str]) -> list[str]:
         )
     if first:
         warn_once(
-            f"The class folders {first} to {last} of {root} get the labels 0 to {last - first}. "
+            f"The class folders {first} to {last} of {root} get the labels 0 to {len(names) - 1}. "
             "Pass classes= to confirm or change that."
         )
     return names
