@@ -128,6 +128,11 @@ def test_numbered_folders_are_counted_up(names, caplog):
     assert ("get the labels 0 to 11" in caplog.text) == (names[0] == "1")
 
 
+def test_folders_of_ids_are_counted_in_numeric_order(caplog):
+    assert labels_by_folder(["98", "204", "1731"]) == [0, 1, 2]
+    assert "get the labels 0 to 2" in caplog.text
+
+
 @pytest.mark.parametrize("names", [["0", "2", "10"], ["00", "02", "10"]])
 def test_numbered_folders_with_gaps_need_their_classes(names):
     with pytest.raises(ValueError, match=r"classes=train\.classes") as refusal:
