@@ -20,7 +20,7 @@ _LOWER = re.compile(r"(loss|error|deviance|^brier_score)$")
 _HIGHER = re.compile(r"(score|corrcoef)$")
 # Its metrics for regression have an argument `multioutput`, except these.
 _REGRESSION = re.compile(r"^max_error$|deviance$|tweedie")
-_OVER_ENTRIES = re.compile(r"^mean_|^hamming_loss$")
+_OVER_ENTRIES = re.compile(r"^mean_|^(hamming|log|brier_score)_loss$")
 _RANKINGS = "roc_auc_score", "average_precision_score"
 
 
@@ -53,6 +53,8 @@ class Metric:
         )
         settings = {key: parameters[key].default for key in self._accepted} | self.options
         self.average, self.multi_class = settings.get("average"), settings.get("multi_class")
+        # Of a table, these would take each row for one example's shares of the classes.
+        self.needs_entries = self.is_log_loss or self.name == "brier_score_loss"
         self.ranks = self.name in _RANKINGS and self.average is not None
 
     def __call__(self, labels: Any, predicted: Any) -> float:
@@ -76,6 +78,11 @@ class Metric:
 
     def of_table(self, labels: Any, predicted: Any, kept: Any) -> tuple[float, list[int]]:
         """Scores the `kept` entries. Also returns the columns that have no score of their own."""
+        if "multioutput" in self.options:
+            raise ValueError(
+                f"With ignore=, {self.name} gets one column at a time, so multioutput= would do "
+                'nothing. Remove it, and pass average="macro" for the mean of the columns.'
+            )
         options = {key: x for key, x in self.options.items() if key not in ("average", "labels")}
         if "average" in self._accepted and not self.ranks:
             options["average"] = "binary"

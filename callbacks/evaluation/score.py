@@ -162,7 +162,7 @@ class Score(Inferencer):
 
     def _score(self, stat: str, labels: Any, predicted: Any, kept: Any) -> float:
         metric, data = self._metric, self._data
-        if labels.ndim == 2 and (data.ignores or metric.ranks):
+        if labels.ndim == 2 and (data.ignores or metric.ranks or metric.needs_entries):
             value, left_out = metric.of_table(labels, predicted, kept)
             if left_out:
                 lack = "only one value among its labels" if metric.ranks else "no labels"

@@ -1,5 +1,6 @@
 """An image source that takes its file names and labels from a table."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -23,7 +24,9 @@ from .reading import Columns, of_frame, read_table
 
 _NUMBER = r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?"
 _AMOUNT = re.compile(r"\W*\d[\d.,' ]*\W*")  # such as "$20", "3%" and "(0.5)", and not "20-29"
-_WRITTEN_FOR_MISSING = ("nan", "NaN", "<NA>", "#N/A", "#VALUE!", "#REF!", "#NAME?", "#DIV/0!")
+_MISSING = (
+    r"nan|NaN|<NA>|\\N|#N/A|#NV|#[A-Z][A-Z/0]+[!?]"  # as programs write it, or a failed formula
+)
 
 
 class ImageFromTable(ImageFromFile):
@@ -78,9 +81,14 @@ class ImageFromTable(ImageFromFile):
         label_names = [] if label is None else listed(label)
         if is_frame(table):
             columns, folder = of_frame(table), Path()
-        else:
+        elif isinstance(table, str | os.PathLike):
             file = Path(table).expanduser()
             columns, folder = read_table(file, [path, *label_names], encoding), file.parent
+        else:
+            raise TypeError(
+                f"ImageFromTable takes a path or a DataFrame, but got a {type(table).__name__}. "
+                "Convert it with its to_pandas(), or with pandas.DataFrame(table)."
+            )
         if not len(columns.rows):
             raise ValueError(f"There are no rows of images in {columns.source}.")
         folder = folder if root is None else Path(root).expanduser()
@@ -125,16 +133,15 @@ class _Column:
         self._table, self._name, self._values = table, found, table.by_name[found]
         if self._values.dtype == object:
             is_list = self._values.map(optional_import("pandas", "tables").api.types.is_list_like)
-            self._refuse(is_list, "is a list. Give each entry a column, and list those in label=")
+            self._refuse(is_list, "holds several values. Give each a column of its own")
         is_empty = self._values.isna() | self._values.isin([""])
         self._refuse(is_empty, "is empty. Fill it in, or remove the row")
 
     def _refuse(self, is_wrong: Any, problem: str, error: type[Exception] = ValueError) -> None:
         if len(wrong := np.flatnonzero(is_wrong)):
             row, value = self._table.rows[wrong[0]], str(self._values.iloc[wrong[0]])
-            raise error(
-                f"In row {row} of {self._table.source}, the {self._name!r}, {value!r}, {problem}."
-            ) from None
+            where = f"In row {row} of {self._table.source}"
+            raise error(f"{where}, the {self._name!r}, {value!r:.200}, {problem}.") from None
 
     def files(self, root: Path) -> list[str]:
         try:
@@ -160,6 +167,7 @@ class _Column:
     def _parsed(self) -> Any:
         """The cells as numbers, all with one decimal mark. A cell that is none becomes NaN."""
         texts = self._values.astype(str).str.normalize("NFKC").str.replace("\N{MINUS SIGN}", "-")
+        texts = texts.str.lower().replace({"true": "1", "false": "0"})
         with_point, separator = _to_numbers(texts, ".", ","), self._table.separator
         if separator != ";" and not texts.str.contains(",", regex=False).any():
             return with_point
@@ -184,8 +192,11 @@ class _Column:
         plain = distinct.str.normalize("NFKC").str.replace("\N{MINUS SIGN}", "-")
         if plain.str.fullmatch(_NUMBER).any() or all(map(_AMOUNT.fullmatch, plain)):
             return None
+        # "NA" may be a class, such as North America, but not beside true and false.
+        is_logical = plain.str.fullmatch("true|false", case=False).any()
+        missing = _MISSING + "|NA|N/A|NULL" * bool(is_logical)
         self._refuse(
-            written.isin(_WRITTEN_FOR_MISSING),
+            written.isin(distinct[plain.str.fullmatch(missing)]),
             "stands for a missing value. Fill it in, remove the row, or list it in classes=",
         )
         first_spellings: dict[str, str] = {}
@@ -201,7 +212,7 @@ class _Column:
 
     def codes(self, classes: list[str]) -> Any:
         numbers = {_class_name(name): number for number, name in enumerate(classes)}
-        places, distinct = self._values.factorize()
+        places, distinct = self._values.astype(str).factorize()
         codes = np.array([numbers.get(_class_name(x), -1) for x in distinct], np.int32)[places]
         self._refuse(codes < 0, f"is not among the classes {some(classes)}")
         return codes

@@ -10,7 +10,7 @@ from ..core.checksums import evenly_spaced
 from ..core.frames import folded
 from ..vision.sources import EXTENSIONS
 
-_FILES_CHECKED = 1024  # looking for millions would take long on a network's disk
+_MOST_LOOKUPS = 1024  # of files or folders, since millions would take long on a network's disk
 _ON_WINDOWS = re.compile(r"[A-Za-z]:/|//")
 
 
@@ -22,13 +22,10 @@ class NoSingleFile(Exception):
 
 
 def find_files(names: list[str], root: str) -> list[str]:
-    """The file of each name, which may lack its extension or be written as on Windows.
-
-    No folder is listed if the names that are checked exist as they are.
-    """
+    """The file of each name, which may lack its extension or be written as on Windows."""
     names = [name.replace("\\", "/") for name in names]
     paths = [os.path.join(root, name) for name in names]
-    if all(map(os.path.isfile, evenly_spaced(paths, _FILES_CHECKED))):
+    if _exist(paths):
         return paths
     finder, start = _Finder(), 0
     if _ON_WINDOWS.match(shared := os.path.commonprefix(names)):  # noqa: RUF071
@@ -40,6 +37,18 @@ def find_files(names: list[str], root: str) -> list[str]:
             raise NoSingleFile(index, matches)
         paths[index] = matches[0]
     return paths
+
+
+def _exist(paths: list[str]) -> bool:
+    """Whether each is a file. Only paths in very many folders are spot-checked."""
+    folders = {path.rpartition("/")[0] + "/" for path in paths}
+    if len(paths) <= _MOST_LOOKUPS or len(folders) > _MOST_LOOKUPS:
+        return all(map(os.path.isfile, evenly_spaced(paths, _MOST_LOOKUPS)))
+    missing = set(paths)
+    for folder in filter(os.path.isdir, folders):
+        entries = os.scandir(folder)
+        missing.difference_update(x.path for x in entries if not x.is_dir(follow_symlinks=False))
+    return not missing
 
 
 class _Finder:

@@ -17,7 +17,8 @@ from ..core.node import Files
 SUFFIXES = (".parquet", ".pq")
 _ROWS = 256  # decoded at a time
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")  # as pandas saves one
-_NUMERIC_TYPE = re.compile(r"bool|(u?int|float)\d+")
+_WHOLE = r"-?(0|[1-9]\d{0,17})"
+_TYPES = {"int64": _WHOLE, "float64": rf"{_WHOLE}(\.\d+)?(?i:e[-+]\d+)?", "bool": "true|false"}
 
 
 def _arrow(module: str = "") -> Any:
@@ -44,28 +45,30 @@ def open_dataset(path: StrPath) -> Any:
     in_names = datasets.FileSystemDatasetFactory(
         _arrow("fs").LocalFileSystem(), files, datasets.ParquetFileFormat(), options
     ).inspect(fragments=0)
-    # From the names alone, Arrow takes "007" for 7 and 1.5 for text. pandas notes what they were.
-    types = {field.name: field.type for field in in_names if field.name not in stored.names}
-    for column in (stored.pandas_metadata or {}).get("columns", []):
-        name, kind = column["name"], column["pandas_type"]
-        if name in types and _NUMERIC_TYPE.fullmatch(kind):
-            types[name] = arrow.type_for_alias(kind)
-        elif name in types and kind in ("unicode", "object"):
-            types[name] = arrow.string()
-    partitioning = datasets.partitioning(arrow.schema(types), flavor="hive")
-    return datasets.dataset(files, partitioning=partitioning, partition_base_dir=root)
+
+    def with_types(types: Mapping[str, str]) -> Any:
+        partitioning = datasets.partitioning(arrow.schema(types), flavor="hive")
+        return datasets.dataset(files, partitioning=partitioning, partition_base_dir=root)
+
+    names = [name for name in in_names.names if name not in stored.names]
+    texts = _partition_values(with_types(dict.fromkeys(names, "string"))).values()
+    return with_types({name: _type_of({x[name] for x in texts} - {None}) for name in names})
+
+
+def _type_of(texts: set[str]) -> str:
+    """Arrow alone would take "007" for 7, and "1.5" and "true" for text."""
+    fitting = (x for x, form in _TYPES.items() if all(re.fullmatch(form, text) for text in texts))
+    return next(fitting, "string")
 
 
 def _absolute(path: StrPath) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def _partition_values(folder: StrPath) -> dict[str, dict[str, Any]]:
+def _partition_values(dataset: Any) -> dict[str, dict[str, Any]]:
     """For each file, the columns that are the same in all its rows, and so stand in its path."""
-    with errors_named(folder):
-        dataset, keys_of = open_dataset(folder), _arrow("dataset").get_partition_keys
-        names = dataset.partitioning.schema.names
-        found = {x.path: keys_of(x.partition_expression) for x in dataset.get_fragments()}
+    names, keys_of = dataset.partitioning.schema.names, _arrow("dataset").get_partition_keys
+    found = {x.path: keys_of(x.partition_expression) for x in dataset.get_fragments()}
     return {path: {name: keys.get(name) for name in names} for path, keys in found.items() if names}
 
 
@@ -105,7 +108,7 @@ class DataFromParquet(Stage):
         paths: A file, a folder or several of them. A folder gives its `.parquet` files, at any
             depth. A subfolder such as `year=2024` adds that column, and one such as `_temporary`
             is left out.
-        columns: The columns to read. By default, all but a pandas index that has no name.
+        columns: The columns to read. By default, all but pandas' `__index_level_0__`.
         shuffle_files: Whether to read the files in a new order for each pass.
 
     Examples:
@@ -124,7 +127,8 @@ class DataFromParquet(Stage):
         files, size = list_files(given, SUFFIXES, skip_scratch=True), 0
         partitions: dict[str, dict[str, Any]] = {}
         for folder in filter(os.path.isdir, map(_absolute, given)):
-            partitions |= _partition_values(folder)
+            with errors_named(folder):
+                partitions |= _partition_values(open_dataset(folder))
         for path in files:
             with _opened(path) as file:
                 names = [*file.schema_arrow.names, *partitions.get(path, ())]

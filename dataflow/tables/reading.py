@@ -4,13 +4,13 @@ The caller names the columns that it needs, and the header is the first row that
 row also settles the separator and the sheet, so neither is guessed from the cells.
 """
 
+import contextlib
+import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from flowtrain._util.checks import optional_import
 from flowtrain._util.text import some
@@ -42,6 +42,8 @@ class Columns(NamedTuple):
 
 def of_frame(frame: Any, source: str = "the DataFrame") -> Columns:
     pandas = optional_import("pandas", "tables")
+    if isinstance(frame, pandas.DataFrame) and frame.index.name not in (None, *frame.columns):
+        frame = frame.reset_index()
     columns = {
         name: x if isinstance(x, pandas.Series) else x.to_pandas()
         for name, x in (named_columns(frame, source) or {}).items()
@@ -59,7 +61,7 @@ def read_table(file: Path, needed: Sequence[Any], encoding: str) -> Columns:
 
 
 def _has_names(cells: Iterable[str], needed: Sequence[str]) -> bool:
-    return set(map(folded, needed)) <= {folded(cell.strip(' "')) for cell in cells}
+    return set(map(folded, needed)) <= {folded(cell) for cell in cells}
 
 
 def _no_header(file: Path, needed: Sequence[str], rows: Iterable[str]) -> ValueError:
@@ -94,24 +96,20 @@ def _read_workbook(file: Path, needed: Sequence[str]) -> Columns:
             "columns. Pass the one that you mean, as pandas.read_excel(file, sheet_name) gives it."
         )
     ((name, header),) = headers.items()
-    return _below_header(sheets[name][header:].fillna(""), f"sheet {name!r} of {file}", "")
+    return _below_header(sheets[name][header:].fillna(""), needed, f"sheet {name!r} of {file}", "")
 
 
-def _read_text(file: Path, needed: Sequence[str], encoding: str) -> Columns:
+def _read_text(file: Path, needed: Sequence[Any], encoding: str) -> Columns:
     pandas = optional_import("pandas", "tables")
-    lines = whole_text(str(file), codec_of(encoding)).split("\n", _HEADER_WITHIN)
-    for header, line in enumerate(lines[:_HEADER_WITHIN]):  # noqa: B007
-        if fitting := [x for x in _SEPARATORS if _has_names(line.split(x), needed)]:
-            break
-    else:
+    lines = whole_text(str(file), codec_of(encoding)).split("\n")
+    if (found := _find_header(lines, needed)) is None:
         raise _no_header(file, needed, lines[:_HEADER_WITHIN])
-    separator = max(fitting, key=line.count)
-    # Some writers end each row with a separator, but not the header.
-    body = re.sub(f"[{separator}]$", "", "\n".join(lines[header + 1 :]), flags=re.MULTILINE)
+    header, separator = found
+    text = _with_stray_quotes_escaped(_with_even_header(lines[header:], separator), separator)
     try:
         cells = pandas.read_csv(
             # Empty lines stand in for the title, so that an error counts lines as the file does.
-            io.StringIO("\n" * header + _with_stray_quotes_escaped(f"{line}\n{body}", separator)),
+            io.StringIO("\n" * header + text),
             sep=separator,
             skiprows=header,
             header=None,
@@ -125,23 +123,49 @@ def _read_text(file: Path, needed: Sequence[str], encoding: str) -> Columns:
             f"Cannot read {file}: {str(error).strip()}. Put quotes round each cell that has "
             f"{separator!r} in it, and give each column a name."
         ) from None
-    return _below_header(cells.set_axis(cells.index + header), str(file), separator)
+    return _below_header(cells.set_axis(cells.index + header), needed, str(file), separator)
 
 
-def _with_stray_quotes_escaped(text: str, separator: str) -> str:
+def _find_header(lines: list[str], needed: Sequence[Any]) -> tuple[int, str] | None:
+    """The line that it begins on, and the separator. One of its cells may take a few lines."""
+    for number in range(min(len(lines), _HEADER_WITHIN)):
+        widths, start = {}, [f"{line}\n" for line in lines[number : number + 20]]
+        for separator in _SEPARATORS:
+            with contextlib.suppress(csv.Error):  # a cell that is too long to be a name
+                cells = next(csv.reader(start, delimiter=separator, skipinitialspace=True))
+                if _has_names(cells, needed):
+                    widths[separator] = len(cells)
+        if widths:
+            return number, max(widths, key=widths.__getitem__)
+    return None
+
+
+def _with_even_header(lines: list[str], separator: str) -> list[str]:
+    """Adds a column with no name to a header that is one cell shorter than every row."""
+    header, rows = lines[0], [line for line in lines[1:] if line.strip()]
+    if all(row.count(separator) > header.count(separator) for row in rows):
+        if all(row.endswith(separator) for row in rows):
+            return [header + separator, *lines[1:]]
+        if separator == "\t" and all(row.count("\t") == header.count("\t") + 1 for row in rows):
+            return [separator + header, *lines[1:]]  # R's names of the rows
+    return lines
+
+
+def _with_stray_quotes_escaped(lines: list[str], separator: str) -> str:
     """Makes plain text of each quote that opens a cell and has no partner that closes one.
 
     pandas would read on to the next quote, however many rows away that is.
     """
-    if '"' not in text:
+    if '"' not in (text := "\n".join(lines)):
         return text
-    quoted = r'"(?:[^"]++|"")*+"'
+    # Many files quote nothing, and then quotes in different cells may only look like partners.
+    # So a quoted cell is not taken to hold what the lines' numbers of cells give no reason for.
+    counts = {line.count(separator) for line in lines if line.strip()}
+    never_inside = ["\n" if len(counts) == 1 else ""]
     if separator == "\t":
-        # Many such files quote nothing, so quotes in different cells may only look like partners.
-        quoted = r'"(?:[^"\t]++|"")*+"'
-        header = text.partition("\n")[0]
-        if re.search(rf"^(?:[^\t\n]*+\t){{{header.count(separator) + 1}}}", text, re.MULTILINE):
-            quoted += r'|"(?:[^"\n]++|"")*+"'  # a row has too many tabs, so cells do hold some
+        has_tabs_in_cells = max(counts) > lines[0].count("\t")
+        never_inside = ["\t", "\n"] if has_tabs_in_cells else ["\t" + never_inside[0]]
+    quoted = "|".join(f'"(?:[^"{x}]++|"")*+"' for x in never_inside)
     plain, end = f"[^{separator}\n]*+", f"[{separator}\n]"
     sound_cells = f' *+(?:(?:{quoted}) *+|(?!"){plain}){end}'
 
@@ -152,10 +176,12 @@ def _with_stray_quotes_escaped(text: str, separator: str) -> str:
     return re.sub(f"((?:{sound_cells})*+)(?:({plain})({end}))?", escape, text + "\n")
 
 
-def _below_header(cells: Any, source: str, separator: str) -> Columns:
-    """Leaves out empty rows, columns with no name, and the header where joined files repeat it."""
+def _below_header(cells: Any, needed: Sequence[Any], source: str, separator: str) -> Columns:
+    """Leaves out empty rows, the header where joined files repeat it, and unnamed columns."""
     cells = cells.apply(lambda column: column.str.strip())
-    names = cells.iloc[0].tolist()
-    is_example = (cells != "").any(axis=1) & (cells != names).any(axis=1)
-    frame = cells.loc[is_example, np.array(names) != ""].set_axis([x for x in names if x], axis=1)
+    names = cells.iloc[0]
+    is_example = (cells != "").any(axis=1) & (cells != names.tolist()).any(axis=1)
+    is_needed = names.map(folded).isin([*map(folded, needed)])
+    is_named = is_needed | ((names != "") & ~names.duplicated(keep=False))
+    frame = cells.loc[is_example, is_named].set_axis(names[is_named].tolist(), axis=1)
     return Columns(named_columns(frame, source) or {}, source, frame.index + 1, separator)

@@ -92,31 +92,37 @@ class DataFromText(Stage):
 
 def _json_objects(path: str, skip: int, encoding: str) -> Points:
     """Objects are numbered by the line that they end on, or in an array by their place in it."""
-    lines, is_first = numbered_lines(path, encoding), True
-    for number, line in lines:
-        if line.isspace():
+    if _unit_of_json(path, encoding) == "item":
+        items = _parsed(path, 1, whole_text(path, encoding))
+        for place, item in enumerate(items[skip:], skip + 1):
+            yield _require_object(item, path, "item", place), place
+        return
+    texts = _texts_of_objects(numbered_lines(path, encoding))
+    first_two = list(itertools.islice(texts, 2))
+    for start, end, text in itertools.chain(first_two, texts):
+        if end <= skip:
             continue
-        start = number
-        if is_first and line.lstrip().startswith("["):
-            items = _parsed(path, start, line + "".join(rest for _, rest in lines))
-            for place, item in enumerate(items[skip:], skip + 1):
-                yield _require_object(item, path, "item", place), place
-            return
-        is_first = False
-        if line.startswith("{") and line.rstrip() == "{":
-            number, line = _indented_object(start, lines)
-        if number > skip:
-            yield _require_object(_parsed(path, start, line), path, "line", start), number
+        point = _require_object(_parsed(path, start, text), path, "line", start)
+        if start < end and len(first_two) == 1:
+            raise ValueError(
+                f"{path} holds one indented object, as metadata does, and no series of examples. "
+                "Leave the file out, or save the examples as an array or with one on each line."
+            )
+        yield point, end
 
 
-def _indented_object(start: int, lines: Iterator[tuple[int, str]]) -> tuple[int, str]:
-    """Reads on from an opening brace, up to the line that begins with the closing one."""
-    parts = ["{\n"]
-    for _, line in lines:
-        parts.append(line)
-        if line.startswith("}"):
-            break
-    return start + len(parts) - 1, "".join(parts)
+def _texts_of_objects(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, int, str]]:
+    """Each with its first and last line. An indented object ends where a line begins with "}"."""
+    for start, line in lines:
+        if line == "{\n":
+            parts = [line]
+            for _, part in lines:
+                parts.append(part)
+                if part.startswith("}"):
+                    break
+            yield start, start + len(parts) - 1, "".join(parts)
+        elif not line.isspace():
+            yield start, start, line
 
 
 def _parsed(path: str, first_line: int, text: str) -> Any:
@@ -143,15 +149,17 @@ def _require_object(value: Any, path: str, unit: str, number: int) -> Any:
 
 
 def _unit_of_json(path: str, encoding: str) -> str:
-    first = next(line for _, line in numbered_lines(path, encoding) if not line.isspace())
+    first = next((line for _, line in numbered_lines(path, encoding) if not line.isspace()), "")
     return "item" if first.lstrip().startswith("[") else "line"
 
 
 class DataFromJsonLines(Stage):
     """Yields the object on each line of JSON Lines files, which may be compressed.
 
-    A file may instead hold indented objects, or one array of objects, which is read into memory
-    whole. Files are read in the order of their paths. Blank lines are skipped. Anything else is an
+    A file may instead hold several indented objects, or one array of objects, which is read into
+    memory whole.
+
+    Files are read in the order of their paths. Blank lines are skipped. Anything else is an
     error, which names the file and the line. So are values that nest more than 100 deep.
 
     Args:

@@ -246,6 +246,8 @@ def _scalar(node: Node, text: str, hint: Any, name: str) -> Any:
     # Where a number may be meant, 12,000 is no text. jsonargparse would make 90 of 1:30.
     separators = ":" if str in kinds else ":, '"
     is_mistyped = kinds[0] in (int, float) and re.match(rf"[-+]?\d+[{separators}][\d:., ']+$", text)
+    if kinds[0] is Collection and Any in kinds and "," in text and not node.is_quoted:
+        raise node.refusal(f"{name} takes a list. Write it in brackets: [{text.strip('()')}].")
     if not is_mistyped and (str in kinds or Any in kinds):
         if node.is_quoted:
             return text if _stays_text(text) else _Quoted(text)

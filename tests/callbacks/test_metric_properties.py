@@ -298,3 +298,21 @@ def test_masked_batches_are_harmless_but_a_masked_pass_is_never_the_best():
 def test_training_with_no_weight_is_reported_once(limit):
     trained(model=masked_from(64), **limit)
     assert sum("no example has any weight" in line for line in warnings()) == 1
+
+
+def test_a_log_loss_and_a_brier_score_of_a_table_are_means_over_its_entries():
+    rng = np.random.default_rng(0)
+    logits, labels = rng.normal(size=(60, 4)), rng.integers(2, size=(60, 4))
+    chances = 1 / (1 + np.exp(-logits))
+    expected = {
+        metrics.log_loss: -np.log(np.where(labels, chances, 1 - chances)).mean(),
+        metrics.brier_score_loss: ((chances - labels) ** 2).mean(),
+    }
+    for fn, value in expected.items():
+        score = Score(fn, "x")
+        score.update(logits, {}, {"label": labels})
+        assert score.result()["x"] == pytest.approx(value)
+    score = Score(metrics.r2_score, ignore=np.nan, average="macro", multioutput="variance_weighted")
+    score.update(logits, {}, {"label": chances})
+    with pytest.raises(ValueError, match="multioutput= would do nothing"):
+        score.result()

@@ -48,6 +48,7 @@ def get_config(
     other: Optim | None = None,
     epochs=1,
     name="",
+    betas=(0.9, 0.99),
     untyped=None,
 ):
     raise Got(locals())
@@ -149,6 +150,7 @@ MISTAKES = {
     "rate takes a number (float), not '1:30.5'": "rate: 1:30.5",
     "either takes a whole number": "either: 1:30",
     "not '1.000'": "count: 1.000",
+    "Write it in brackets: [0.9, 0.95]": "betas: (0.9, 0.95)",
     "not '1e-1'": "count: 1e-1",
     "not '12,000'": "epochs: 12,000",
     "no may be text or false": "untyped: [en, no]",

@@ -68,6 +68,9 @@ EXPECTED = [0, 1, 2, 3], [2, 0, 1, 2], ["NA", "cat", "dog"]
         CLEAN.replace("\n", ",\n").replace(",\n", "\n", 1),
         CLEAN.replace("3.png", "path,label\n3.png"),
         CLEAN.replace(".png", ""),
+        '"A ""long"",\nlong name"' + "".join(f",{x}" for x in CLEAN.splitlines(True)),
+        CLEAN.replace("\n", ",note,note\n"),
+        "".join(f"{i}\t" * bool(i) + x for i, x in enumerate(separated("\t").splitlines(True))),
         CLEAN.replace("3.png", "3.PNG").replace("é", "e\u0301"),
     ],
 )
@@ -87,7 +90,7 @@ def test_other_forms_of_the_table_give_the_same():
         frame.rename(columns=str.title).to_excel(book, sheet_name="Pets", startrow=2)
     tables = [*Path("data").glob("table.*"), "data/indexed.parquet"]
     assert [contents(ImageFromTable(table)) for table in tables] == [EXPECTED] * 9
-    for table in (frame, pa.table(frame)):
+    for table in (frame, frame.set_index("path"), pa.table(frame)):
         assert contents(ImageFromTable(table, root="data")) == EXPECTED
     frame["label"] = pd.Categorical(frame["label"], ["dog", "cat", "NA", "eel"])
     assert contents(ImageFromTable(frame, root="data"))[1] == [0, 2, 1, 0]
@@ -144,10 +147,14 @@ def test_any_cells_come_back_as_they_were_written(separator):
         ds = ImageFromTable("data/table.csv", label="y", classes=sorted({row[2] for row in rows}))
         assert [ds.classes[label] for label in contents(ds)[1]] == [row[2] for row in rows]
 
-    captions = ['"Open', '"Shut" it', "a gate", '"Both"'] + ['12"'] * (separator == "\t")
+    captions = ['"Open', '"Shut" it', "a gate", '"Both"', '12"', '"']
     for _ in range(12):
-        rows = [[x, *rng.choices(captions, k=2), str(n)] for n, x in enumerate(["3", "4", "007"])]
-        text = "".join(separator.join(row) + "\n" for row in [["path", "x", "y", "label"], *rows])
+        width = 2 if separator == "\t" else 1  # between commas, "a,b" is one cell
+        rows = [
+            [x, *rng.choices(captions, k=width), str(n)] for n, x in enumerate(["3", "4", "007"])
+        ]
+        rows.insert(0, ["path", *"xy"[:width], "label"])
+        text = "".join(separator.join(row) + "\n" for row in rows)
         assert contents(ImageFromTable(saved(text)))[:2] == ([2, 3, 0], [0, 1, 2])
 
 
@@ -199,8 +206,9 @@ def test_numbers_stay_numbers(labels, dtype, expected):
 
 def test_several_columns_are_a_vector_and_none_is_no_label():
     frame = pd.DataFrame({"path": NAMES, "a": [True, False] * 2, "b": [0, 1, 2, 3]})
-    found = contents(ImageFromTable(frame, root="data", label=["b", "a"]))[1]
-    assert found == [[0, 1], [1, 0], [2, 1], [3, 0]]
+    for table in (frame, saved(frame.to_csv())):
+        found = contents(ImageFromTable(table, root="data", label=["b", "a"]))[1]
+        assert found == [[0, 1], [1, 0], [2, 1], [3, 0]]
     assert [list(point) for point in ImageFromTable(frame, root="data", label=None)] == [
         ["image"]
     ] * 4
@@ -263,7 +271,15 @@ def two_in_a_zip():
         (lambda: saved(CLEAN.replace("cat", "")), "row 4 .*'label', '', is empty"),
         (lambda: saved(CLEAN.replace(",cat", "")), "row 4 .*'label', '', is empty"),
         (lambda: pd.DataFrame({"path": ["data/007"], "label": [None]}), "row 1 .* is empty"),
-        (lambda: pd.DataFrame({"path": ["data/007"], "label": [["a", "b"]]}), "is a list"),
+        (
+            lambda: pd.DataFrame({"path": ["data/007"], "label": [["a", "b"]]}),
+            "holds several values",
+        ),
+        (lambda: {"path": ["data/007"]}, "takes a path or a DataFrame, but got a dict"),
+        (lambda: saved("path,label,note\n007,1,5,\n3.png,2,\n"), "line 2, saw 4"),
+        (lambda: saved("path,label\n" + "007,a\n" * 3000 + "8,a\n007,a"), "row 3002 .*no file"),
+        (lambda: with_labels("a", "#WERT!", "a", "b"), "'#WERT!', stands for a missing value"),
+        (lambda: with_labels("TRUE", "NA", "TRUE", "FALSE"), "'NA', stands for a missing value"),
         (lambda: with_labels("a", "b", "nan", "a"), "row 4 .*'nan', stands for a missing value"),
         (lambda: with_labels(1, 2, "n/a", 3), "row 4 .*'n/a', is not a plain number"),
         (lambda: with_labels(1, 2, "1e39", 3), "'1e39', is not a plain number"),
@@ -277,7 +293,7 @@ def two_in_a_zip():
     ],
 )
 def test_any_other_file_gets_a_message_that_names_the_cause(make, message):
-    with pytest.raises((ValueError, FileNotFoundError), match=message):
+    with pytest.raises((ValueError, TypeError, FileNotFoundError), match=message):
         ImageFromTable(make())
 
 

@@ -101,6 +101,7 @@ BROKEN = {
     "plain.zip": (JSON, "no ZIP file"),
     "cut.json": (json.dumps(ROWS[:2], indent=1)[:-3], "line 9, is not JSON"),
     "indented.json": ('{\n "a": 1\n}\n{\n "a": 1\n "b": 2\n}\n', "line 6, is not JSON"),
+    "metadata.json": ('{\n "title": "Trees"\n}\n', "holds one indented object"),
     "numbers.json": ("[{}, 1]", "item 2, holds a int"),
     "chats.jsonl": ('[{"a": 1}]\n[{"a": 2}]\n', "line 2, is not JSON: Extra data"),
     "deep.jsonl": ('{}\n{"a": ' + "[" * 100 + "]" * 100 + "}", "line 2, .*more than 100 deep"),
@@ -210,11 +211,12 @@ def test_a_parquet_folder_gives_the_frame_that_was_saved():
             "kind": ["oak/é", "elm", None, "elm"],
             "code": ["007", "7", "7", "007"],
             "size": [1.5, 2.0, 2.0, 1.5],
+            "id": [2**40, 1, 1, -1],
             "old": [True, False, True, False],
         }
     ).iloc[[2, 0, 3, 1]]
     folder = Path("rate=0.1/trees")
-    frame.to_parquet(folder, partition_cols=["kind", "code", "size", "old"])
+    frame.to_parquet(folder, partition_cols=["kind", "code", "size", "id", "old"])
     for scratch in ("_temporary/0", ".spark-staging"):
         (folder / scratch).mkdir(parents=True)
         frame.to_parquet(folder / scratch / "part.parquet")
