@@ -67,7 +67,13 @@ def test_a_plain_scripts_launches_are_all_kept_and_a_change_is_reported():
     Path("library.py").write_text("a = 2\n")
     words = ["--epochs", "1", "--optimizer", "adam", "--lr=0.3", "--sizes", "8", "4", "--fast"]
     words += ["--note", "naïve run, 2nd try", "--id", "007"]
-    python(script, *words, SLURM_JOB_ID="41", PATH=os.path.dirname(shutil.which("git")), X="mine")
+    python(
+        script,
+        *words,
+        SLURM_JOB_ID="41",
+        PATH=os.path.dirname(shutil.which("git")),
+        X="not-for-the-run",
+    )
     shown = [WITHHELD if word in ("adam", "naïve run, 2nd try", "007") else word for word in words]
     assert launch.read(RUN) == (["python", os.path.abspath(script), *shown], os.getcwd())
     assert launch.settings(RUN) == {
@@ -90,7 +96,7 @@ def test_a_plain_scripts_launches_are_all_kept_and_a_change_is_reported():
     assert one["packages"]["python"] == platform.python_version()
     for name in ("jax", "orbax-checkpoint", "pyyaml"):
         assert one["packages"][name] == importlib.metadata.version(name)
-    assert b"mine" not in everything()
+    assert b"not-for-the-run" not in everything()
     git("checkout", "library.py")
     git("apply", "--include=library.py", RUN / one["git"]["diff"])
     assert Path("library.py").read_text() == "a = 2\n"
