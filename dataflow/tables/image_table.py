@@ -166,8 +166,7 @@ class _Column:
 
     def _parsed(self) -> Any:
         """The cells as numbers, all with one decimal mark. A cell that is none becomes NaN."""
-        texts = self._values.astype(str).str.normalize("NFKC").str.replace("\N{MINUS SIGN}", "-")
-        texts = texts.str.lower().replace({"true": "1", "false": "0"})
+        texts = _plain(self._values.astype(str)).str.lower().replace({"true": "1", "false": "0"})
         with_point, separator = _to_numbers(texts, ".", ","), self._table.separator
         if separator != ";" and not texts.str.contains(",", regex=False).any():
             return with_point
@@ -189,7 +188,7 @@ class _Column:
             return None
         written = self._values.astype(str)
         distinct = written.drop_duplicates()
-        plain = distinct.str.normalize("NFKC").str.replace("\N{MINUS SIGN}", "-")
+        plain = _plain(distinct)
         if plain.str.fullmatch(_NUMBER).any() or all(map(_AMOUNT.fullmatch, plain)):
             return None
         # "NA" may be a class, such as North America, but not beside true and false.
@@ -216,6 +215,13 @@ class _Column:
         codes = np.array([numbers.get(_class_name(x), -1) for x in distinct], np.int32)[places]
         self._refuse(codes < 0, f"is not among the classes {some(classes)}")
         return codes
+
+
+def _plain(texts: Any) -> Any:
+    """With the digits, signs and spaces of ASCII. Normalising is slow, and seldom needed."""
+    if not texts.str.contains("[^ -~]").any():
+        return texts
+    return texts.str.normalize("NFKC").str.replace("\N{MINUS SIGN}", "-")
 
 
 def _to_numbers(texts: Any, decimal: str, thousands: str) -> Any:

@@ -24,7 +24,8 @@ class NoSingleFile(Exception):
 def find_files(names: list[str], root: str) -> list[str]:
     """The file of each name, which may lack its extension or be written as on Windows."""
     names = [name.replace("\\", "/") for name in names]
-    paths = [os.path.join(root, name) for name in names]
+    root = os.path.join(root, "")  # a join for each name would take longer than reading the table
+    paths = [name if name.startswith("/") else root + name for name in names]
     if _exist(paths):
         return paths
     finder, start = _Finder(), 0
