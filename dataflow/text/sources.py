@@ -22,6 +22,12 @@ Points = Iterator[tuple[Any, int]]
 def _text_files(paths: Paths, *suffixes: str, skip_scratch: bool = False) -> list[str]:
     endings = tuple(x + packed for x in suffixes for packed in ("", *OPENERS))
     files = list_files(paths, endings, skip_scratch)
+    unpacked = {stem for stem, end in map(os.path.splitext, files) if end.lower() in OPENERS}
+    if twice := unpacked.intersection(files):
+        raise ValueError(
+            f"{min(twice)} is there both packed and unpacked, so its examples would be read twice. "
+            "Remove one of the two, or list the files to read."
+        )
     if empty := [path for path in files if not os.path.getsize(path)]:
         warn_once(f"These files are empty, as after a failed export: {some(empty, most=3)}.")
     return files

@@ -144,6 +144,10 @@ def test_mistakes_in_the_arguments_fail_at_once():
         DataFromText(Path("corpus").glob("*.py"))
     with pytest.raises(ValueError, match="Did you mean 'line'"):
         DataFromText("corpus/a.md", by="lines")
+    write("both/a.txt", "text")
+    write("both/a.txt.zst", zstd.compress(b"text"))
+    with pytest.raises(ValueError, match=r"a\.txt is there both packed and unpacked"):
+        DataFromText("both")
     with pytest.raises(LookupError, match="unknown encoding"):
         DataFromText("corpus/a.md", encoding="utf-9")
 
