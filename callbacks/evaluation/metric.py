@@ -20,7 +20,9 @@ _LOWER = re.compile(r"(loss|error|deviance|^brier_score)$")
 _HIGHER = re.compile(r"(score|corrcoef)$")
 # Its metrics for regression have an argument `multioutput`, except these.
 _REGRESSION = re.compile(r"^max_error$|deviance$|tweedie")
-_OVER_ENTRIES = re.compile(r"^mean_|^(hamming|log|brier_score)_loss$")
+_OVER_ENTRIES = re.compile(r"^mean_|^hamming_loss$")
+# Of a table, these would take each row for one example's shares of the classes.
+_NEED_ENTRIES = "log_loss", "d2_log_loss_score", "brier_score_loss", "d2_brier_score"
 _RANKINGS = "roc_auc_score", "average_precision_score"
 
 
@@ -53,8 +55,7 @@ class Metric:
         )
         settings = {key: parameters[key].default for key in self._accepted} | self.options
         self.average, self.multi_class = settings.get("average"), settings.get("multi_class")
-        # Of a table, these would take each row for one example's shares of the classes.
-        self.needs_entries = self.is_log_loss or self.name == "brier_score_loss"
+        self.needs_entries = self.name in _NEED_ENTRIES
         self.ranks = self.name in _RANKINGS and self.average is not None
 
     def __call__(self, labels: Any, predicted: Any) -> float:
@@ -90,7 +91,7 @@ class Metric:
         columns = np.arange(labels.shape[1]) if columns is None else np.asarray(columns)
         tables = [table[:, columns] for table in (labels, predicted, kept)]
         if self.average in ("micro", "binary") or (
-            self.average is None and _OVER_ENTRIES.search(self.name)
+            self.average is None and (self.needs_entries or _OVER_ENTRIES.search(self.name))
         ):
             return self._mean([table.reshape(1, -1) for table in tables], options)[0], []
         others = ("weighted", "samples") if "average" in self._accepted else ()

@@ -300,6 +300,11 @@ def test_training_with_no_weight_is_reported_once(limit):
     assert sum("no example has any weight" in line for line in warnings()) == 1
 
 
+def first_columns_log_loss(y_true, y_proba):
+    """A function of the user's still gets the whole table."""
+    return metrics.log_loss(y_true[:, 0], y_proba[:, 0])
+
+
 def test_a_log_loss_and_a_brier_score_of_a_table_are_means_over_its_entries():
     rng = np.random.default_rng(0)
     logits, labels = rng.normal(size=(60, 4)), rng.integers(2, size=(60, 4))
@@ -307,6 +312,8 @@ def test_a_log_loss_and_a_brier_score_of_a_table_are_means_over_its_entries():
     expected = {
         metrics.log_loss: -np.log(np.where(labels, chances, 1 - chances)).mean(),
         metrics.brier_score_loss: ((chances - labels) ** 2).mean(),
+        metrics.d2_log_loss_score: metrics.d2_log_loss_score(labels.ravel(), chances.ravel()),
+        first_columns_log_loss: metrics.log_loss(labels[:, 0], chances[:, 0]),
     }
     for fn, value in expected.items():
         score = Score(fn, "x")
