@@ -24,9 +24,8 @@ from .reading import Columns, of_frame, read_table
 
 _NUMBER = r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?"
 _AMOUNT = re.compile(r"\W*\d[\d.,' ]*\W*")  # such as "$20", "3%" and "(0.5)", and not "20-29"
-_MISSING = (
-    r"nan|NaN|<NA>|\\N|#N/A|#NV|#[A-Z][A-Z/0]+[!?]"  # as programs write it, or a failed formula
-)
+# As programs write a missing value, or spreadsheets a failed formula.
+_MISSING = r"nan|NaN|<NA>|\\N|#N/A|#NV|#[A-Z][A-Z/0]+[!?]"
 
 
 class ImageFromTable(ImageFromFile):
@@ -137,22 +136,23 @@ class _Column:
         is_empty = self._values.isna() | self._values.isin([""])
         self._refuse(is_empty, "is empty. Fill it in, or remove the row")
 
-    def _refuse(self, is_wrong: Any, problem: str, error: type[Exception] = ValueError) -> None:
+    def _message(self, index: int, problem: str) -> str:
+        where = f"In row {self._table.rows[index]} of {self._table.source}"
+        return f"{where}, the {self._name!r}, {str(self._values.iloc[index])!r:.200}, {problem}."
+
+    def _refuse(self, is_wrong: Any, problem: str) -> None:
         if len(wrong := np.flatnonzero(is_wrong)):
-            row, value = self._table.rows[wrong[0]], str(self._values.iloc[wrong[0]])
-            where = f"In row {row} of {self._table.source}"
-            raise error(f"{where}, the {self._name!r}, {value!r:.200}, {problem}.") from None
+            raise ValueError(self._message(int(wrong[0]), problem))
 
     def files(self, root: Path) -> list[str]:
         try:
             return find_files([*map(str, self._values.tolist())], str(root))
         except NoSingleFile as failed:
-            is_wrong = np.arange(len(self._values)) == failed.index
             if failed.matches:
-                self._refuse(is_wrong, f"may be {some(sorted(failed.matches))}. Give its full name")
+                problem = f"may be {some(sorted(failed.matches))}. Give its full name"
+                raise ValueError(self._message(failed.index, problem)) from None
             problem = f"is no file in {root}. Give the images' folder as root=, or remove the row"
-            self._refuse(is_wrong, problem, FileNotFoundError)
-            raise
+            raise FileNotFoundError(self._message(failed.index, problem)) from None
 
     def numbers(self) -> Any:
         is_numeric = self._values.dtype.kind in "biuf"
@@ -193,7 +193,7 @@ class _Column:
             return None
         # "NA" may be a class, such as North America, but not beside true and false.
         is_logical = plain.str.fullmatch("true|false", case=False).any()
-        missing = _MISSING + "|NA|N/A|NULL" * bool(is_logical)
+        missing = f"{_MISSING}|NA|N/A|NULL" if is_logical else _MISSING
         self._refuse(
             written.isin(distinct[plain.str.fullmatch(missing)]),
             "stands for a missing value. Fill it in, remove the row, or list it in classes=",

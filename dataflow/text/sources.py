@@ -98,12 +98,16 @@ class DataFromText(Stage):
 
 def _json_objects(path: str, skip: int, encoding: str) -> Points:
     """Objects are numbered by the line that they end on, or in an array by their place in it."""
-    if _unit_of_json(path, encoding) == "item":
-        items = _parsed(path, 1, whole_text(path, encoding))
+    lines = itertools.dropwhile(lambda x: x[1].isspace(), numbered_lines(path, encoding))
+    if (first := next(lines, None)) is None:
+        return
+    lines_again = itertools.chain([first], lines)
+    if _begins_array(first[1]):
+        items = _parsed(path, first[0], "".join(line for _, line in lines_again))
         for place, item in enumerate(items[skip:], skip + 1):
             yield _require_object(item, path, "item", place), place
         return
-    texts = _texts_of_objects(numbered_lines(path, encoding))
+    texts = _texts_of_objects(lines_again)
     first_two = list(itertools.islice(texts, 2))
     for start, end, text in itertools.chain(first_two, texts):
         if end <= skip:
@@ -154,9 +158,13 @@ def _require_object(value: Any, path: str, unit: str, number: int) -> Any:
     return value
 
 
+def _begins_array(line: str) -> bool:
+    return line.lstrip().startswith("[")
+
+
 def _unit_of_json(path: str, encoding: str) -> str:
     first = next((line for _, line in numbered_lines(path, encoding) if not line.isspace()), "")
-    return "item" if first.lstrip().startswith("[") else "line"
+    return "item" if _begins_array(first) else "line"
 
 
 class DataFromJsonLines(Stage):

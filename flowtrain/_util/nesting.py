@@ -8,23 +8,19 @@ TOO_DEEP = f"it nests lists and mappings more than {MAX_DEPTH} deep"
 _NESTED = frozenset([list, dict])
 
 
-class TooDeep(ValueError):
-    def __init__(self) -> None:
-        super().__init__(TOO_DEEP)
-
-
-def parse_json(text: str) -> Any:
-    """`json.loads`, but raises `TooDeep` where that, or whatever walks the value, would fail."""
+def parse_json(text: str | bytes) -> Any:
+    """`json.loads`, but a `ValueError` where that, or whatever walks the value, would overflow."""
     try:
         value = json.loads(text)
     except RecursionError:
-        raise TooDeep from None
-    if text.count("[") + text.count("{") > MAX_DEPTH:
-        check_depth(value)
+        raise ValueError(TOO_DEEP) from None
+    # Counting brackets spares the walk for nearly all lines of a corpus or of stats.
+    if isinstance(text, bytes) or text.count("[") + text.count("{") > MAX_DEPTH:
+        _check_depth(value)
     return value
 
 
-def check_depth(value: Any) -> None:
+def _check_depth(value: Any) -> None:
     level: list[Any] = [[value]]
     for _ in range(MAX_DEPTH + 1):
         # The quick test spares long lists of numbers the slow one.
@@ -33,4 +29,4 @@ def check_depth(value: Any) -> None:
         if not nested:
             return
         level = [x.values() if type(x) is dict else x for x in nested]
-    raise TooDeep
+    raise ValueError(TOO_DEEP)

@@ -71,7 +71,7 @@ def write(folder: Location, status: Status) -> None:
 def read(folder: Location) -> Status:
     """The status, in which a run that died without updating it has the state "dead"."""
     try:
-        status = Status(**_upgraded(parse_json((folder / STATUS).read_text("utf-8-sig"))))
+        status = Status(**_upgraded(parse_json((folder / STATUS).read_bytes())))
         status.latest = {name: float(value) for name, value in status.latest.items()}
     except FileNotFoundError:
         raise FileNotFoundError(

@@ -97,7 +97,7 @@ class Outcome:
 
 def read_plan(folder: Location) -> Plan | None:
     try:
-        return Plan(**parse_json((folder / SWEEP).read_text("utf-8-sig")))
+        return Plan(**parse_json((folder / SWEEP).read_bytes()))
     except FileNotFoundError:
         return None
     except (ValueError, TypeError):
@@ -113,7 +113,7 @@ def write_plan(folder: Location, plan: Plan) -> None:
 def read_outcome(folder: Location) -> Outcome:
     """A record that is missing or damaged is made again when the trial is next launched."""
     try:
-        outcome = Outcome(**parse_json((folder / TRIAL).read_text("utf-8-sig")))
+        outcome = Outcome(**parse_json((folder / TRIAL).read_bytes()))
         outcome.values = list(map(float, outcome.values))
     except (FileNotFoundError, ValueError, TypeError):
         return Outcome()

@@ -63,7 +63,7 @@ def _scales(file: Location, layers: dict[str, str], arrays: dict[str, Lazy]) -> 
     """For the name of each B, what PEFT multiplies it by."""
     copy = fetched(file)
     try:
-        config = dict(parse_json((copy.path / file.name).read_text(encoding="utf-8-sig")))
+        config = dict(parse_json((copy.path / file.name).read_bytes()))
         variants = _variants(config)
         ranks = {n: _setting(config, "r", "rank_pattern", layer) for n, layer in layers.items()}
         scales = {
@@ -130,10 +130,12 @@ _ANY_A = re.compile(
 
 def rank_hint(name: str) -> str:
     """For a weight whose shape does not fit the model."""
+    if not _ANY_A.search(name):
+        return ""
     return (
         " If this is an average of adapters, it has the sum of their ranks: build the model with "
         "that rank, and the same scale as before."
-    ) * bool(_ANY_A.search(name))
+    )
 
 
 def averaged_factors(sources: Sequence[Mapping[str, Lazy]]) -> dict[str, Lazy]:

@@ -89,7 +89,7 @@ def _record(folder: Location) -> dict[str, Any]:
     if not (folder / _SAVE).exists():
         return {}
     try:
-        return dict(parse_json((folder / _SAVE).read_bytes().decode()))
+        return dict(parse_json((folder / _SAVE).read_bytes()))
     except (ValueError, TypeError) as error:
         raise ValueError(f"Cannot read {folder}: its {_SAVE} is damaged. {_FIX}") from error
 

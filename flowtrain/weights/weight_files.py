@@ -99,7 +99,7 @@ def read_index(index: Location) -> dict[str, str]:
     copy = fetched(index)
     text = (copy.path / index.name).read_bytes()
     try:
-        files: dict[str, str] = dict(parse_json(text.decode("utf-8-sig"))["weight_map"])
+        files: dict[str, str] = dict(parse_json(text)["weight_map"])
         paths = list(map(PurePosixPath, files.values()))
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(
@@ -155,7 +155,7 @@ def _open_safetensors(path: Location) -> dict[str, Lazy]:
             f"Cannot read {path}: it is damaged or incomplete ({error}). Download or copy it again."
         ) from error
     with local.open("rb") as file:
-        header = parse_json(file.read(int.from_bytes(file.read(8), "little")).decode())
+        header = parse_json(file.read(int.from_bytes(file.read(8), "little")))
         start, version = file.tell(), _version(local)
     header.pop("__metadata__", None)
 

@@ -36,7 +36,7 @@ def _is_ours(data: bytes) -> bool:
 
 def _parse(data: bytes) -> list[dict[str, Any]]:
     try:
-        found: list[dict[str, Any]] = parse_json(data.decode("utf-8-sig"))["flowtrain_launches"]
+        found: list[dict[str, Any]] = parse_json(data)["flowtrain_launches"]
         is_whole = all(isinstance(one[key], kind) for one in found for key, kind in _FIELDS.items())
     except (ValueError, TypeError, KeyError):
         return []

@@ -28,7 +28,7 @@ def write(target: Location, data: bytes, sync: bool = True) -> None:
 def read_json(file: Location, fix: str) -> Any:
     """Raises a `Refusal` that ends with `fix` if the file is no JSON, or nests too deeply."""
     try:
-        return parse_json(file.read_bytes().decode("utf-8-sig"))
+        return parse_json(file.read_bytes())
     except ValueError as error:
         raise Refusal(f"{file} is damaged: {error}. {fix}") from None
 
