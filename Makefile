@@ -89,7 +89,7 @@ benchmark: $(VENV)/has-examples $(VENV)-peers/ready
 check-accelerator:
 	@python=$(PYTHON); $(PYTHON) -c 'import flowtrain.trainers' 2>/dev/null || \
 		{ $(MAKE) $(VENV)/has-quickstart && python=$(BIN)/python; } && \
-		PYTHONPATH="$(CURDIR)" $$python benchmarks/check_accelerator.py $(ARGS)
+		PYTHONPATH="$(CURDIR):$$PYTHONPATH" $$python benchmarks/check_accelerator.py $(ARGS)
 
 $(VENV)-peers/ready: benchmarks/peers.txt
 	$(PYTHON) -m venv $(@D)

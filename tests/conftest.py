@@ -24,6 +24,17 @@ from tests import shared_programs  # noqa: E402
 from tests.server import Server  # noqa: E402
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On an accelerator, a test that asks for more devices than the machine has is skipped."""
+    try:
+        return (yield)
+    except ValueError as error:
+        if os.environ["JAX_PLATFORMS"] != "cpu" and "devices, but JAX has" in str(error):
+            pytest.skip("it needs more devices")
+        raise
+
+
 @pytest.fixture(autouse=True)
 def _quick_steps(request, monkeypatch):
     """Tests share compiled programs, and a run of 8 steps does not read 400 batches ahead."""

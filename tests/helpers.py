@@ -222,7 +222,9 @@ def free_ports(count):
 
 
 def environment(**more):
-    return {**os.environ, "PYTHONPATH": str(ROOT), "JAX_NUM_CPU_DEVICES": "2", **more}
+    path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+    devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    return {**os.environ, "PYTHONPATH": path, **devices, **more}
 
 
 def write_script(text, name="script.py"):
