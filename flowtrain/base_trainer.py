@@ -145,6 +145,10 @@ class BaseTrainer(TrainerHandle):
     def _predict(self, batch: Batch, fn: Forward | None, averaged: bool) -> Any:
         return self._open().evaluator.predict(batch, fn, averaged)
 
+    def _module(self, averaged: bool) -> Any:
+        run, evaluator = self._open()
+        return run.learner.trainable.module(evaluator.state(averaged))
+
     @property
     def log_dir(self) -> Path:
         """The run's folder, as an absolute path."""

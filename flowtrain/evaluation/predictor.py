@@ -95,6 +95,14 @@ class Predictor:
             for (outputs, _), _ in loaded.inference.map(loaded.state, reader.evaluation_batches()):
                 yield outputs
 
+    def module(self) -> Any:
+        """A copy of the restored network in its library's own form, as `trainer.module()` gives.
+
+        For a Linen module, pass the predictor an `example`, or call it on a batch first.
+        """
+        trainable, state, _ = self._loaded_for(self._example)
+        return trainable.module(state)
+
     def export(
         self,
         path: AnyPath,
@@ -135,7 +143,7 @@ class Predictor:
 
     def _loaded_for(self, batch: Batch) -> "_Loaded":
         """The model, built at first use, since a Linen module takes its shapes from a batch."""
-        if isinstance(self._model, ModelDesc):
+        if isinstance(self._model, ModelDesc) and batch is not None:
             check_inputs(self._model, batch, allow_missing=True)
         if self._loaded is None:
             trainable, state = self._create(batch if self._example is None else self._example)
@@ -151,10 +159,10 @@ class Predictor:
         try:
             planned = described.create_weights(creation, example, weights, training=False)
         except Exception as error:
-            if self._job.fn is not None and self._example is None:
+            if (self._job.fn is not None or example is None) and self._example is None:
                 error.add_note(
                     "A Linen module takes its shapes from forward(), which was given the batch "
-                    "for fn. If it needs another, pass one: Predictor(..., example=batch)."
+                    "for fn, or none. If it needs another, pass one: Predictor(..., example=batch)."
                 )
             raise
         state: TrainState = creation.allocate(planned)

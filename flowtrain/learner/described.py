@@ -42,6 +42,7 @@ from ..model.state import (
 from ..parallel import transfer
 from ..parallel.creation import Creation, Plan, place, placeholders
 from ..parallel.layout import Layout
+from ..parallel.processes import to_host
 from ..step.evaluation import EvalStep, Job, ModelEvaluation
 from ..step.gradients import Gradients
 from ..step.optimizers import hyperparams
@@ -73,7 +74,7 @@ class DescribedWeights(Trainable):
 
     def __init__(self, model: ModelDesc, layout: Layout, seed: int, dtype: Any = None) -> None:
         super().__init__(layout, seed)
-        self.model, self.network = model, network_of(model, dtype)
+        self.model, self.network = model, network_of(model, dtype, seed)
         self.may_lack_extra: Callable[[str], bool] = lambda name: False
 
     def create_weights(
@@ -87,8 +88,8 @@ class DescribedWeights(Trainable):
         """Plans the weights. A Linen module is initialised by running `forward`.
 
         Those that `pretrained` offers are loaded one at a time, and never drawn at random first.
-        With a 16-bit `dtype`, the parameters that are not frozen are widened to float32. Frozen are
-        those that `freeze` matches, and integers.
+        If the network `widens`, the parameters that are not frozen become float32. Frozen are those
+        that `freeze` matches, those that the network marks, and integers.
         """
         layout, network = self.layout, self.network
 
@@ -106,14 +107,14 @@ class DescribedWeights(Trainable):
         arrays = named(params)
         matched = matching("freeze", freeze, list(arrays))
         integers = {n for n, x in arrays.items() if not jnp.issubdtype(x.dtype, jnp.inexact)}
-        self.treatment = Treatment(untrained=frozenset(matched | integers))
+        self.treatment = Treatment(untrained=network.fixed | matched | integers)
         loaded = pretrained(self.weights(TrainState(None, params, model_state)))
         # Any other integer array may be used as a constant, such as a list of sizes.
         quantised = {name for name in matched if arrays[name].dtype.itemsize == 1}
         constants = {name for name in network.optional - quantised if name not in loaded}
         network.leave_out(constants)
         self.treatment = Treatment(untrained=self.treatment.untrained - constants)
-        trained = arrays.keys() - self.treatment.untrained if network.dtype else ()
+        trained = arrays.keys() - self.treatment.untrained if network.widens else ()
         params = with_named(params, {name: _widened(arrays[name]) for name in trained})
         params = partition(params, constants)[0]
         places = (
@@ -128,6 +129,9 @@ class DescribedWeights(Trainable):
         arrays, network = {**named(state.params), **named(state.model_state)}, self.network
         optional = network.optional.intersection(arrays)
         return Wanted(arrays, optional, self.treatment.untrained, network.aliases, network.layers)
+
+    def module(self, state: TrainState) -> Any:
+        return self.network.module(*jax.tree.map(to_host, (state.params, state.model_state)))
 
     def check_inputs(self, batch: Batch, allow_missing: bool = False) -> None:
         check_inputs(self.model, batch, allow_missing)
@@ -183,11 +187,11 @@ class Described(DescribedWeights):
     def weights(self, state: TrainState) -> Wanted:
         """The statistics that `freeze_batch_norm` holds are frozen too."""
         wanted, params = super().weights(state), list(named(state.params))
-        layers = held_layers(self._options.freeze_batch_norm, wanted.layers, params, wanted.frozen)
+        layers = held_layers(self._options.freeze_batch_norm, self.network, params, wanted.frozen)
         held = {
             name
             for name in named(state.model_state)
-            if name.removeprefix("batch_stats/").rpartition("/")[0] in layers
+            if name.removeprefix("batch_stats/").rpartition(self.network.separator)[0] in layers
         }
         return wanted._replace(frozen=wanted.frozen | held)
 
@@ -240,14 +244,14 @@ class Described(DescribedWeights):
         """
         network, held = self.network, self._options.freeze_batch_norm
         network.frozen = untrained
-        network.held = held_layers(held, network.layers, list(named(state.params)), untrained)
+        network.held = held_layers(held, network, list(named(state.params)), untrained)
         self.treatment = self.treatment._replace(untrained=untrained, constant=untrained)
         if untrained and overrides(self.model, "train_step", ModelDesc):
             with self.layout.tracing():
                 batch = jax.eval_shape(partial(transfer.received, self.layout), self._example)
                 written = self.updater().written_params(self.layout.spread, state, batch)
             self.treatment = self.treatment._replace(constant=untrained - written)
-            if network.dtype:  # they are updated after all, so they need the precision
+            if network.widens:  # they are updated after all, so they need the precision
                 narrow = {name: named(state.params)[name] for name in untrained & written}
                 widen = partial(jax.tree.map, at_least_float32)
                 shardings = jax.tree.map(attrgetter("sharding"), narrow)

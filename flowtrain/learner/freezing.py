@@ -91,7 +91,7 @@ class Freezing:
         """In 16-bit precision, a parameter is float32 for as long as it is trained."""
         arrays = named(params)
         changed = {n: arrays[n].astype(self._first_dtypes[n]) for n in frozen - self.frozen}
-        if self._model.network.dtype:
+        if self._model.network.widens:
             changed |= {name: at_least_float32(arrays[name]) for name in self.frozen - frozen}
         return with_named(params, changed)
 

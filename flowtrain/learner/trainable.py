@@ -51,5 +51,12 @@ class Trainable:
         """The state in the types that the user knows it by."""
         return state
 
+    def module(self, state: TrainState) -> Any:
+        """A copy of the network, in its library's own form."""
+        raise TypeError(
+            "A StepModel has no module that flowtrain knows of. trainer.state is your own state, "
+            "with the trained weights."
+        )
+
     def check_inputs(self, batch: Batch, allow_missing: bool = False) -> None:
         """Compares a batch with what the model declares."""

@@ -137,6 +137,9 @@ class TrainerHandle(ABC):
     @abstractmethod
     def _predict(self, batch: Batch, fn: Forward | None, averaged: bool) -> Any: ...
 
+    @abstractmethod
+    def _module(self, averaged: bool) -> Any: ...
+
     def evaluate(
         self,
         ds: Any = None,
@@ -189,6 +192,19 @@ class TrainerHandle(ABC):
             averaged: Uses the evaluation weights, such as the moving average, not the live ones.
         """
         return self._predict(batch, fn, averaged)
+
+    def module(self, averaged: bool = True) -> Any:
+        """A copy of the trained network in its library's own form, and in evaluation mode.
+
+        That is a PyTorch module on the CPU and in float32, an NNX module, or a Linen module that is
+        bound to its variables. Of a `FunctionalModel` it is the `params`, such as an Equinox module,
+        or `(params, state)` if it has state. In a job of several processes, all must call this.
+
+        Args:
+            averaged: Uses the weights that validation does, such as the moving average. If False,
+                uses the trained weights themselves.
+        """
+        return self._module(averaged)
 
     @property
     def global_step(self) -> int:

@@ -1,5 +1,8 @@
 """Choosing the `Network` for the library that a model is written in."""
 
+import contextlib
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -13,17 +16,33 @@ from .nnx_network import NnxNetwork
 from .pytree_network import PytreeNetwork
 
 
-def network_of(model: ModelDesc, dtype: Any) -> Network:
+def network_of(model: ModelDesc, dtype: Any, seed: int) -> Network:
     if isinstance(model, FunctionalModel):
         return PytreeNetwork(model, dtype)
-    built = []
-    with nnx.use_eager_sharding(False):  # abstractly, since an NNX module may not fit on a device
-        jax.eval_shape(lambda: built.append(type(model.build(nnx.Rngs(0)))))
-    if issubclass(built[0], nn.Module):
+    built, was_seeded = [], "torch" in sys.modules
+    # Abstractly, since an NNX module may not fit on a device.
+    with nnx.use_eager_sharding(False), _seeding_torch(seed):
+        jax.eval_shape(lambda: built.append(model.build(nnx.Rngs(0))))
+    if isinstance(module := built.pop(), nn.Module):
         return LinenNetwork(model, dtype)
-    if issubclass(built[0], nnx.Module):
+    if isinstance(module, nnx.Module):
         return NnxNetwork(model, dtype)
+    if (torch := sys.modules.get("torch")) and isinstance(module, torch.nn.Module):
+        from .pytorch.torch_network import TorchNetwork
+
+        return TorchNetwork(model, dtype, module) if was_seeded else network_of(model, dtype, seed)
     raise TypeError(
-        f"build() must return an instance of a Flax Linen or NNX module, but it returned a "
-        f"{built[0].__name__}. For other libraries, use FunctionalModel."
+        f"build() must return an instance of a Flax or PyTorch module, but it returned a "
+        f"{type(module).__name__}. For other libraries, use FunctionalModel."
     )
+
+
+@contextlib.contextmanager
+def _seeding_torch(seed: int) -> Iterator[None]:
+    """PyTorch draws new weights from a global generator, which is put back afterwards."""
+    if not (torch := sys.modules.get("torch")):
+        yield
+        return
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield

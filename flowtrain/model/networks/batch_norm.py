@@ -2,43 +2,44 @@
 
 import functools
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-import flax.linen as nn
 from flax import nnx
 
 from ..._util.trees import matching
+from .network import Network
 
 _FLAG = "use_running_average"
 
 
 def held_layers(
     setting: bool | str | Sequence[str],
-    layers: Mapping[str, Any],
+    network: Network,
     params: Collection[str],
     frozen: Collection[str],
 ) -> frozenset[str]:
     """The paths of the layers that the config's `freeze_batch_norm` holds."""
     if not setting:
         return frozenset()
-    norms = [path for path, x in layers.items() if isinstance(x, nn.BatchNorm | nnx.BatchNorm)]
+    norms, separator = network.batch_norms, network.separator
     if not norms:
         raise ValueError(
-            "freeze_batch_norm is set, but the model has no BatchNorm layer of Flax's. For other "
-            "layers, choose the mode in forward(): ctx.frozen has the frozen parameters' paths."
+            "freeze_batch_norm is set, but the model has no BatchNorm layer of Flax's or "
+            "PyTorch's. For other layers, choose the mode in forward(): ctx.frozen has the frozen "
+            "parameters' paths."
         )
     if setting is not True:
         # With a slash, so that a pattern for `freeze`, such as "^stem/", finds the same layers.
-        paths = {spelt: path for path in norms for spelt in (path, f"{path}/")}
+        paths = {spelt: path for path in norms for spelt in (path, path + separator)}
         return frozenset(paths[name] for name in matching("freeze_batch_norm", setting, [*paths]))
-    return frozenset(path for path in norms if set(_nearest_params(path, params)) <= set(frozen))
 
+    def nearest_params(path: str) -> list[str]:
+        """The layer's parameters or, if it has none, those of the nearest module around it."""
+        own = [name for name in params if not path or name.startswith(path + separator)]
+        return own if own or not path else nearest_params(path.rpartition(separator)[0])
 
-def _nearest_params(path: str, params: Collection[str]) -> list[str]:
-    """The layer's parameters or, if it has none, those of the nearest module around it."""
-    own = [name for name in params if not path or name.startswith(f"{path}/")]
-    return own if own or not path else _nearest_params(path.rpartition("/")[0], params)
+    return frozenset(path for path in norms if set(nearest_params(path)) <= set(frozen))
 
 
 def hold_linen_call(call: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -22,7 +22,7 @@ from .network import Network, joined, without_arrays
 class LinenNetwork(Network):
     def __init__(self, model: ModelDesc, dtype: Any) -> None:
         super().__init__(model, dtype)
-        self.module = model.build(nnx.Rngs(0))
+        self._module = model.build(nnx.Rngs(0))
 
     def init(
         self, fn: Forward, batch: Batch, key: jax.Array, training: bool
@@ -47,7 +47,7 @@ class LinenNetwork(Network):
             return method(*args, **kwargs)
 
         with _no_constraints(), nn.intercept_methods(note_layer):
-            found = dict(as_one_device(lambda: nn.init(run, self.module)(key))())
+            found = dict(as_one_device(lambda: nn.init(run, self._module)(key))())
         for path, leaf in traverse_util.flatten_dict(found.get("params", {})).items():
             if isinstance(leaf, nn.Partitioned):
                 self.annotations[joined(path)] = leaf.names
@@ -79,12 +79,15 @@ class LinenNetwork(Network):
                 _key_jit_caches(net, _NeverCached() if self.held else np.dtype(self.dtype).name)
             return fn(net, batch, ctx)
 
-        run = nn.apply(bound, self.module, nn.DenyList("params"))
+        run = nn.apply(bound, self._module, nn.DenyList("params"))
         is_needed = self.dtype or self.held
         with nn.intercept_methods(intercept) if is_needed else contextlib.nullcontext():
             # Flax draws any stream that is not named here, "dropout" too, from "params".
             outputs, after = run({"params": ctx.params, **model_state}, rngs={"params": ctx.rng()})
         return outputs, {name: self._without_sown(name, after[name]) for name in model_state}
+
+    def module(self, params: Params, model_state: Tree) -> Any:
+        return self._module.bind(jax.tree.map(jnp.asarray, {"params": params, **model_state}))
 
 
 def _key_jit_caches(net: Any, key: object) -> None:

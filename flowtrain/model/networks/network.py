@@ -1,11 +1,13 @@
-"""Linen modules, NNX modules and plain pytrees behind one pair of pure functions."""
+"""Linen, NNX and PyTorch modules and plain pytrees behind one pair of pure functions."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from ..._util.trees import diff, named
 from ..context import Context, Forward
@@ -24,16 +26,26 @@ class Network:
         layers: Each Flax module by its path, with its settings and without its weights.
         aliases: For each further path of a tied weight, the one that it is kept under.
         optional: The arrays from `init` that may be left out of the parameters, with `leave_out`.
+        fixed: The parameters that the network itself marks as frozen.
         frozen: The parameters that are not trained at present.
         held: The BatchNorm layers that stay in evaluation mode.
+        widens: Whether a 16-bit parameter is float32 for as long as it is trained.
+        separator: What stands between the parts of a path.
     """
+
+    separator = "/"
 
     def __init__(self, model: ModelDesc, dtype: Any) -> None:
         self.model, self.dtype = model, dtype
         self.annotations: dict[str, Any] = {}
         self.layers: dict[str, Any] = {}
         self.aliases: dict[str, str] = {}
-        self.optional = self.frozen = self.held = frozenset[str]()
+        self.optional = self.fixed = self.frozen = self.held = frozenset[str]()
+        self.widens = bool(dtype)
+
+    @property
+    def batch_norms(self) -> list[str]:
+        return [p for p, x in self.layers.items() if isinstance(x, nn.BatchNorm | nnx.BatchNorm)]
 
     def init(
         self, fn: Forward, batch: Batch, key: jax.Array, training: bool
@@ -52,6 +64,10 @@ class Network:
     def _apply(
         self, fn: Forward, model_state: Tree, batch: Batch, ctx: Context
     ) -> tuple[Any, Tree]:
+        raise NotImplementedError
+
+    def module(self, params: Params, model_state: Tree) -> Any:
+        """The network with these NumPy arrays, in its library's form and in evaluation mode."""
         raise NotImplementedError
 
     def context(

@@ -1,5 +1,6 @@
 """The `Network` of a Flax NNX module."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -47,23 +48,32 @@ class NnxNetwork(Network):
     def _apply(
         self, fn: Forward, model_state: Tree, batch: Batch, ctx: Context
     ) -> tuple[Any, Tree]:
-        kept = traverse_util.flatten_dict(model_state)
-        values = {**traverse_util.flatten_dict(ctx.params), **kept}
-        for path, shape in self.keys.items():
-            values[path] = jax.random.split(ctx.rng(), shape)
-        for path, (shape, dtype) in self.counts.items():
-            values[path] = jnp.zeros(shape, dtype)
-        flat = {
-            p: tree.unflatten(jax.tree.leaves(values[p])) for p, tree in self.structures.items()
-        }
-        net = nnx.merge(self.graphs[ctx.training], nnx.from_flat_state(flat), copy=True)
+        net = self._merged(ctx.params, model_state, ctx.training, ctx.rng)
         for path, layer in nnx.iter_modules(net) if self.held or self.dtype else ():
             set_layer_dtype(layer, self.dtype)
             if joined(path) in self.held:
                 batch_norm.hold_nnx_layer(layer)
         outputs = fn(net, batch, ctx)
-        flat_after = traverse_util.flatten_dict(_weights(net)[1])
-        return outputs, traverse_util.unflatten_dict({path: flat_after[path] for path in kept})
+        after, kept = map(traverse_util.flatten_dict, (_weights(net)[1], model_state))
+        return outputs, traverse_util.unflatten_dict({path: after[path] for path in kept})
+
+    def module(self, params: Params, model_state: Tree) -> Any:
+        params, model_state = jax.tree.map(jnp.asarray, (params, model_state))
+        with nnx.use_eager_sharding(False):
+            return self._merged(params, model_state, False, nnx.Rngs(0))
+
+    def _merged(
+        self, params: Params, model_state: Tree, training: bool, next_key: Callable[[], jax.Array]
+    ) -> Any:
+        values = {**traverse_util.flatten_dict(params), **traverse_util.flatten_dict(model_state)}
+        for path, shape in self.keys.items():
+            values[path] = jax.random.split(next_key(), shape)
+        for path, (shape, dtype) in self.counts.items():
+            values[path] = jnp.zeros(shape, dtype)
+        flat = {
+            p: tree.unflatten(jax.tree.leaves(values[p])) for p, tree in self.structures.items()
+        }
+        return nnx.merge(self.graphs[training], nnx.from_flat_state(flat), copy=True)
 
 
 def _aliases(module: nnx.Module, paths: list[tuple[Any, ...]]) -> dict[str, str]:

@@ -55,10 +55,7 @@ class PytreeNetwork(Network):
         params, batch = (
             cast_floats((ctx.params, batch), self.dtype) if self.dtype else (ctx.params, batch)
         )
-        live = iter(jax.tree.leaves(params))
-        tree = self.structure.unflatten(
-            [next(live) if is_param else x for x, is_param in self.leaves]
-        )
+        tree = self._with_constants(params)
         if self.initial_state is None:
             return fn(tree, batch, ctx), model_state
         # New containers, since Equinox invalidates a state once it has been updated.
@@ -72,6 +69,17 @@ class PytreeNetwork(Network):
                 "Assign the whole state, in the structure that it came in."
             )
         return outputs, ctx.state
+
+    def module(self, params: Params, model_state: Tree) -> Any:
+        params, model_state = jax.tree.map(jnp.asarray, (params, model_state))
+        tree = self._with_constants(params)
+        return tree if self.initial_state is None else (tree, model_state)
+
+    def _with_constants(self, params: Params) -> Any:
+        live = iter(jax.tree.leaves(params))
+        return self.structure.unflatten(
+            [next(live) if is_param else x for x, is_param in self.leaves]
+        )
 
 
 def _is_integer(leaf: Any) -> bool:
