@@ -31,17 +31,18 @@ class Clock(Callback):
 
 
 def main(cola, log_dir):
-    folder, paths = glue.model_folder(glue.MODEL), glue.splits(Path(cola), "cola")["train"]
+    tokenizer = glue.AutoTokenizer.from_pretrained(glue.MODEL)
+    paths = glue.splits(Path(cola), "cola")["train"]
     batches, steps = {}, []
     for lengths in (glue.LENGTHS, [128]):
         flow = glue.dataflow(
-            paths, folder, Namespace(task="cola", batch=BATCH, lengths=lengths), True
+            paths, tokenizer, Namespace(task="cola", batch=BATCH, lengths=lengths), True
         )
         full = [batch for batch in flow if len(batch["label"]) == BATCH]
-        steps.append(Counter(batch["ids"].shape[1] for batch in full))
-        batches |= {batch["ids"].shape[1]: batch for batch in full}
+        steps.append(Counter(batch["input_ids"].shape[1] for batch in full))
+        batches |= {batch["input_ids"].shape[1]: batch for batch in full}
     config = TrainConfig(
-        model=glue.build_model(folder, glue.TASKS["cola"], 2e-5),
+        model=glue.Model(glue.MODEL, glue.TASKS["cola"], 2e-5),
         dataflow=list(batches.values()),
         callbacks=[clock := Clock()],
         max_epoch=1 + ROUNDS,  # the first compiles

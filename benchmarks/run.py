@@ -351,6 +351,15 @@ def sweeps(args, scratch):
     print(f"\nKilled twice, the grid ends with the same table: {result['same']}")
 
 
+def hub(args, scratch):
+    seconds = measure("hub_case.py", scratch)
+    rows = [
+        [name, summary(times, 2), summary(np.divide(seconds["flowtrain"], times), 2)]
+        for name, times in seconds.items()
+    ]
+    table("A step of BERT-base", ["Trainer", "Seconds", "flowtrain over it"], rows)
+
+
 SUITES = {
     suite.__name__: suite
     for suite in (
@@ -367,6 +376,7 @@ SUITES = {
         growth,
         memory,
         buckets,
+        hub,
         checkpoint,
         restore,
         remote,

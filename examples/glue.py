@@ -1,4 +1,4 @@
-"""Fine-tune BERT on a GLUE task, and export a folder that transformers loads.
+"""Fine-tune any encoder from the hub on a GLUE task, and export a folder that transformers loads.
 
     python examples/glue.py cola glue_data/CoLA --export bert-cola
 
@@ -10,24 +10,19 @@ Only CoLA was run in full, and --push-to-hub only against a local stand-in for t
 
 import argparse
 import contextlib
-import json
 import math
 import re
-import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import huggingface_hub
 import jax
-import jax.numpy as jnp
-import numpy as np
 import optax
-from safetensors.numpy import save
 from scipy import stats
 from sklearn import metrics
-from tokenizers import Tokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from flowtrain import FunctionalModel, ParamRestore, SyncMultiDeviceTrainer, TrainConfig
+from flowtrain import ModelDesc, SyncMultiDeviceTrainer, TrainConfig
 from flowtrain.callbacks import InferenceRunner, ModelSaver, Score, SendStat
 from flowtrain.dataflow import BucketByLength, DataFromList
 
@@ -59,13 +54,6 @@ METRICS = {
     "spearman": stats.spearmanr,
 }
 MODEL, LENGTHS = "google-bert/bert-base-cased", [12, 16, 24, 48, 80, 128]
-TABLES = {
-    "word": "vocab_size",
-    "token_type": "type_vocab_size",
-    "position": "max_position_embeddings",
-}
-TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.txt"]
-MODEL_FILES = ["config.json", "model.safetensors", *TOKENIZER_FILES]
 
 
 def read_rows(path: Path) -> list[tuple[int, list[str]]]:
@@ -123,97 +111,44 @@ def splits(folder: Path, task: str) -> dict[str, list[Path]]:
     return {name: [folder / f"{name}.tsv"] for name in ["train", *names]}
 
 
-def model_folder(name: str) -> Path:
-    if Path(name).is_dir():
-        return Path(name)
-    return Path(huggingface_hub.snapshot_download(name, allow_patterns=MODEL_FILES))
-
-
-def dataflow(paths: list[Path], folder: Path, args: Any, shuffle: bool) -> BucketByLength:
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(max(args.lengths))
-    points = []
-    for texts, label in (example for path in paths for example in read_tsv(path, args.task)):
-        tokens = tokenizer.encode(*texts)
-        points.append({"ids": tokens.ids, "types": tokens.type_ids, "label": label})
+def dataflow(paths: list[Path], tokenizer: Any, args: Any, shuffle: bool) -> BucketByLength:
+    options = {"truncation": True, "max_length": max(args.lengths), "return_attention_mask": False}
+    points = [
+        {**tokenizer(*texts, **options), "label": label}
+        for path in paths
+        for texts, label in read_tsv(path, args.task)
+    ]
+    pad = {name: 0 for name in points[0] if name != "label"} | {"input_ids": tokenizer.pad_token_id}
     ds = DataFromList(points, shuffle=shuffle)
-    return BucketByLength(ds, args.batch, args.lengths, pad={"ids": 0, "types": 0}, mask="mask")
+    return BucketByLength(ds, args.batch, args.lengths, pad=pad, mask="attention_mask")
 
 
-def initial_params(config: dict[str, Any], outputs: int, seed: int) -> dict[str, np.ndarray]:
-    """Room for the encoder, under the names that transformers uses, and a new classifier."""
-    width, inner = config["hidden_size"], config["intermediate_size"]
-    layers = {"bert.embeddings.LayerNorm": (width,), "bert.pooler.dense": (width, width)}
-    for layer in (f"bert.encoder.layer.{i}" for i in range(config["num_hidden_layers"])):
-        for name in ("self.query", "self.key", "self.value", "output.dense"):
-            layers[f"{layer}.attention.{name}"] = width, width
-        layers[f"{layer}.intermediate.dense"] = inner, width
-        layers[f"{layer}.output.dense"] = width, inner
-        for name in ("attention.output", "output"):
-            layers[f"{layer}.{name}.LayerNorm"] = (width,)
-    shapes = {f"{name}.weight": shape for name, shape in layers.items()}
-    shapes |= {f"{name}.bias": shape[:1] for name, shape in layers.items()}
-    for kind, size in TABLES.items():
-        shapes[f"bert.embeddings.{kind}_embeddings.weight"] = config[size], width
-    params = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
-    rng = np.random.default_rng(seed)
-    params["classifier.weight"] = np.float32(rng.normal(0, 0.02, (outputs, width)))
-    params["classifier.bias"] = np.zeros(outputs, np.float32)
-    return params
+class Model(ModelDesc):
+    def __init__(self, name: str, task: Task, rate: Any) -> None:
+        self.name, self.labels, self.rate = name, task.classes or ["score"], rate
 
+    def build(self, rngs: Any) -> Any:
+        return AutoModelForSequenceClassification.from_pretrained(
+            self.name,
+            id2label=dict(enumerate(self.labels)),
+            label2id={label: number for number, label in enumerate(self.labels)},
+            ignore_mismatched_sizes=True,  # it may have a head for another task
+        )
 
-def pretrained(folder: Path) -> ParamRestore:
-    return ParamRestore(folder, layout="torch", ignore=r"^(classifier|cls)\.", strict=True)
+    def forward(self, net: Any, batch: Any, ctx: Any) -> jax.Array:
+        return net(**{name: x for name, x in batch.items() if name != "label"}).logits
 
+    def loss(self, logits: jax.Array, batch: Any, ctx: Any) -> dict[str, jax.Array]:
+        if logits.shape[1] == 1:
+            return {"loss": (logits[:, 0] - batch["label"]) ** 2}
+        return {"loss": optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"])}
 
-def bert(config: dict[str, Any], params: dict[str, Any], batch: Any, ctx: Any) -> jax.Array:
-    def dense(name: str, x: jax.Array) -> jax.Array:
-        return jnp.einsum("...i,oi->...o", x, params[f"{name}.weight"]) + params[f"{name}.bias"]
+    def optimizer(self) -> optax.GradientTransformation:
+        def decayed(params: Any) -> Any:  # no bias, no LayerNorm
+            return jax.tree.map(lambda array: array.ndim > 1, params)
 
-    def norm(name: str, x: jax.Array) -> jax.Array:
-        x = jax.nn.standardize(x, epsilon=config["layer_norm_eps"])
-        return x * params[f"{name}.LayerNorm.weight"] + params[f"{name}.LayerNorm.bias"]
-
-    def dropout(x: jax.Array, rate: float = config["hidden_dropout_prob"]) -> jax.Array:
-        if not ctx.training:
-            return x
-        return x * jax.random.bernoulli(ctx.rng(), 1 - rate, x.shape) / (1 - rate)
-
-    def attend(name: str, x: jax.Array) -> jax.Array:
-        heads = *x.shape[:2], config["num_attention_heads"], -1
-        q, k, v = (dense(f"{name}.{part}", x).reshape(heads) for part in ("query", "key", "value"))
-        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / math.sqrt(q.shape[-1])
-        weights = jax.nn.softmax(scores, where=batch["mask"][:, None, None])
-        weights = dropout(weights, config["attention_probs_dropout_prob"])
-        return jnp.einsum("bhqk,bkhd->bqhd", weights, v).reshape(x.shape)
-
-    def add(name: str, x: jax.Array, update: jax.Array) -> jax.Array:
-        return norm(name, x + dropout(dense(f"{name}.dense", update)))
-
-    positions = jnp.arange(batch["ids"].shape[1])
-    indices = {"word": batch["ids"], "token_type": batch["types"], "position": positions}
-    x = sum(params[f"bert.embeddings.{kind}_embeddings.weight"][i] for kind, i in indices.items())
-    x = dropout(norm("bert.embeddings", x))
-    for layer in (f"bert.encoder.layer.{i}" for i in range(config["num_hidden_layers"])):
-        x = add(f"{layer}.attention.output", x, attend(f"{layer}.attention.self", x))
-        hidden = jax.nn.gelu(dense(f"{layer}.intermediate.dense", x), approximate=False)
-        x = add(f"{layer}.output", x, hidden)
-    return dense("classifier", dropout(jnp.tanh(dense("bert.pooler.dense", x[:, 0]))))
-
-
-def loss(logits: jax.Array, batch: Any, ctx: Any) -> dict[str, jax.Array]:
-    if logits.shape[1] == 1:
-        return {"loss": (logits[:, 0] - batch["label"]) ** 2}
-    return {"loss": optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"])}
-
-
-def build_model(folder: Path, task: Task, rate: Any, seed: int = 0) -> FunctionalModel:
-    config = json.loads((folder / "config.json").read_text())
-    params = initial_params(config, len(task.classes) or 1, seed)
-    decayed = {name: array.ndim > 1 for name, array in params.items()}  # no bias, no LayerNorm
-    adamw = optax.inject_hyperparams(optax.adamw)(rate, eps=1e-6, weight_decay=0.01, mask=decayed)
-    return FunctionalModel(params, lambda *inputs: bert(config, *inputs), loss, adamw)
+        adamw = optax.inject_hyperparams(optax.adamw, static_args="mask")
+        return adamw(self.rate, eps=1e-6, weight_decay=0.01, mask=decayed)
 
 
 def scores(split: str, task: Task) -> list[Score]:
@@ -222,20 +157,7 @@ def scores(split: str, task: Task) -> list[Score]:
     return [Score(METRICS[name], f"{split}-{name}", takes=takes) for name in task.metrics]
 
 
-def export(params: Any, source: Path, results: dict[str, float], args: Any) -> None:
-    args.export.mkdir(parents=True, exist_ok=True)
-    (args.export / "model.safetensors").write_bytes(save(params, metadata={"format": "pt"}))
-    labels = TASKS[args.task].classes or ["score"]
-    config = json.loads((source / "config.json").read_text()) | {
-        "architectures": ["BertForSequenceClassification"],
-        "id2label": dict(enumerate(labels)),
-        "label2id": {label: number for number, label in enumerate(labels)},
-        "problem_type": "single_label_classification" if len(labels) > 1 else "regression",
-    }
-    (args.export / "config.json").write_text(json.dumps(config, indent=2))
-    for name in TOKENIZER_FILES:
-        if (source / name).exists():
-            shutil.copyfile(source / name, args.export / name)
+def write_card(results: dict[str, float], args: Any) -> None:
     is_local = Path(args.model).is_dir()
     facts = huggingface_hub.ModelCardData(
         base_model=None if is_local else args.model,
@@ -256,7 +178,7 @@ def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("data", type=Path, help="the task's folder of .tsv files")
-    parser.add_argument("--model", default=MODEL, help="a name or folder")
+    parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--lr", type=float, default=2e-5)
@@ -276,9 +198,9 @@ def parse_args() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_args()
-    task, source = TASKS[args.task], model_folder(args.model)
+    task, tokenizer = TASKS[args.task], AutoTokenizer.from_pretrained(args.model)
     flows = {
-        name: dataflow(paths, source, args, shuffle=name == "train")
+        name: dataflow(paths, tokenizer, args, shuffle=name == "train")
         for name, paths in splits(args.data, args.task).items()
     }
     train = flows.pop("train")
@@ -287,10 +209,9 @@ def main() -> None:
     schedule = optax.linear_schedule(args.lr, 0, args.epochs * steps)
     runners = [InferenceRunner(ds, scores(name, task), prefix=name) for name, ds in flows.items()]
     config = TrainConfig(
-        model=build_model(source, task, schedule, args.seed),
+        model=Model(args.model, task, schedule),
         dataflow=train,
         callbacks=[ModelSaver(max_to_keep=2), *runners],
-        session_init=pretrained(source),
         max_epoch=args.epochs,
         log_dir=args.log_dir or f"train_log/glue-{args.task}",
         seed=args.seed,
@@ -300,14 +221,15 @@ def main() -> None:
         config.callbacks.append(SendStat(args.notify, names))
     trainer = SyncMultiDeviceTrainer(config)
     trainer.train()
-    if not trainer.progress.finished:  # it was paused, and the same command resumes it
+    if not (args.export and trainer.progress.finished):  # the same command resumes a paused run
         return
 
-    if args.export:
-        export(trainer.params, source, trainer.evaluate(), args)
+    trainer.module().save_pretrained(args.export)
+    files = [Path(file).name for file in tokenizer.save_pretrained(args.export)]
+    write_card(trainer.evaluate(), args)
     if args.push_to_hub:
         repo = huggingface_hub.create_repo(args.push_to_hub, private=True, exist_ok=True)
-        files = ["README.md", *MODEL_FILES]
+        files += ["README.md", "config.json", "model*.safetensors*"]
         huggingface_hub.upload_folder(
             repo_id=repo.repo_id, folder_path=args.export, allow_patterns=files
         )
