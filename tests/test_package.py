@@ -54,6 +54,7 @@ def test_the_stock_callbacks_door_to_the_engine_has_only_public_names():
 
 def test_docstring_examples():
     names = [module.name for module in pkgutil.walk_packages(flowtrain.__path__, "flowtrain.")]
+    names = [name for name in names if ".pytorch." not in name]  # which needs PyTorch, and has none
     results = [doctest.testmod(importlib.import_module(name)) for name in names]
     assert sum(result.attempted for result in results) > 5
     assert not sum(result.failed for result in results)

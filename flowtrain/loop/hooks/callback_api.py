@@ -197,8 +197,8 @@ class TrainerHandle(ABC):
         """A copy of the trained network in its library's own form, and in evaluation mode.
 
         That is a PyTorch module on the CPU and in float32, an NNX module, or a Linen module that is
-        bound to its variables. Of a `FunctionalModel` it is the `params`, such as an Equinox module,
-        or `(params, state)` if it has state. In a job of several processes, all must call this.
+        bound to its variables. Of a `FunctionalModel` it is the `params`, such as an Equinox
+        module, or `(params, state)` if it has state. Every process of a job must call this.
 
         Args:
             averaged: Uses the weights that validation does, such as the moving average. If False,

@@ -38,7 +38,7 @@ class BoundModule:
         return _to_jax(self._conversion, self._module[key])
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(_to_jax(self._conversion, list(self._module)))
+        return (_to_jax(self._conversion, layer) for layer in self._module)
 
     def __len__(self) -> int:
         return len(self._module)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,21 +11,20 @@ import numpy as np
 import torch
 from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .operations import PLAIN, RANDOM, SHAPED
-from .values import Function, Value, View, with_custom_gradient
+from .operations import NAMES, PRIMITIVES, in_jax
+from .values import Function, Value, View, is_constant, with_custom_gradient
 
 _LARGEST_CONSTANT = 1 << 16  # elements. JAX computes a larger one, or it would bloat the program
 _DEEPEST = 20
-_PLACEMENT = {"dtype", "device", "layout", "memory_format", "non_blocking", "pin_memory"}
 aten = torch.ops.aten
 
 
 def to_numpy(tensor: Any) -> np.ndarray:
     """Through its bytes, since PyTorch gives NumPy no bfloat16."""
-    memory = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+    memory = tensor.detach().cpu().contiguous().view(-1)[:, None].view(torch.uint8)
     array: np.ndarray = memory.numpy().view(_numpy_type(tensor.dtype)).reshape(tensor.shape)
     return array
 
@@ -73,7 +73,7 @@ class Conversion(TorchDispatchMode):  # type: ignore[misc]
 
     def _value(self, tensor: Any) -> Value:
         if id(tensor) not in self._values and not isinstance(tensor, FakeTensor):
-            with torch.utils._python_dispatch._disable_current_modes():
+            with _disable_current_modes():
                 self.bind(tensor, Value(to_numpy(tensor)))
         _, storage, value = self._values.get(id(tensor), (None, None, None))
         if value is None or storage is not tensor.untyped_storage():
@@ -85,15 +85,21 @@ class Conversion(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
-        if op.namespace == "prim" or name.startswith("_assert"):  # such as a tensor's device
+        if op.namespace == "prim":  # it asks for a tensor's device, say
             return op(*args, **kwargs)
+        if name.startswith("_assert"):  # a compiled step cannot check its data
+            return None
+        if name == "lift_fresh":  # torch.tensor(...)
+            return self.tensor(self.array(args[0]), args[0].dtype)
         if self._is_never_drawn(op, *args):
             return self.tensor(np.zeros(args[0].shape, bool))
         if name.endswith("_") and op._schema.is_mutable:
             return self._in_place(op, args, kwargs)
-        is_listed = name in PLAIN or name in SHAPED or name in RANDOM
-        is_basic = is_listed and op.namespace == "aten" and not op._schema.is_mutable
-        if is_basic or (is_listed and name in ("convert_element_type", "broadcast_in_dim")):
+        if _selects_by_mask(name, *args):
+            with self:
+                places = [p for x in args[1] for p in (x.nonzero().T if _is_mask(x) else [x])]
+                return op(args[0], places, *args[2:])
+        if _has_counterpart(op, *args):
             return self._converted(op, args, kwargs)
         if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}:
             return self._of_constants(op, args, kwargs)
@@ -107,15 +113,14 @@ class Conversion(TorchDispatchMode):  # type: ignore[misc]
         target, name = args[0], op.overloadpacket.__name__[:-1]
         if not (anew := getattr(aten, f"{name}_functional", None) or getattr(aten, name, None)):
             return self._broken_down(op, args, kwargs)
-        with self:
-            result = anew(*args, **kwargs)
+        left_out = [x.default_value for x in op._schema.arguments[len(args) :] if not x.kwarg_only]
+        with self:  # whose own defaults may be others
+            result = anew(*args, *left_out, **kwargs)
         if torch.Tag.inplace_view in op.tags:  # it changes the shape, and not the data
             return self.bind(op(*args, **kwargs), self._value(result))
         with self:
             result = result.to(target.dtype)
-        untracked = _untracked(op)
-        array = self.array(result)
-        self._value(target).write(array, is_tracked=untracked is not _stop_gradient)
+        self._value(target).write(self.array(result), _untracked(op) is not jax.lax.stop_gradient)
         return target
 
     def _broken_down(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -141,7 +146,7 @@ class Conversion(TorchDispatchMode):  # type: ignore[misc]
 
     def _are_constants(self, *arguments: Any) -> bool:
         tensors = (x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor))
-        return all(isinstance(self.array(x), np.ndarray) for x in tensors)
+        return is_constant(*map(self.array, tensors))
 
     def _of_constants(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Has PyTorch itself compute a result that no input, weight or draw has a part in."""
@@ -158,94 +163,72 @@ class Conversion(TorchDispatchMode):  # type: ignore[misc]
         return op(*args, **kwargs)
 
     def _converted(self, op: Any, args: Any, kwargs: Any) -> Any:
-        name = op.overloadpacket.__name__
-        if name == "lift_fresh":  # torch.tensor(...)
-            return self.tensor(self.array(args[0]), args[0].dtype)
-        if name in ("index", "index_put") and _has_masks(*args[1]):
-            if name == "index" or args[2].numel() > 1:
-                with self:
-                    places = [p for x in args[1] for p in _unmasked(x)]
-                args = args[0], places, *args[2:]
-        if op is aten.view.dtype or (name == "as_strided" and not _fills_memory(args[0])):
-            return self._broken_down(op, args, kwargs)
         with self._fakes:
             # PyTorch works out the shape of a grouped product only for bfloat16.
-            results = args[0] @ args[1][0] if name == "_grouped_mm" else op(*args, **kwargs)
-        is_one = isinstance(results, torch.Tensor)
-        tensors = [results] if is_one else results
-        likes, untracked = list(map(_like, tensors)), _untracked(op)
-        options = {key: x for key, x in kwargs.items() if key not in _PLACEMENT and x is not None}
-        others, options = tree_map_only(torch.Tensor, self.array, (args, options))
-
-        def compute(*operands: Any) -> list[Any]:
-            if name in RANDOM:
-                found = RANDOM[name](self._next_key(), likes[0].shape, *operands, **options)
-            elif name in SHAPED:
-                found = SHAPED[name](likes[0] if is_one else likes, *operands, **options)
-            else:
-                found = PLAIN[name](*operands, **options)
-            pairs = zip([found] if is_one else found, likes, strict=True)
-            return [x if x is None else jnp.asarray(x, like.dtype) for x, like in pairs]
-
-        is_small = all(like.size <= _LARGEST_CONSTANT for like in likes)
-        if (
-            is_small
-            and name not in RANDOM
-            and "empty" not in name
-            and self._are_constants(args, kwargs)
-        ):
-            real = self._of_constants(op, args, kwargs)
-            arrays = list(map(to_numpy, [real] if is_one else real))
+            is_grouped = op.overloadpacket.__name__ == "_grouped_mm"
+            results = args[0] @ args[1][0] if is_grouped else op(*args, **kwargs)
+        tensors, untracked = tree_leaves(results), _untracked(op)
+        arrays, options = tree_map_only(torch.Tensor, self.array, (args, kwargs))
+        likes = tree_map_only(torch.Tensor, _like, results)
+        compute = partial(in_jax, op.overloadpacket.__name__, likes, self._next_key, options)
+        is_small = all(tensor.numel() <= _LARGEST_CONSTANT for tensor in tensors)
+        if is_small and _is_repeatable(op) and self._are_constants(args, kwargs):
+            found = list(map(to_numpy, tree_leaves(self._of_constants(op, args, kwargs))))
         else:
-            if kwargs.get("dtype") and name in PLAIN:  # as in x.sum(dtype=torch.float32)
-                others = others[0].astype(likes[0].dtype), *others[1:]
-            arrays = compute(*others)
-        for index, (tensor, array) in enumerate(zip(tensors, arrays, strict=True)):
-            if array is None:
-                value: Value = _Missing(op)
-            elif op.is_view:
-
-                def view(base: Any, index: int = index) -> Any:
-                    return compute(base, *others[1:])[index]
-
-                value = View(self._value(args[0]), view, array, untracked)
+            found = compute(*arrays)
+        for index, (tensor, array) in enumerate(zip(tensors, found, strict=True)):
+            if not is_constant(array):
+                array = array.astype(_like(tensor).dtype)
+                array = untracked(array) if untracked else array
+            if op.is_view:
+                view = partial(lambda index, base: compute(base, *arrays[1:])[index], index)
+                self.bind(tensor, View(array, self._value(args[0]), view, not untracked))
             else:
-                value = Value(untracked(array) if untracked else array)
-            self.bind(tensor, value)
-        if op.overloadpacket is aten.rand:
+                self.bind(tensor, Value(array))
+        if op.overloadpacket is aten.rand or (
+            op is aten.detach.default and self._value(args[0]) in self._chances
+        ):
             self._chances.add(self._value(results))
         return results
 
 
-class _Missing(Value):
-    def read(self) -> Any:
-        raise NotImplementedError(f"flowtrain converts only the first result of {self._array}.")
+def _has_counterpart(op: Any, *args: Any) -> bool:
+    name = op.overloadpacket.__name__
+    if name == "as_strided":
+        return bool(
+            args[0].is_contiguous() and args[0].nbytes == args[0].untyped_storage().nbytes()
+        )
+    if op.namespace != "aten":
+        return op.namespace == "prims" and name in PRIMITIVES
+    # Under the same name, these have other arguments or another meaning.
+    is_other = op is aten.view.dtype or op._schema.is_mutable or _is_composite(op)
+    return name in NAMES and not is_other
 
 
-def _has_masks(*indices: Any) -> bool:
-    return any(x is not None and x.dtype == torch.bool for x in indices)
+def _is_composite(op: Any) -> Any:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
 
 
-def _unmasked(index: Any) -> Any:
-    return index.nonzero(as_tuple=True) if _has_masks(index) else [index]
+def _is_repeatable(op: Any) -> bool:
+    """Not so a draw, or memory that is left as it was found."""
+    return torch.Tag.nondeterministic_seeded not in op.tags and "empty" not in op.name()
 
 
-def _fills_memory(tensor: Any) -> bool:
-    return bool(tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes())
+def _is_mask(index: Any) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
-def _stop_gradient(array: Any) -> Any:
-    return array if isinstance(array, np.ndarray) else jax.lax.stop_gradient(array)
-
-
-def _mark_custom(array: Any) -> Any:
-    return array if isinstance(array, np.ndarray) else with_custom_gradient(array)
+def _selects_by_mask(name: str, *args: Any) -> bool:
+    """Whether a shape depends on a mask's numbers. In `x[mask] = 0` none does."""
+    if name not in ("index", "index_put") or not any(map(_is_mask, args[1])):
+        return False
+    return name == "index" or args[2].numel() > 1 or any(x is not None for x in args[1][:-1])
 
 
 def _untracked(op: Any) -> Function | None:
     """What to apply to a result that autograd would not differentiate as it is computed."""
     if torch.is_grad_enabled():
-        return _stop_gradient if op is aten.detach.default else None
+        return jax.lax.stop_gradient if op is aten.detach.default else None
     # Unlike no_grad, the forward of a torch.autograd.Function turns off forward mode too.
     is_custom = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    return _mark_custom if is_custom else _stop_gradient
+    return with_custom_gradient if is_custom else jax.lax.stop_gradient

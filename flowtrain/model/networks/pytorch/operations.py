@@ -1,7 +1,6 @@
 """PyTorch's basic operations in JAX, by their names in ATen and with their arguments there.
 
-PyTorch breaks most of its other operations down into these. The caller casts each result to the
-type that PyTorch gives it.
+PyTorch breaks most of its other operations down into these.
 """
 
 import math
@@ -59,7 +58,8 @@ def _norm(x: Any, order: float = 2, dim: Any = None, keepdim: bool = False) -> A
 
 def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode == "trunc":
-        return jnp.round(jnp.floor_divide(x - jnp.fmod(x, y), y))
+        is_whole = jnp.issubdtype(jnp.result_type(x, y), jnp.integer)
+        return (x - jnp.fmod(x, y)) // y if is_whole else jnp.trunc(jnp.true_divide(x, y))
     return jnp.floor_divide(x, y) if rounding_mode else jnp.true_divide(x, y)
 
 
@@ -93,10 +93,10 @@ def _attention(
     if attn_mask is not None:
         scores += attn_mask
     if is_causal:
-        scores = jnp.where(jnp.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
+        scores = jnp.where(jnp.tri(length, key.shape[2], dtype=bool), scores, -np.inf)
     weights = _safe_softmax(scores, -1).astype(value.dtype).reshape(*grouped.shape[:3], -1)
     mixed = jnp.einsum("bhqk,bhkd->bhqd", weights, value).reshape(batch, heads, length, -1)
-    return mixed, None
+    return mixed, jax.nn.logsumexp(scores, -1)
 
 
 def _layer_norm(x: Any, shape: Sizes, weight: Any, bias: Any, epsilon: float) -> Any:
@@ -152,18 +152,17 @@ def _convolution(
 
 
 def _pool(
-    count: int, shape: Sizes, x: Any, start: Any, combine: Operation, *settings: Sizes
+    count: int, shape: Sizes, arrays: Any, start: Any, combine: Operation, *settings: Sizes
 ) -> Any:
-    """Pools the last `count` axes, which are padded at their ends to give `shape`."""
+    """Pools the last `count` axes of one array or several, padded at their ends to give `shape`."""
     size, stride, padding, dilation = (np.array(_each(s or settings[0], count)) for s in settings)
-    ends = (np.array(shape[-count:]) - 1) * stride + dilation * (size - 1) + 1 - x.shape[-count:]
-    pads = zip(padding, np.maximum(ends - padding, 0), strict=True)
+    channels, *lengths = jax.tree.leaves(arrays)[0].shape[-count - 1 :]
+    ends = (np.array(shape[-count:]) - 1) * stride + dilation * (size - 1) + 1 - lengths
+    pads: Any = [(0, 0), *zip(padding, np.maximum(ends - padding, 0), strict=True), (0, 0)]
     sizes, strides, dilations = ((1, *map(int, s), 1) for s in (size, stride, dilation))
-    images = jnp.moveaxis(x.reshape(-1, *x.shape[-count - 1 :]), 1, -1)
-    pooled = lax.reduce_window(
-        images, start, combine, sizes, strides, [(0, 0), *pads, (0, 0)], None, dilations
-    )
-    return jnp.moveaxis(pooled, -1, 1).reshape(shape)
+    images = jax.tree.map(lambda x: jnp.moveaxis(x.reshape(-1, channels, *lengths), 1, -1), arrays)
+    pooled = lax.reduce_window(images, start, combine, sizes, strides, pads, None, dilations)
+    return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 1).reshape(shape), pooled)
 
 
 def _max_pool(
@@ -176,7 +175,20 @@ def _max_pool(
     dilation: Sizes = (1,),
     ceil_mode: bool = False,
 ) -> Any:
-    return _pool(count, like[0].shape, x, -np.inf, lax.max, size, stride, padding, dilation), None
+    """The largest numbers, and the place of the first of each."""
+
+    def larger(a: Any, b: Any) -> Any:
+        is_first = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return jnp.where(is_first, a[0], b[0]), jnp.where(is_first, a[1], b[1])
+
+    shape, settings = like[0].shape, (size, stride, padding, dilation)
+    places = jnp.arange(math.prod(x.shape[-count:]), dtype="i4").reshape(x.shape[-count:])
+    pairs = lax.stop_gradient(x), jnp.broadcast_to(places, x.shape)
+    least = np.array(-np.inf, x.dtype), np.int32(places.size)
+    return (
+        _pool(count, shape, x, -np.inf, lax.max, *settings),
+        _pool(count, shape, pairs, least, larger, *settings)[1],
+    )
 
 
 def _average_pool(
@@ -229,7 +241,7 @@ def _indices(indices: Sequence[Any]) -> tuple[Any, ...]:
 
 def _index_put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
     *whole, mask = indices
-    if mask.dtype == bool and values.size == 1 and all(index is None for index in whole):
+    if mask is not None and mask.dtype in (bool, np.uint8):  # then there is only one value
         mask = mask.reshape(*mask.shape, *[1] * (x.ndim - len(whole) - mask.ndim))
         return jnp.where(mask, values.reshape(()) + (x if accumulate else 0), x)
     places, values = jnp.asarray(x).at[_indices(indices)], values.astype(x.dtype)
@@ -258,7 +270,7 @@ def _scatter(
 
 
 def _masked_scatter(x: Any, mask: Any, values: Any) -> Any:
-    mask = jnp.broadcast_to(mask, x.shape)
+    x, mask = jnp.broadcast_arrays(x, mask)
     turns = jnp.maximum(jnp.cumsum(mask) - 1, 0).reshape(x.shape)
     return jnp.where(mask, jnp.take(values.ravel(), turns), x)
 
@@ -296,16 +308,16 @@ def _widened(fn: Operation) -> Operation:
 
 _AS_IN_NUMPY = """
     acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or
-    bitwise_right_shift bitwise_xor ceil cos cosh exp exp2 expm1 flip floor floor_divide fmod imag
-    isfinite isinf isnan log log10 log1p log2 logical_and logical_not logical_or logical_xor maximum
-    minimum pow real reciprocal remainder round sign signbit sin sinh sqrt tan tanh tril triu trunc
+    bitwise_right_shift bitwise_xor ceil cos cosh exp exp2 expm1 flip floor floor_divide fmod
+    isinf isnan log log10 log1p log2 logical_and logical_not logical_or logical_xor maximum
+    minimum pow reciprocal remainder round sign signbit sin sinh sqrt tan tanh tril triu trunc
     where
 """
 
-# Each takes the operation's own arguments. A result of None is one that cannot be had.
-PLAIN: dict[str, Operation] = {
+# Each takes the operation's own arguments.
+_PLAIN: dict[str, Operation] = {
     **{name: getattr(jnp, name) for name in _AS_IN_NUMPY.split()},
-    **dict.fromkeys(["_to_copy", "alias", "clone", "detach", "lift_fresh", "view_of"], _same),
+    **dict.fromkeys(["_to_copy", "alias", "clone", "detach", "view_of"], _same),
     "convert_element_type": lambda x, dtype: x,
     "eq": jnp.equal,
     "ne": jnp.not_equal,
@@ -328,7 +340,10 @@ PLAIN: dict[str, Operation] = {
     "masked_fill": lambda x, mask, value: jnp.where(mask, jnp.asarray(value, x.dtype), x),
     "relu": jax.nn.relu,
     "sigmoid": lambda x: jax.nn.sigmoid(x * 1.0),
-    "softplus": lambda x, beta=1, threshold=20: jax.nn.softplus(beta * x) / beta,
+    "softplus": lambda x, beta=1, threshold=20: jnp.where(
+        beta * x > threshold, x, jax.nn.softplus(beta * x) / beta
+    ),
+    "hardtanh": lambda x, low=-1, high=1: jnp.where(x <= low, low, jnp.where(x >= high, high, x)),
     "gelu": _widened(lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh")),
     "_softmax": _widened(lambda x, dim, to_float: jax.nn.softmax(x, _axes(x, dim))),
     "_log_softmax": _widened(lambda x, dim, to_float: jax.nn.log_softmax(x, _axes(x, dim))),
@@ -391,7 +406,7 @@ PLAIN: dict[str, Operation] = {
 }
 
 # Each first takes its result's shape and type.
-SHAPED: dict[str, Operation] = {
+_SHAPED: dict[str, Operation] = {
     **dict.fromkeys(
         ["view", "_unsafe_view", "squeeze", "unsqueeze"], lambda like, x, *_: x.reshape(like.shape)
     ),
@@ -400,7 +415,7 @@ SHAPED: dict[str, Operation] = {
         lambda like, *_: jnp.zeros(like.shape, like.dtype),
     ),
     **dict.fromkeys(
-        ["copy", "fill", "full", "full_like", "new_full", "scalar_tensor"],
+        ["fill", "full", "full_like", "new_full", "scalar_tensor"],
         lambda like, *args: jnp.full(like.shape, args[:3][-1], like.dtype),
     ),
     **dict.fromkeys(["split", "split_with_sizes", "unsafe_split"], _split),
@@ -416,7 +431,7 @@ SHAPED: dict[str, Operation] = {
 }
 
 # Each first takes a fresh key, and its result's shape.
-RANDOM: dict[str, Operation] = {
+_RANDOM: dict[str, Operation] = {
     "bernoulli": lambda key, shape, x, p=None: jax.random.bernoulli(
         key, x if p is None else p, shape
     ),
@@ -424,11 +439,31 @@ RANDOM: dict[str, Operation] = {
         key, shape, minval=low, maxval=high
     ),
     "normal": lambda key, shape, mean, std=1, *_: mean + std * jax.random.normal(key, shape),
-    "randint": lambda key, shape, *args: jax.random.randint(key, shape, *(0, *args)[-3:-1]),
-    "randperm": lambda key, shape, count: jax.random.permutation(key, math.prod(shape)),
+    "randint": lambda key, shape, *args: jax.random.randint(key, shape, (0, *args)[-3], args[-2]),
+    "randperm": lambda key, shape, count: jax.random.permutation(key, count),
     **dict.fromkeys(["rand", "rand_like"], lambda key, shape, _: jax.random.uniform(key, shape)),
     **dict.fromkeys(["randn", "randn_like"], lambda key, shape, _: jax.random.normal(key, shape)),
     "normal_functional": lambda key, shape, x, mean=0, std=1: (
         mean + std * jax.random.normal(key, shape)
     ),
 }
+
+NAMES = {*_PLAIN, *_SHAPED, *_RANDOM}
+PRIMITIVES = {"broadcast_in_dim", "convert_element_type", "view_of"}  # of PyTorch's `prims`
+_PLACEMENT = {"dtype", "device", "layout", "memory_format", "non_blocking", "pin_memory"}
+
+
+def in_jax(
+    name: str, like: Any, next_key: Callable[[], jax.Array], options: dict[str, Any], *args: Any
+) -> list[Any]:
+    """An operation's results. `like` has the shape and type of the one, or of each."""
+    given = {key: x for key, x in options.items() if key not in _PLACEMENT and x is not None}
+    if name in _RANDOM:
+        found = _RANDOM[name](next_key(), like.shape, *args, **given)
+    elif name in _SHAPED:
+        found = _SHAPED[name](like, *args, **given)
+    elif options.get("dtype"):  # as in x.sum(dtype=torch.float32)
+        found = _PLAIN[name](args[0].astype(like.dtype), *args[1:], **given)
+    else:
+        found = _PLAIN[name](*args, **given)
+    return list(map(jnp.asarray, found if isinstance(like, tuple | list) else [found]))

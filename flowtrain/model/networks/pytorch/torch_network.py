@@ -77,11 +77,11 @@ class TorchNetwork(Network):
             conversion.bind(self._params[name], value)  # which a hook's closure may still hold
             return conversion.bind(torch.nn.Parameter(tensor, requires_grad=False), value)
 
-        module = self._copy(fake)
-        module.train(ctx.training)
-        for path in self.held:
-            module.get_submodule(path).eval()
         with _computing_in(self.dtype):
+            module = self._copy(fake)
+            module.train(ctx.training)
+            for path in self.held:
+                module.get_submodule(path).eval()
             outputs = fn(BoundModule(module, conversion), batch, ctx)
         after = dict(module.named_buffers(remove_duplicate=False))
         return outputs, {
@@ -131,8 +131,10 @@ def _wide_type(tensor: Any) -> Any:
 def _computing_in(dtype: Any) -> Iterator[None]:
     """With gradients, whatever the script has set, and without the fused kernels for CPUs."""
     narrow = dtype and getattr(torch, np.dtype(dtype).name)
-    had_fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
+    attention, kernels = torch.backends.mha, torch.backends.mkldnn
+    had_fast_path, had_kernels = attention.get_fastpath_enabled(), kernels.enabled
+    attention.set_fastpath_enabled(False)
+    kernels.enabled = False
     try:
         with (
             torch.inference_mode(False),
@@ -141,4 +143,5 @@ def _computing_in(dtype: Any) -> Iterator[None]:
         ):
             yield
     finally:
-        torch.backends.mha.set_fastpath_enabled(had_fast_path)
+        attention.set_fastpath_enabled(had_fast_path)
+        kernels.enabled = had_kernels

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 Function = Callable[[Any], Any]
 
@@ -20,42 +21,48 @@ class Value:
 
     def write(self, array: Any, is_tracked: bool) -> None:
         """A change that autograd does not track leaves the gradient as it was."""
-        keeps_gradient = not is_tracked and isinstance(self._array, jax.Array)
-        self._array = _with_gradient_of(self._array, array) if keeps_gradient else array
+        old = self.read()
+        has_gradient = jnp.issubdtype(array.dtype, jnp.inexact) and not is_constant(old, array)
+        self._array = _with_gradient_of(old, array) if has_gradient and not is_tracked else array
 
 
 class View(Value):
     """`view(base)`, such as a slice, which follows its base and writes through to it.
 
     Args:
+        array: Its value at present.
         base: What it is a view of.
         view: A linear function.
-        array: What that gives at present.
-        untracked: Is applied to what is read, if no gradient may pass.
+        is_tracked: False if the two share their data and not their gradient, as after `detach`.
     """
 
-    def __init__(self, base: Value, view: Function, array: Any, untracked: Function | None) -> None:
+    def __init__(self, array: Any, base: Value, view: Function, is_tracked: bool) -> None:
         super().__init__(array)
-        self._base, self._view, self._untracked, self._seen = base, view, untracked, base.read()
+        self._base, self._view, self._is_tracked, self._seen = base, view, is_tracked, base.read()
 
     def read(self) -> Any:
         if (base := self._base.read()) is not self._seen:
-            self._array, self._seen = self._view(base), base
-        return self._untracked(self._array) if self._untracked else self._array
+            self._seen = base
+            super().write(self._view(base), self._is_tracked)
+        return self._array
 
     def write(self, array: Any, is_tracked: bool) -> None:
+        super().write(array, is_tracked)
         base = self._base.read()
-        dtype = base.dtype if jnp.issubdtype(base.dtype, jnp.inexact) else jnp.int32
+        if jnp.issubdtype(base.dtype, jnp.inexact):  # which compiles to less than a scatter
+            put_back = jax.linear_transpose(self._view, jnp.asarray(base))
+            whole = put_back(jnp.conj(array))[0].conj()
+            if array.size < base.size:
+                whole = jnp.where(put_back(jnp.ones_like(array))[0] != 0, whole, base)
+        else:
+            places = self._view(jnp.arange(base.size).reshape(base.shape))
+            whole = jnp.ravel(base).at[places].set(array).reshape(base.shape)
+        self._base.write(whole, is_tracked and self._is_tracked)
+        self._seen = self._base.read()
 
-        def put_back(part: Any) -> Any:
-            like = jax.ShapeDtypeStruct(base.shape, jax.dtypes.canonicalize_dtype(dtype))
-            transposed = jax.linear_transpose(lambda x: self._view(x).astype(like.dtype), like)
-            return transposed(jnp.asarray(part, like.dtype))[0]
 
-        whole = put_back(array).astype(jnp.result_type(base))
-        if array.size != base.size:
-            whole = jnp.where(put_back(jnp.ones(array.shape)) != 0, whole, base)
-        self._base.write(whole, is_tracked and not self._untracked)
+def is_constant(*arrays: Any) -> bool:
+    return all(isinstance(array, np.ndarray) for array in arrays)
 
 
 @jax.custom_jvp
