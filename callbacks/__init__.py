@@ -16,6 +16,7 @@ from .evaluation.confusion import ConfusionMatrix
 from .evaluation.inferencers import ClassificationError, SavePredictions, ScalarStats
 from .evaluation.runner import InferenceRunner
 from .evaluation.score import Score
+from .evaluation.text_score import TextScore
 from .evaluation.worst import WorstExamples
 from .notify.sender import SendStat
 from .reporting.diagnosis import Profiler, Verdict
@@ -72,6 +73,7 @@ __all__ = [
     "StepCallback",
     "StopTraining",
     "TFEventWriter",
+    "TextScore",
     "Throughput",
     "TimeLimit",
     "Unfreeze",

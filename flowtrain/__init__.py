@@ -15,6 +15,7 @@ if sys.platform == "win32":
 if TYPE_CHECKING:
     from .cluster.distributed import init_distributed
     from .config import TrainConfig
+    from .evaluation.generation import generate
     from .evaluation.predictor import Predictor
     from .loop.hooks.callback import PauseTraining, StopTraining
     from .model.desc import FunctionalModel, ModelDesc
@@ -45,6 +46,7 @@ __all__ = [
     "Weighted",
     "export_weights",
     "find_learning_rate",
+    "generate",
     "init_distributed",
 ]
 
@@ -67,6 +69,7 @@ _MODULES = {
     "Weighted": ".model.losses",
     "export_weights": ".weights.export",
     "find_learning_rate": ".tools.range_test",
+    "generate": ".evaluation.generation",
     "init_distributed": ".cluster.distributed",
 }
 
