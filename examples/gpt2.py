@@ -46,10 +46,13 @@ class Block(nnx.Module):
         self.mlp = nnx.Dict(c_fc=linear(width, 4 * width), c_proj=linear(4 * width, width))
         self.dropout = nnx.Dropout(config["resid_pdrop"], rngs=rngs)
 
-    def __call__(self, x: jax.Array, mask: Any = None) -> jax.Array:
+    def __call__(self, x: jax.Array, mask: Any, cache: Any) -> jax.Array:
         heads = self.attn.c_attn(self.ln_1(x)).reshape(*x.shape[:2], 3 * self.heads, -1)
+        queries, keys, values = jnp.split(heads, 3, axis=2)
+        if cache is not None:
+            keys, values, mask = cache.update(keys, values)
         mixed = jax.nn.dot_product_attention(
-            *jnp.split(heads, 3, axis=2), mask=mask, is_causal=True
+            queries, keys, values, mask=mask, is_causal=cache is None
         )
         x += self.dropout(self.attn.c_proj(mixed.reshape(x.shape)))
         return x + self.dropout(self.mlp.c_proj(nnx.gelu(self.mlp.c_fc(self.ln_2(x)))))
@@ -62,11 +65,16 @@ class GPT2(nnx.Module):
         self.h = nnx.List([Block(config, rngs) for _ in range(config["n_layer"])])
         self.ln_f = nnx.LayerNorm(config["n_embd"], epsilon=config["layer_norm_epsilon"], rngs=rngs)
 
-    def features(self, ids: jax.Array, positions: Any = None, mask: Any = None) -> jax.Array:
+    def __call__(
+        self, ids: jax.Array, cache: Any = None, positions: Any = None, mask: Any = None
+    ) -> jax.Array:
+        """`generate` passes a cache. Packed documents need their own positions and a mask."""
+        if cache is not None:
+            positions = cache.positions
         x = self.wte(ids) + self.wpe(jnp.arange(ids.shape[1]) if positions is None else positions)
         for block in self.h:
-            x = block(x, mask)
-        return self.ln_f(x)
+            x = block(x, mask, cache)
+        return self.wte.attend(self.ln_f(x))
 
 
 class Model(ModelDesc):
@@ -77,7 +85,7 @@ class Model(ModelDesc):
         return GPT2(self.config, rngs)
 
     def forward(self, net: GPT2, batch: Any, ctx: Any) -> jax.Array:
-        return net.wte.attend(net.features(batch["ids"]))
+        return net(batch["ids"])
 
     def loss(self, logits: jax.Array, batch: Any, ctx: Any) -> dict[str, Weighted]:
         nats = optax.softmax_cross_entropy_with_integer_labels(logits, batch["next"])
@@ -98,21 +106,6 @@ class Perplexity(Inferencer):
 
     def result(self) -> dict[str, float]:
         return {"perplexity": np.exp(np.mean(self.nats, dtype=np.float64))}
-
-
-def generate(net: GPT2, batch: Any, ctx: Any, tokens: int) -> jax.Array:
-    """Samples among the 40 likeliest tokens. For brevity it keeps no cache of keys and values."""
-    key, start = ctx.rng(), batch["ids"].shape[1]
-
-    def one(position: jax.Array, ids: jax.Array) -> jax.Array:
-        logits = net.wte.attend(net.features(ids)[:, position - 1])
-        logits = jnp.where(logits < jax.lax.top_k(logits, 40)[0][:, -1:], -jnp.inf, logits)
-        drawn = jax.random.categorical(jax.random.fold_in(key, position), logits / 0.8)
-        return ids.at[:, position].set(drawn)
-
-    return jax.lax.fori_loop(
-        start, start + tokens, one, jnp.pad(batch["ids"], [(0, 0), (0, tokens)])
-    )
 
 
 def windows(ids: list[int], length: int) -> dict[str, np.ndarray]:
@@ -178,9 +171,16 @@ def main() -> None:
         print(f"Perplexity before training: {trainer.evaluate()['perplexity']:.2f}")
     trainer.train()
 
-    write = functools.partial(generate, tokens=args.tokens)
-    (written,) = Predictor(model, ParamRestore(args.log_dir), write)({"ids": np.array([prompt])})
-    print(tokenizer.decode(written))
+    write = functools.partial(
+        flowtrain.generate,
+        max_new_tokens=args.tokens,
+        eos=model.config.get("eos_token_id"),
+        temperature=0.8,
+        top_p=0.9,
+        max_positions=most,
+    )
+    written = Predictor(model, ParamRestore(args.log_dir), write)({"ids": np.array([prompt])})
+    print(tokenizer.decode(prompt + written["ids"][written["mask"]].tolist()))
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ class Model(ModelDesc):
     def forward(self, net: GPT2, batch: Any, ctx: Any) -> jax.Array:
         segments = batch["segment_ids"]
         same_document = segments[:, None, :, None] == segments[:, None, None, :]
-        return net.wte.attend(net.features(batch["ids"], batch["positions"], same_document))
+        return net(batch["ids"], positions=batch["positions"], mask=same_document)
 
     def loss(self, logits: jax.Array, batch: Any, ctx: Any) -> dict[str, Weighted]:
         nats = optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], batch["ids"][:, 1:])

@@ -41,7 +41,7 @@ def test_a_packed_document_has_the_loss_that_it_has_alone(example):
     losses = nnx.jit(lambda net: model.loss(model.forward(net, batch, None), batch, None))
     nats, real = losses(net)["loss"]
 
-    alone = nnx.jit(lambda net, ids: jax.nn.log_softmax(net.wte.attend(net.features(ids))))
+    alone = nnx.jit(lambda net, ids: jax.nn.log_softmax(net(ids)))
     expected = []
     for ids in documents:
         log_probs = np.asarray(alone(net, np.array([ids])))[0]
