@@ -144,29 +144,17 @@ def _write_model(folder, config, shapes, template):
 
 
 def write_bert(folder):
-    config = {
-        "model_type": "bert",
-        "vocab_size": len(WORDS),
-        "hidden_size": 8,
-        "intermediate_size": 8,
-        "max_position_embeddings": 16,
-        "type_vocab_size": 2,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "layer_norm_eps": 1e-12,
-        "hidden_dropout_prob": 0.1,
-        "attention_probs_dropout_prob": 0.1,
-    }
-    tables = {"word": len(WORDS), "token_type": 2, "position": 16}
-    shapes = {f"bert.embeddings.{kind}_embeddings.weight": (n, 8) for kind, n in tables.items()}
-    outputs = [f"encoder.layer.0.{name}" for name in ("attention.output", "output")]
-    for name in ["embeddings", *outputs]:
-        shapes |= {f"bert.{name}.LayerNorm.{kind}": (8,) for kind in ("gamma", "beta")}
-    attention = [f"encoder.layer.0.attention.self.{name}" for name in ("query", "key", "value")]
-    dense = [f"{name}.dense" for name in [*outputs, "encoder.layer.0.intermediate", "pooler"]]
-    for name in attention + dense:
-        shapes |= {f"bert.{name}.weight": (8, 8), f"bert.{name}.bias": (8,)}
-    return _write_model(folder, config, shapes, template=True)
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "max_position_embeddings": 16}
+    config = transformers.BertConfig(
+        vocab_size=16, num_hidden_layers=1, num_attention_heads=2, initializer_range=0.3, **sizes
+    )
+    transformers.BertModel(config).save_pretrained(folder)
+    transformers.BertTokenizer({word: i for i, word in enumerate(WORDS)}).save_pretrained(folder)
+    return folder
 
 
 def write_gpt2(folder):
@@ -214,10 +202,10 @@ def write_tsv(path, rows):
     Path(path).write_text("".join("\t".join(map(str, row)) + "\n" for row in rows))
 
 
-def write_task(folder, task):
+def write_task(folder, task, train=800):
     """Sentences in which one word tells the label: CoLA's layout, or STS-B's."""
     texts = ["a good day", "a bad day", "a very very very good day", "a very very very bad day"]
-    for name, count in (("train", 800), ("dev", 11)):
+    for name, count in (("train", train), ("dev", 11)):
         chosen = [texts[i % 4] for i in range(count)]
         if task == "cola":
             rows = [("x", int("good" in text), "", text) for text in chosen]

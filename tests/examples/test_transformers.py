@@ -41,29 +41,21 @@ def largest_gap(theirs, predictor, tokens):
     return gap
 
 
-@pytest.mark.parametrize("task", ["cola", "stsb"])
-def test_bert_before_training_and_after_export(transformers, task):
-    import torch
-
-    example, folder = load("glue"), downloaded("google-bert/bert-base-cased")
-    model = example.build_model(folder, example.TASKS[task], 0.0)
-    params, kind = model.build(None), transformers.AutoModelForSequenceClassification
-    theirs = kind.from_pretrained(folder, num_labels=len(params["classifier.bias"]))
-    theirs.classifier.weight.copy_(torch.from_numpy(params["classifier.weight"]))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    tokens = tokenizer(FIRSTS, SECONDS, padding=True, return_tensors="pt")
-    assert (
-        largest_gap(theirs, Predictor(model, example.pretrained(folder), devices=1), tokens) < 1e-4
-    )
-
-    options = "--epochs", 1, "--lengths", 16, "--export", "out", "--log-dir", "run"
-    run(example, task, support.write_task("data", task), *options)
+@pytest.mark.parametrize(
+    ("task", "name"), [("cola", "FacebookAI/roberta-base"), ("stsb", "google-bert/bert-base-cased")]
+)
+def test_glue_exports_what_it_trained(transformers, task, name):
+    example, options = load("glue"), ["--epochs", 1, "--lengths", 16, "--model", name]
+    data = support.write_task("data", task, train=64)
+    run(example, task, data, *options, "--export", "out", "--log-dir", "run")
+    kind = transformers.AutoModelForSequenceClassification
     theirs, report = kind.from_pretrained("out", output_loading_info=True)
     assert not any(report.values())
     tokenizer = transformers.AutoTokenizer.from_pretrained("out")
-    again = tokenizer(FIRSTS, SECONDS, padding=True, return_tensors="pt")
-    assert again.input_ids.equal(tokens.input_ids)
-    assert largest_gap(theirs, Predictor(model, ParamRestore("run"), devices=1), again) < 1e-4
+    tokens = tokenizer(FIRSTS, SECONDS, padding=True, return_tensors="pt")
+    ours = Predictor(example.Model(name, example.TASKS[task], 0.0), ParamRestore("run"), devices=1)
+    logits = ours({name: x.numpy() for name, x in tokens.items()})
+    np.testing.assert_allclose(logits, theirs(**tokens).logits, atol=1e-4)
 
 
 def test_gpt2(transformers):

@@ -95,10 +95,12 @@ class Conversion(TorchDispatchMode):  # type: ignore[misc]
             return self.tensor(np.zeros(args[0].shape, bool))
         if name.endswith("_") and op._schema.is_mutable:
             return self._in_place(op, args, kwargs)
-        if _selects_by_mask(name, *args):
-            with self:
+        with self:
+            if _selects_by_mask(name, *args):
                 places = [p for x in args[1] for p in (x.nonzero().T if _is_mask(x) else [x])]
                 return op(args[0], places, *args[2:])
+            if op is aten.bmm.default and args[1].stride(0) == 0:  # XLA would copy the one matrix
+                return (args[0].flatten(0, 1) @ args[1][0]).unflatten(0, args[0].shape[:2])
         if _has_counterpart(op, *args):
             return self._converted(op, args, kwargs)
         if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}:
