@@ -126,10 +126,11 @@ class Conversion(TorchDispatchMode):  # type: ignore[misc]
         return target
 
     def _broken_down(self, op: Any, args: Any, kwargs: Any) -> Any:
+        in_parts = op.decompose if _is_composite(op) else decomposition_table.get(op)
         result = NotImplemented
-        if len(self._under_way) < _DEEPEST:  # some are defined by each other
+        if in_parts and len(self._under_way) < _DEEPEST:  # some are defined by each other
             with self._doing(op), self:
-                result = decomposition_table.get(op, op.decompose)(*args, **kwargs)
+                result = in_parts(*args, **kwargs)
         if result is NotImplemented:
             raise NotImplementedError(
                 f"The module uses PyTorch's operation {[*self._under_way, op][0]}, which flowtrain "
