@@ -6,6 +6,7 @@ nav:
       - how-to/own-loop.md
       - how-to/write-a-callback.md
       - how-to/evaluate.md
+      - how-to/hub.md
       - how-to/fine-tune.md
       - how-to/generate.md
       - how-to/pretrain.md

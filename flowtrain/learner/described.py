@@ -122,7 +122,7 @@ class DescribedWeights(Trainable):
             layout.shard_like_params(model_state, {}),
         )
         params, model_state = creation.add(plan, places, (params, model_state), loaded)
-        self.optional = network.optional
+        self.optional, self.origins = network.optional, network.origins
         return TrainState(place(np.int32(0), layout.replicated), params, model_state)
 
     def weights(self, state: TrainState) -> Wanted:

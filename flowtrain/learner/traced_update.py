@@ -37,7 +37,7 @@ def trace_update(learner: Learner, earlier: TracedUpdate | None) -> TracedUpdate
     The batch gets the `earlier` shapes, since a loader's first batch may differ in each launch.
     """
     layout, settings, compiled = learner.layout, learner.settings, learner.compiled
-    found = as_run = _signature(compiled.traced, compiled.example)
+    found = as_run = _signature(learner, compiled.traced, compiled.example)
     if earlier and earlier["as_run"] == as_run.digest:
         return earlier
     with layout.tracing():
@@ -80,9 +80,16 @@ def _plain_signature(learner: Learner, batch: Batch, shapes: dict[str, list[int]
     fields = {n: jax.ShapeDtypeStruct(tuple(shapes[n]), x.dtype) for n, x in named(batch).items()}
     arguments = *split_constants(state, learner.live.treatment.constant), with_named(batch, fields)
     with learner.layout.tracing():
-        return _signature(jax.jit(step).trace(*arguments), arguments)
+        return _signature(learner, jax.jit(step).trace(*arguments), arguments)
 
 
-def _signature(traced: Any, arguments: tuple[TrainState, Params, Batch]) -> Signature:
+def _signature(
+    learner: Learner, traced: Any, arguments: tuple[TrainState, Params, Batch]
+) -> Signature:
     """Of the next state alone, so that logged values do not count."""
-    return Signature(traced.jaxpr, list(named(arguments)), len(jax.tree.leaves(traced.out_info[0])))
+    count = len(jax.tree.leaves(traced.out_info[0]))
+    found = Signature(traced.jaxpr, list(named(arguments)), count)
+    for origin in sorted(learner.trainable.origins):  # two models may differ in their weights alone
+        found.digest = digest(found.digest, origin)
+        found.ingredients.add(f"weights from {origin}")
+    return found

@@ -16,10 +16,11 @@ class Trainable:
     Attributes:
         treatment: The arrays that its step treats apart.
         optional: The parameters that an earlier run may have had as constants of its script.
+        origins: The pretrained models that the model loads by itself.
     """
 
     treatment = Treatment()
-    optional = frozenset[str]()
+    optional = origins = frozenset[str]()
 
     def __init__(self, layout: Layout, seed: int) -> None:
         self.layout, self.seed = layout, seed

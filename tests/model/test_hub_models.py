@@ -4,7 +4,8 @@ import numpy as np
 import optax
 import pytest
 
-from tests.helpers import history, trainer
+from flowtrain.callbacks import ModelSaver
+from tests.helpers import history, trained, trainer
 from tests.model.torch_support import Wrapped, assert_trains_alike, in_pytorch, tensors, torch
 
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
@@ -101,6 +102,26 @@ def test_a_model_that_peft_has_wrapped_is_lora_and_merges_and_saves_by_itself():
             return net(**batch).logits
 
     assert_same_logits(run, expected, batch, 1e-5, of_base)
+
+
+def test_a_run_does_not_resume_with_another_pretrained_model_of_the_same_shape():
+    def train(name):
+        module = transformers.AutoModelForCausalLM.from_pretrained(name)
+        return trained(ModelSaver(), model=Wrapped(module, own_loss), dataflow=[batch])
+
+    module, batch = tiny("llama")
+    module.save_pretrained("base")
+    module.save_pretrained("instruct")
+    train("base")
+    with pytest.raises(ValueError, match="now has weights from instruct"):
+        train("instruct")
+
+
+@pytest.mark.slow
+def test_transformers_own_checkpointing_changes_nothing():
+    module, batch = tiny("llama")
+    module.activation_checkpointing_enable()
+    assert_trains_alike(Wrapped(module, own_loss), [batch] * 3)
 
 
 def test_forward_may_return_the_models_outputs_as_they_are():

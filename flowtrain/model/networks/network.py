@@ -30,6 +30,7 @@ class Network:
         frozen: The parameters that are not trained at present.
         held: The BatchNorm layers that stay in evaluation mode.
         widens: Whether a 16-bit parameter is float32 for as long as it is trained.
+        origins: The pretrained models that `build` has loaded, by their names or folders.
         separator: What stands between the parts of a path.
     """
 
@@ -41,7 +42,7 @@ class Network:
         self.layers: dict[str, Any] = {}
         self.aliases: dict[str, str] = {}
         self.optional = self.fixed = self.frozen = self.held = frozenset[str]()
-        self.widens = bool(dtype)
+        self.widens, self.origins = bool(dtype), frozenset[str]()
 
     @property
     def batch_norms(self) -> list[str]:

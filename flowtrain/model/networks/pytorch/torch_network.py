@@ -41,6 +41,7 @@ class TorchNetwork(Network):
                 "module once, and build the module on the CPU, without a device_map."
             )
         self.fixed = frozenset(name for name, x in self._params.items() if not x.requires_grad)
+        self.origins = frozenset(vars(x).get("name_or_path", "") for x in module.modules()) - {""}
         saved, first_names = module.state_dict(keep_vars=True), _names_by_id(self._tensors)
         self.optional = frozenset(self._buffers.keys() - saved.keys())
         self.aliases = {
