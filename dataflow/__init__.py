@@ -36,6 +36,7 @@ from .tables.image_table import ImageFromTable
 from .tables.parquet import DataFromParquet
 from .tables.records import DataFromArrayRecord, write_array_record
 from .tables.splits import k_fold, random_split
+from .text.chat import ChatPrompts, ChatTemplate
 from .text.packing import PackSequences
 from .text.sources import DataFromJsonLines, DataFromText
 from .text.tokens import TokenizeData
@@ -50,6 +51,8 @@ __all__ = [
     "BatchGraphs",
     "BucketByLength",
     "CacheData",
+    "ChatPrompts",
+    "ChatTemplate",
     "ConcatData",
     "CutMix",
     "DataFlow",

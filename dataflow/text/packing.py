@@ -14,8 +14,11 @@ from ..core.chunk import START, Chunk, Cursor
 from ..core.flow import Stage, node_of
 from ..core.keys import Indices
 from ..core.node import Context, LongStream, Node, Place, rows_with_cursors
+from ..core.primitives import Shuffle
 from ..core.values import checked_fill
 from ..core.warn import warn_once
+from ..identity import sources_of
+from .chat import TokenizedChats
 
 # Checkpoints rely on it: another number would pack a resumed run's documents differently.
 _GROUP_ROWS = 128
@@ -34,6 +37,9 @@ class PackSequences(Stage):
 
     Any other field must have one entry for each token, as a loss mask does, and is packed alike.
     Documents move only among neighbours, within about 128 rows, so shuffle them first.
+
+    Conversations from a `ChatTemplate` are never split, since a reply would lose its prompt. One
+    that is longer than a row is an error.
 
     Args:
         ds: The input dataflow, of dicts with one document each.
@@ -135,6 +141,20 @@ class _Pack(LongStream):
         self.settings = length, key, fill, pad
         self.tag = "packing"
         self.counted, self.vectorised = True, False
+        self.has_chats = any(isinstance(x, TokenizedChats) for x in sources_of(parent))
+        if self.has_chats and fill:
+            raise ValueError("fill=True would cut replies off from their prompts. Leave it out.")
+        source = parent.parent if isinstance(parent, Shuffle) else parent
+        if isinstance(source, TokenizedChats):  # no stage in between can have dropped any
+            self._check_fits(source.longest)
+
+    def _check_fits(self, longest: int) -> None:
+        if self.has_chats and longest > self.length:
+            raise ValueError(
+                f"A conversation has {longest} tokens, and cutting it into rows of {self.length} "
+                "would train a reply without its prompt. Make the rows longer, or first drop such "
+                f'ones: MapData(ds, lambda x: x if len(x["ids"]) <= {self.length} else None).'
+            )
 
     def produce(self, ctx: Context, state: Any, width: int) -> Iterator[tuple[Chunk, Any]]:
         cursor, used, given = state or (START, 0, 0)
@@ -178,6 +198,7 @@ class _Pack(LongStream):
         for chunk in self.parent.read(ctx, cursor, _READ_WIDTH):
             if len(chunk):
                 columns, lengths = self._columns(chunk.rows(), held)
+                self._check_fits(int(lengths.max()))
                 start = start or (tuple(cursor), used)
                 held = held or {name: [] for name in columns}
                 ends = np.cumsum(lengths)

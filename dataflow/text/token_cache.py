@@ -198,6 +198,9 @@ class TokensInMemory:
         self._tokens = np.frombuffer(tokens, self.extent.dtype)
         self._offsets = np.frombuffer(offsets, "<i8")
 
+    def longest(self) -> int:
+        return int(np.diff(self._offsets).max())
+
     def load(self, indices: Indices) -> list[dict[str, Any]]:
         spans = zip(self._offsets[indices], self._offsets[indices + 1], strict=True)
         columns = {name: self._tokens[name] for name in self.extent.fields}
@@ -215,6 +218,9 @@ class TokenCache:
         self.folder, self.extent = folder, _read_extent(folder / "complete.json")
         self._dtype = self.extent.dtype
         self._offsets, self._tokens = (str(folder / f"{x}.bin") for x in ("offsets", "tokens"))
+
+    def longest(self) -> int:
+        return int(np.diff(np.fromfile(self._offsets, "<i8", self.extent.documents + 1)).max())
 
     def load(self, indices: Indices) -> list[dict[str, Any]]:
         with open(self._offsets, "rb", buffering=0) as file:

@@ -16,13 +16,15 @@ from ..core.checksums import checksum
 from ..core.chunk import START, Chunk, Cursor
 from ..core.files import StrPath, cache_folder
 from ..core.flow import Stage, node_of
+from ..core.foreign import is_library_instance
 from ..core.node import Context, Items, Node
 from ..core.pool import Pools, Prefetch
 from ..core.primitives import Table, Transform, shuffled
-from . import cache_names, token_cache
+from . import cache_names, chat, token_cache
 
 _FORMAT = 2  # of the cache. It is part of the folder's name
 _WIDTH = 64  # documents that are tokenised together
+_TRANSFORMERS = "PreTrainedTokenizerBase"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _STORED = {"b": np.dtype("?"), "i": np.dtype("<i4"), "u": np.dtype("<i4"), "f": np.dtype("<f4")}
 
@@ -34,7 +36,8 @@ def _texts(node: Node, key: str | int) -> Node:
             if not isinstance(text, str):
                 raise TypeError(
                     f"Field {key!r} of document {position} is {text!r:.60}, and not text. Drop or "
-                    "convert it with MapData, or pass key=None to give your function the datapoint."
+                    "convert it with MapData, or pass key=None to give your function the "
+                    "datapoint. For conversations, pass ChatTemplate(tokenizer)."
                 )
         return chunk.with_data(texts)
 
@@ -83,7 +86,9 @@ def _document_fields(result: Any, eos: int | None) -> dict[str, Any]:
     """Converts what the tokenizer gave for one document into arrays as they are stored."""
     if not isinstance(result, Mapping):
         ids = _as_stored("ids", result, kinds="iu")
-        return {"ids": ids if eos is None else np.concatenate([ids, [eos]], dtype=ids.dtype)}
+        if eos is not None and ids[-1:].tolist() != [eos]:
+            ids = np.concatenate([ids, [eos]], dtype=ids.dtype)
+        return {"ids": ids}
     if eos is not None:
         raise ValueError(
             "eos= cannot tell what to add to each field of a dict. Add the last token in your "
@@ -133,6 +138,20 @@ def _definition(tokenizer: Any) -> str | None:
     return f"{tokenizer.encode_special_tokens} {tokenizer.to_str()}"
 
 
+def _encoding(node: Node, tokenizer: Any, key: Any, eos: int | None) -> tuple[Node, str | None]:
+    """The node that tokenises the datapoints, and the tokenizer's definition."""
+    if isinstance(tokenizer, chat.ChatTemplate):
+        if eos is not None:
+            raise ValueError("A chat template writes its own end tokens. Leave eos= out.")
+        chats = chat.conversations(node, key)
+        return _tokenized(chats, tokenizer._labelled, None), tokenizer.definition
+    if is_library_instance(tokenizer, "transformers.tokenization_utils_base", _TRANSFORMERS):
+        has_backend = hasattr(tokenizer, "backend_tokenizer")
+        tokenizer = chat.plain_tokenizer(tokenizer) if has_backend else tokenizer.encode
+    texts = node if key is None else _texts(node, key)
+    return _tokenized(texts, tokenizer, eos), _definition(tokenizer)
+
+
 def _first_document(node: Node) -> Any:
     return next((chunk.rows() for chunk in node.read(Context(), START, 1) if len(chunk)), None)
 
@@ -159,24 +178,24 @@ class TokenizeData(Stage):
     The work is done when you create the stage, and the result is shuffled and resumed as an array
     is. As in `CacheData`, earlier stages run once, with seed 0.
 
-    Files or lists that go straight to a `Tokenizer` or to `str.encode` are cached on disk, and any
-    change makes a new cache. A change in other code, such as a `MapData` function or a generator,
-    cannot be seen. Such a corpus is tokenised at each launch, into at most 256 MiB of memory,
-    unless you give it a `version` and change that with the code.
+    Files or lists that go straight to a tokenizer, a `ChatTemplate` or `str.encode` are cached on
+    disk, and any change makes a new cache. A change in other code, such as a `MapData` function or
+    a generator, cannot be seen. Such a corpus is tokenised at each launch, into at most 256 MiB of
+    memory, unless you give it a `version` and change that with the code.
 
     Later launches only open a cache, and never load it whole. After a kill, tokenising goes on
     where it was. Of several processes, one writes and the others wait.
 
     A token takes 4 bytes. Old caches are never deleted, and opening one checks only the sizes of
-    its files. From a transformers tokenizer, pass its `backend_tokenizer`.
+    its files.
 
     Args:
         ds: The input dataflow, of dicts or of strings. It must not be endless.
-        tokenizer: A `tokenizers.Tokenizer`, or a function from text to token ids. The function may
-            also return a dict of fields with one number for each token, such as a loss mask.
-            Integers are stored as int32, and floats as float32.
-        key: The field with the text. If None, the function gets the whole datapoint.
-        eos: A token id to add at the end of each document.
+        tokenizer: A tokenizer of transformers or of tokenizers, a `ChatTemplate`, or a function
+            from text to token ids. The function may also return a dict of fields with one number
+            for each token. Integers are stored as int32, and floats as float32.
+        key: The field with the text or the messages. If None, a function gets the whole datapoint.
+        eos: A token id to add to each document that does not already end with it.
         shuffle: Whether to shuffle the documents anew for each pass.
         version: Your name for this corpus and the code that makes it. Another one makes another
             cache.
@@ -208,7 +227,7 @@ class TokenizeData(Stage):
         cache_dir: StrPath | None = None,
         workers: int | None = None,
     ) -> None:
-        node, definition = node_of(ds), _definition(tokenizer)
+        node = node_of(ds)
         if node.endless:
             raise ValueError(
                 "Cannot tokenise an endless flow. Put RepeatedData after TokenizeData."
@@ -217,7 +236,7 @@ class TokenizeData(Stage):
         if cache_dir is not None and "://" in str(cache_dir):
             raise ValueError(f"cache_dir must be a folder on a disk, but it is {cache_dir}.")
         root = Path(cache_dir or cache_folder("tokens")).expanduser().absolute()
-        encoded = _tokenized(node if key is None else _texts(node, key), tokenizer, eos)
+        encoded, definition = _encoding(node, tokenizer, key, eos)
         if workers is not None:
             encoded = Prefetch(encoded, checks.whole_number("workers", workers), True)
         is_known = cache_names.is_known(node)
@@ -226,7 +245,8 @@ class TokenizeData(Stage):
             # The first document keeps apart two corpora, such as splits, that have one version.
             first = None if is_known else _first_document(node)
             pipeline = cache_names.description(node, root)
-            return checksum([_FORMAT, pipeline, first, definition, key, eos, str(version)])
+            ending = None if eos is None else [eos, "once"]  # older caches may have it twice
+            return checksum([_FORMAT, pipeline, first, definition, key, ending, str(version)])
 
         self.folder: Path | None = None
         cache: token_cache.TokenCache | token_cache.TokensInMemory
@@ -243,4 +263,8 @@ class TokenizeData(Stage):
                 )
         self.num_tokens = cache.extent.tokens
         origin = Items([cache.extent.tokens, cache.extent.crc])
-        super().__init__(shuffled(Table(cache.extent.documents, cache.load, origin), shuffle))
+        table = Table(cache.extent.documents, cache.load, origin)
+        if isinstance(tokenizer, chat.ChatTemplate):
+            table = chat.TokenizedChats(table.size, cache.load, origin)
+            table.longest = cache.longest()
+        super().__init__(shuffled(table, shuffle))

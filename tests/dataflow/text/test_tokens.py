@@ -335,3 +335,9 @@ def test_a_cache_keeps_the_name_that_it_was_stored_under():
     mixed = RandomChooseData([(RepeatedData(texts, 2), 1), (ConcatData([texts, texts]), 1)])
     ds = CacheData(LocallyShuffleData(MapData(JoinData([mixed]), dict), 2))
     assert TokenizeData(ds, str.encode, version=1).folder.name == "f4b1b06c0e58de6a1821313144605e8d"
+
+
+def test_a_document_that_has_its_end_token_gets_no_second():
+    assert ids(TokenizeData(["a.", "b", ".c", ""], str.encode, eos=ord("."))) == [
+        list(text) for text in (b"a.", b"b.", b".c.", b".")
+    ]
