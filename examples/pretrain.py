@@ -50,9 +50,7 @@ class Model(ModelDesc):
         return net.wte.attend(net.features(batch["ids"], batch["positions"], same_document))
 
     def loss(self, logits: jax.Array, batch: Any, ctx: Any) -> dict[str, Weighted]:
-        nats = optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], batch["ids"][:, 1:])
-        # Position 0 is a document's first token or padding. Nothing before it can predict it.
-        return {"loss": Weighted(nats, batch["positions"][:, 1:] > 0)}
+        return {"loss": flowtrain.next_token_loss(logits, batch)}
 
     def optimizer(self) -> optax.GradientTransformation:
         adam = optax.inject_hyperparams(optax.adam)(learning_rate=self.rate, b2=0.95)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .loop.hooks.callback import PauseTraining, StopTraining
     from .model.desc import FunctionalModel, ModelDesc
     from .model.losses import Weighted
+    from .model.next_token import causal_logits, next_token_loss
     from .model.state import PerExample
     from .model.step_model import StepModel
     from .tools.range_test import find_learning_rate
@@ -43,9 +44,11 @@ __all__ = [
     "SyncMultiDeviceTrainer",
     "TrainConfig",
     "Weighted",
+    "causal_logits",
     "export_weights",
     "find_learning_rate",
     "init_distributed",
+    "next_token_loss",
 ]
 
 _MODULES = {
@@ -65,9 +68,11 @@ _MODULES = {
     "SyncMultiDeviceTrainer": ".trainers",
     "TrainConfig": ".config",
     "Weighted": ".model.losses",
+    "causal_logits": ".model.next_token",
     "export_weights": ".weights.export",
     "find_learning_rate": ".tools.range_test",
     "init_distributed": ".cluster.distributed",
+    "next_token_loss": ".model.next_token",
 }
 
 
