@@ -7,6 +7,7 @@ nav:
       - how-to/write-a-callback.md
       - how-to/evaluate.md
       - how-to/fine-tune.md
+      - how-to/chat.md
       - how-to/pretrain.md
       - how-to/sweep.md
       - how-to/debug.md
