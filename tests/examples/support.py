@@ -188,27 +188,6 @@ def write_gpt2(folder):
     return _write_model(folder, config, shapes, template=False)
 
 
-def write_llama(folder):
-    config = {
-        "model_type": "llama",
-        "tie_word_embeddings": True,
-        "vocab_size": len(WORDS),
-        "hidden_size": 8,
-        "intermediate_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 1,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 10_000,
-    }
-    layer = {"input_layernorm": (8,), "post_attention_layernorm": (8,)}
-    layer |= {f"self_attn.{x}_proj": (4 if x in "kv" else 8, 8) for x in "qkvo"}
-    layer |= {"mlp.gate_proj": (16, 8), "mlp.up_proj": (16, 8), "mlp.down_proj": (8, 16)}
-    shapes = {f"model.layers.0.{name}.weight": shape for name, shape in layer.items()}
-    shapes |= {"model.embed_tokens.weight": (len(WORDS), 8), "model.norm.weight": (8,)}
-    return _write_model(folder, config, shapes, template=False)
-
-
 def write_tsv(path, rows):
     Path(path).parent.mkdir(exist_ok=True)
     Path(path).write_text("".join("\t".join(map(str, row)) + "\n" for row in rows))
