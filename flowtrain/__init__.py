@@ -15,6 +15,7 @@ if sys.platform == "win32":
 if TYPE_CHECKING:
     from .cluster.distributed import init_distributed
     from .config import TrainConfig
+    from .evaluation.generation import generate
     from .evaluation.predictor import Predictor
     from .loop.hooks.callback import PauseTraining, StopTraining
     from .model.desc import FunctionalModel, ModelDesc
@@ -47,6 +48,7 @@ __all__ = [
     "causal_logits",
     "export_weights",
     "find_learning_rate",
+    "generate",
     "init_distributed",
     "next_token_loss",
 ]
@@ -71,6 +73,7 @@ _MODULES = {
     "causal_logits": ".model.next_token",
     "export_weights": ".weights.export",
     "find_learning_rate": ".tools.range_test",
+    "generate": ".evaluation.generation",
     "init_distributed": ".cluster.distributed",
     "next_token_loss": ".model.next_token",
 }
