@@ -8,6 +8,7 @@ nav:
       - how-to/evaluate.md
       - how-to/hub.md
       - how-to/fine-tune.md
+      - how-to/chat.md
       - how-to/generate.md
       - how-to/pretrain.md
       - how-to/sweep.md
