@@ -24,10 +24,12 @@ test-exhaustive: $(VENV)/has-test
 		-n auto -m "" tests/step/test_optimizers.py \
 		tests/step/test_differential.py tests/checkpoint/test_kills.py $(ARGS)
 
-# A real DataLoader. The other targets skip these tests unless PyTorch is installed.
+# A real DataLoader, PyTorch's modules and tiny models of transformers. The other targets skip
+# these tests unless PyTorch is installed.
+WITH_TORCH = $(shell grep -rlE 'importorskip..(torch|transformers)|torch_support' --include='test_*.py' tests)
 test-torch: $(VENV)/has-test $(VENV)/has-test-torch
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m '' tests/loop/test_loaders.py \
-		tests/loop/test_loader_workers.py tests/examples/test_own_loop.py -k 'torch or data_loader or linen' $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m 'not transformers' \
+		$(sort $(WITH_TORCH)) $(ARGS)
 
 # Needs Debian's slurmctld, slurmd, slurm-client and munge.
 test-slurm: $(VENV)/has-test
@@ -68,9 +70,9 @@ servers: $(SERVERS:%=%/ready)
 	$(@D)/bin/python -m pip install --quiet 'mlflow>=3'
 	touch $@
 
-# Installs PyTorch, transformers, PEFT and timm, and downloads the examples' four pretrained models.
+# Installs PyTorch, transformers, PEFT and timm, and downloads eight pretrained models.
 test-transformers: $(VENV)/has-test
-	$(BIN)/python -m pip install --quiet torch 'transformers>=5' peft timm
+	$(BIN)/python -m pip install --quiet --editable '.[transformers]' timm
 	$(BIN)/python -m pytest -m transformers $(ARGS)
 
 docs: $(VENV)/has-docs
@@ -82,7 +84,7 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: $(VENV)/has-examples $(VENV)-peers/ready
+benchmark: $(VENV)/has-examples $(VENV)/has-transformers $(VENV)-peers/ready
 	$(BIN)/python benchmarks/run.py --peers $(VENV)-peers/bin/python $(ARGS)
 
 # In your own environment if it can run flowtrain, since that has JAX's build for your device.
