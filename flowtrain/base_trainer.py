@@ -130,7 +130,8 @@ class BaseTrainer(TrainerHandle):
                 ending.enter_context(run.folder.mirror.running())
                 self._set_up_callbacks(ending)
                 name = "validation-other" if name == "validation" else name
-                if weights is None and not run.beginning.has_weights:
+                has_weights = run.beginning.has_weights or run.learner.trainable.origins
+                if weights is None and not has_weights:
                     log.logger.warning(
                         "These weights were neither trained nor restored from %s. To score saved "
                         "ones, pass weights=ParamRestore(path).",

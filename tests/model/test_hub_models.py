@@ -151,7 +151,8 @@ def real_batch(name, task):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     tokens = dict(tokenizer(TEXTS, padding=True, return_tensors="np"))
-    labels = {"labels": np.where(tokens["attention_mask"], tokens["input_ids"], -100)}
+    others = np.roll(tokens["input_ids"], 2, axis=1)  # merely copying would leave nothing to learn
+    labels = {"labels": np.where(tokens["attention_mask"], others, -100)}
     return labels | ({"input_features": noise(2, 80, 3000)} if task == "SpeechSeq2Seq" else tokens)
 
 
