@@ -5,14 +5,55 @@ import struct
 import time
 import zlib
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import google_crc32c
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from flowtrain._util.filenames import EVENTS
 
 from ..base import Event, Monitor, Record
+
+_START, _DT_STRING = 1, 7
+# What we write of TensorBoard's protocol buffers: each field's number and type.
+_MESSAGES: dict[str, dict[str, Any]] = {
+    "Event": {
+        "wall_time": (1, "double"),
+        "step": (2, "int64"),
+        "file_version": (3, "string"),
+        "summary": (5, "Summary"),
+        "session_log": (7, "SessionLog"),
+    },
+    "SessionLog": {"status": (1, "int32")},
+    "Summary": {"value": (1, "Value", list)},
+    "Value": {
+        "tag": (1, "string"),
+        "simple_value": (2, "float"),
+        "image": (4, "Image"),
+        "histo": (5, "Histogram"),
+        "tensor": (8, "Tensor"),
+        "metadata": (9, "Metadata"),
+    },
+    "Image": {
+        **{name: (n, "int32") for n, name in enumerate(["height", "width", "colorspace"], 1)},
+        "encoded_image_string": (4, "bytes"),
+    },
+    "Histogram": {
+        **{x: (n, "double") for n, x in enumerate(["min", "max", "num", "sum", "sum_squares"], 1)},
+        "bucket_limit": (6, "double", list),
+        "bucket": (7, "double", list),
+    },
+    "Tensor": {
+        "dtype": (1, "int32"),
+        "tensor_shape": (2, "Shape"),
+        "string_val": (8, "bytes", list),
+    },
+    "Shape": {"dim": (2, "Dimension", list)},
+    "Dimension": {"size": (1, "int64")},
+    "Metadata": {"plugin_data": (1, "Plugin")},
+    "Plugin": {"plugin_name": (1, "string")},
+}
 
 
 class TFEventWriter(Monitor):
@@ -32,7 +73,7 @@ class TFEventWriter(Monitor):
             self._write(
                 [
                     _event(0, file_version="brain.Event:2"),
-                    _event(self.global_step + 1, session_log={"status": "START"}),
+                    _event(self.global_step + 1, session_log={"status": _START}),
                 ]
             )
 
@@ -68,7 +109,7 @@ class TFEventWriter(Monitor):
         # TensorBoard reads Markdown, in which nothing inside a <pre> block has a meaning.
         page = f"<pre>{html.escape(text)}</pre>".encode()
         tensor = {
-            "dtype": "DT_STRING",
+            "dtype": _DT_STRING,
             "string_val": [page],
             "tensor_shape": {"dim": [{"size": 1}]},
         }
@@ -92,10 +133,20 @@ class TFEventWriter(Monitor):
             file.close()
 
 
+@cache
 def _event_class() -> Any:
-    from tensorboardX.proto import event_pb2
-
-    return event_pb2.Event
+    """tensorboardX has these messages too, but it imports PyTorch wherever that is installed."""
+    file = descriptor_pb2.FileDescriptorProto(name="event.proto")
+    for message, fields in _MESSAGES.items():
+        described = file.message_type.add(name=message)
+        for name, (number, kind, *is_list) in fields.items():
+            field = described.field.add(name=name, number=number)
+            field.label = field.LABEL_REPEATED if is_list else field.LABEL_OPTIONAL
+            if kind in _MESSAGES:
+                field.type, field.type_name = field.TYPE_MESSAGE, f".{kind}"
+            else:
+                field.type = getattr(field, f"TYPE_{kind.upper()}")
+    return message_factory.GetMessages([file], descriptor_pool.DescriptorPool())["Event"]
 
 
 def _event(step: int, **content: Any) -> bytes:
@@ -108,13 +159,13 @@ def _header(length: int) -> bytes:
 
 
 def _checksum(data: bytes) -> bytes:
-    """A record's masked CRC. tensorboardX's writer is 3 times slower, or 15 without `crc32c`."""
+    """A record's masked CRC."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def _png(image: Any) -> bytes:
-    """A plain PNG, since tensorboardX's encoder would make Pillow a requirement."""
+    """A plain PNG, so that Pillow is no requirement."""
     height, width, channels = image.shape
     header = struct.pack(">IIBBBBB", width, height, 8, {1: 0, 3: 2, 4: 6}[channels], 0, 0, 0)
     rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in image))

@@ -31,7 +31,7 @@ class Launch(contextlib.ExitStack):
         super().__init__()
         port = free_ports(1)[0]
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([ordeal.__name__, "tensorboardX"])
+        context.set_forkserver_preload([ordeal.__name__])
         self.folder, self.ranks = locate(folder), []
         for rank in range(count):
             Path(f"out-{rank}").write_text("")
