@@ -1,9 +1,11 @@
 """A `torch.nn.Module` as the network, against a hand-written PyTorch loop."""
 
 import copy
+import dataclasses
 import textwrap
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -34,7 +36,7 @@ from tests.model.torch_support import (
     torch,
 )
 
-nn = torch.nn
+nn, prune = torch.nn, pytest.importorskip("torch.nn.utils.prune")
 BATCHES = [{"x": x} for x in np.random.default_rng(0).normal(size=(3, 8, 4)).astype(np.float32)]
 
 
@@ -106,7 +108,8 @@ def test_16_bits_are_pytorchs_autocast_and_only_frozen_weights_stay_narrow():
     seen = set()
 
     def note(self, y):
-        seen.add((y.dtype, self.weight.dtype))
+        with torch.autocast("cuda", enabled=False):
+            seen.add((y.dtype, (self.weight @ self.weight).dtype))
         return y
 
     module = Calling(note).bfloat16()
@@ -273,6 +276,11 @@ def replace_data(self, y):
     return y
 
 
+def hook_on_gradient(self, y):
+    y.register_hook(torch.neg)
+    return y
+
+
 @pytest.mark.parametrize(
     ("fn", "message"),
     [
@@ -282,6 +290,7 @@ def replace_data(self, y):
         (lambda self, y: y if torch.rand([]) < 0.1 else -y, "layerdrop"),
         (lambda self, y: Reversed.apply(y), "torch.autograd.Function"),
         (lambda self, y: y * self.bias.data.clamp_(0, 1), "parameter 'bias' in place"),
+        (hook_on_gradient, "hook"),
         (replace_data, r"x\.copy_\(y\)"),
     ],
 )
@@ -297,6 +306,104 @@ def test_a_custom_gradient_is_no_obstacle_where_none_passes():
     assert_trains_alike(Wrapped(module), BATCHES, 1e-4)
 
 
-def test_a_module_without_values_is_refused():
-    with pytest.raises(ValueError, match="weight, bias have no values yet"):
-        trained(model=Wrapped(nn.LazyLinear(3)), dataflow=BATCHES)
+def with_hook():
+    module = nn.Linear(4, 4)
+    module.register_full_backward_hook(lambda *_: None)
+    return Wrapped(module)
+
+
+def sharing_memory():
+    module = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    module[1].weight.data = module[0].weight.data
+    return Wrapped(module)
+
+
+def setting_buffer(name, first):
+    module = Calling(lambda self, y: self.register_buffer(name, y.mean().detach()) or y)
+    module.register_buffer(name, first)
+    return Wrapped(module)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda: Wrapped(nn.LazyLinear(3)), "weight, bias have no values yet"),
+        (lambda: Wrapped(torch.jit.script(nn.Linear(4, 3))), "TorchScript"),
+        (with_hook, "hook"),
+        (sharing_memory, "b.weight = a.weight"),
+        (lambda: setting_buffer("late", None), "creates or removes the buffer late"),
+        (lambda: setting_buffer("mean", torch.tensor(0)), "'mean' starts as int32"),
+        (lambda: setting_buffer("big", torch.tensor(2**33)), "JAX_ENABLE_X64"),
+        (lambda: Wrapped(Net(), lambda net, b: jax.checkpoint(lambda x: net(x))(b["x"])), "remat"),
+        (lambda: Wrapped(Calling(lambda m, y: y.index_select(1, torch.arange(5)))), "axis of 4"),
+    ],
+)
+def test_a_module_that_would_train_wrongly_is_refused(model, message):
+    with pytest.raises((ValueError, TypeError, IndexError, NotImplementedError), match=message):
+        trained(model=model(), dataflow=BATCHES)
+
+
+def test_a_negative_label_gives_nan_and_is_not_taken_for_the_last_class():
+    module = Calling(lambda self, y: nn.functional.cross_entropy(y, -(y[:, 0] < 99).long()))
+    assert np.isnan(trainer(model=Wrapped(module), dataflow=BATCHES).predict(BATCHES[0]))
+
+
+@dataclasses.dataclass
+class Result:
+    logits: torch.Tensor
+    penalty: torch.Tensor
+
+
+class Tangled(nn.Module):
+    """Lambdas and hooks that mention `self`, and weights that hooks compute."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = nn.utils.spectral_norm(nn.Linear(4, 4)), nn.BatchNorm1d(4)
+        self.last, self.kept = prune.l1_unstructured(nn.Linear(4, 4), "weight", 0.5), {}
+        self.body = lambda x: self.norm(self.first(x))
+        self.norm.register_forward_hook(lambda layer, x, y: self.kept.update(features=y))
+        self.norm.bias.requires_grad_(False)
+
+    def forward(self, x):
+        self.body(x)
+        self.last.bias.requires_grad_(False)
+        penalty = sum((p**2).sum() for p in self.parameters() if p.requires_grad)
+        logits = self.last(self.kept["features"])
+        return Result(torch.distributions.Normal(logits, 2.0).log_prob(x), penalty)
+
+
+def test_closures_hooks_and_requires_grad_mean_what_they_do_in_pytorch():
+    def run(net, batch):
+        result = net(batch["x"])
+        return result.penalty / 10 - result.logits
+
+    theirs, x = Tangled(), torch.tensor(BATCHES[0]["x"])
+    torch.manual_seed(0)
+    ours = trained(model=Wrapped(Tangled(), run), dataflow=BATCHES, max_epoch=1).module()
+    optimizer = torch.optim.SGD(theirs.parameters(), 0.1)
+    for batch in BATCHES:
+        optimizer.zero_grad()
+        run(theirs, tensors(batch)).mean().backward()
+        optimizer.step()
+    assert_same_state(ours, theirs)
+    assert_close(ours(x).logits.detach().numpy(), theirs.eval()(x).logits.detach().numpy())
+
+
+def test_a_teacher_has_its_own_weights_and_mode_beside_the_student():
+    class Model(Wrapped):
+        def forward(self, net, batch, ctx):
+            halved = jax.tree.map(lambda x: x / 2, ctx.params)
+            return (
+                ctx.call(halved, lambda teacher: net(batch["x"]) - teacher(batch["x"]), False) ** 2
+            )
+
+    def by_hand(net, batch):
+        teacher = copy.deepcopy(net).eval()
+        halved = {name: x.detach() / 2 for name, x in teacher.named_parameters()}
+        return (net(batch["x"]) - torch.func.functional_call(teacher, halved, batch["x"])) ** 2
+
+    module = Net()
+    run = trained(model=Model(module), dataflow=BATCHES, max_epoch=1)
+    assert_same_state(run.module(), in_pytorch(Wrapped(module, by_hand), BATCHES)[0])

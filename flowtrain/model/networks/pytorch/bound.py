@@ -2,8 +2,9 @@
 
 import dataclasses
 import inspect
+import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -18,27 +19,29 @@ class BoundModule:
     """A module with the current weights. Its submodules, methods and tensors are converted too."""
 
     _module: Any
-    _conversion: Any
+    _binding: Any
 
-    def __init__(self, module: Any, conversion: Any) -> None:
-        vars(self).update(_module=module, _conversion=conversion)
+    def __init__(self, module: Any, binding: Any) -> None:
+        vars(self).update(_module=module, _binding=binding)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _call(self._conversion, self._module, *args, **kwargs)
+        return _call(self._binding, self._module, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if inspect.isroutine(found := getattr(self._module, name)):
-            return partial(_call, self._conversion, found)
-        return _to_jax(self._conversion, found)
+        with self._binding.running():  # a property may compute
+            found = getattr(self._module, name)
+        if inspect.isroutine(found):
+            return partial(_call, self._binding, found)
+        return _to_jax(self._binding, found)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        _call(self._conversion, setattr, self._module, name, value)
+        _call(self._binding, setattr, self._module, name, value)
 
     def __getitem__(self, key: Any) -> Any:
-        return _to_jax(self._conversion, self._module[key])
+        return _call(self._binding, operator.getitem, self._module, key)
 
     def __iter__(self) -> Iterator[Any]:
-        return (_to_jax(self._conversion, layer) for layer in self._module)
+        yield from _call(self._binding, list, self._module)
 
     def __len__(self) -> int:
         return len(self._module)
@@ -49,7 +52,7 @@ class BoundModule:
 
 def in_torch(net: BoundModule, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Runs `fn(module, *args, **kwargs)` as PyTorch code, with tensors in place of the arrays."""
-    return _call(net._conversion, fn, net, *args, **kwargs)
+    return _call(net._binding, fn, net, *args, **kwargs)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -72,34 +75,35 @@ class Outputs(dict[str, Any]):
         return cls(zip(names, values, strict=True))
 
 
-def _call(conversion: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = _to_torch(conversion, (args, kwargs))
-    with conversion:
+def _call(binding: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = _to_torch(binding, (args, kwargs))
+    with binding.running():
         result = fn(*args, **kwargs)
-    return _to_jax(conversion, result)
+        if inspect.isgenerator(result):  # such as parameters()
+            return iter(_to_jax(binding, list(result)))
+    return _to_jax(binding, result)
 
 
-def _to_torch(conversion: Any, value: Any) -> Any:
+def _to_torch(binding: Any, value: Any) -> Any:
     if isinstance(value, Unusable):
         value.refuse()
     if isinstance(value, BoundModule):
         return value._module
     if isinstance(value, jax.Array | np.ndarray):
-        return conversion.tensor(value)
-    return _mapped(partial(_to_torch, conversion), value)
+        return binding.conversion.tensor(value)
+    return _mapped(partial(_to_torch, binding), value)
 
 
-def _to_jax(conversion: Any, value: Any) -> Any:
-    torch, convert = sys.modules["torch"], partial(_to_jax, conversion)
+def _to_jax(binding: Any, value: Any) -> Any:
+    torch, convert = sys.modules["torch"], partial(_to_jax, binding)
     if isinstance(value, torch.Tensor):
-        return jnp.asarray(conversion.array(value))
+        return jnp.asarray(binding.conversion.array(value))
     if isinstance(value, torch.nn.Module):
-        return BoundModule(value, conversion)
-    if inspect.isgenerator(value):  # such as parameters()
-        return iter(convert(list(value)))
-    if dataclasses.is_dataclass(value) and isinstance(value, Mapping):
+        return BoundModule(value, binding)
+    given = vars(value) if dataclasses.is_dataclass(value) and hasattr(value, "__dict__") else {}
+    if given and (isinstance(value, dict) or any(map(torch.is_tensor, given.values()))):
         # Any other object, such as a key-value cache, could not leave a compiled function.
-        fields = {name: convert(x) for name, x in value.items()}
+        fields = {name: convert(x) for name, x in given.items() if x is not None}
         return Outputs({name: x for name, x in fields.items() if _has_only_arrays(x)})
     return _mapped(convert, value)
 

@@ -69,7 +69,12 @@ class Conversion(TorchDispatchMode):  # type: ignore[misc]
         return tensor
 
     def array(self, tensor: Any) -> Any:
-        return self._value(tensor).read()
+        array = self._value(tensor).read()
+        is_frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
+        return jax.lax.stop_gradient(array) if is_frozen and not is_constant(array) else array
+
+    def tensors(self) -> list[Any]:
+        return [tensor for tensor, _, _ in self._values.values()]
 
     def _value(self, tensor: Any) -> Value:
         if id(tensor) not in self._values and not isinstance(tensor, FakeTensor):
@@ -87,14 +92,18 @@ class Conversion(TorchDispatchMode):  # type: ignore[misc]
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
         if op.namespace == "prim":  # it asks for a tensor's device, say
             return op(*args, **kwargs)
-        if name.startswith("_assert"):  # a compiled step cannot check its data
-            return None
+        if name.startswith("_assert") or name == "_is_all_true":  # checks of the data are skipped
+            return None if name.startswith("_assert") else self.tensor(np.array(True))
         if name == "lift_fresh":  # torch.tensor(...)
             return self.tensor(self.array(args[0]), args[0].dtype)
         if self._is_never_drawn(op, *args):
             return self.tensor(np.zeros(args[0].shape, bool))
-        if name.endswith("_") and op._schema.is_mutable:
+        if name.endswith("_") and not name.endswith("__") and op._schema.is_mutable:
             return self._in_place(op, args, kwargs)
+        if "out" in kwargs:
+            with self:
+                others = {key: x for key, x in kwargs.items() if key != "out"}
+                return kwargs["out"].copy_(op.overloadpacket(*args, **others))
         with self:
             if _selects_by_mask(name, *args):
                 places = [p for x in args[1] for p in (x.nonzero().T if _is_mask(x) else [x])]
@@ -158,7 +167,7 @@ class Conversion(TorchDispatchMode):  # type: ignore[misc]
                 f"The module's control flow or shapes depend on the numbers in a tensor, through "
                 f"{op}, but a compiled step must do the same for every batch. The traceback shows "
                 "where. Use torch.where in place of `if` or x[mask], or turn off the option that "
-                "asks for it, such as layerdrop."
+                "asks for it, such as layerdrop or BatchNorm's momentum=None."
             )
         args, kwargs = tree_map_only(
             torch.Tensor, lambda x: from_numpy(self.array(x), x.dtype), (args, kwargs)

@@ -48,6 +48,35 @@ def _variance(x: Any, dim: Any = None, *, correction: Any = None, keepdim: bool 
     return jnp.var(x, _axes(x, dim), ddof=1 if correction is None else correction, keepdims=keepdim)
 
 
+def _deviation(x: Any, *args: Any, **options: Any) -> Any:
+    """Its gradient at zero is zero."""
+    variance = _variance(x, *args, **options)
+    return jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
+
+
+def _with_mean(spread: Operation) -> Operation:
+    def both(x: Any, dim: Any = None, **options: Any) -> Any:
+        return spread(x, dim, **options), x.mean(
+            _axes(x, dim), keepdims=options.get("keepdim", False)
+        )
+
+    return both
+
+
+def _elu(x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
+    return scale * jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) * input_scale))
+
+
+def _binary_cross_entropy(chance: Any, target: Any, weight: Any = None, reduction: int = 1) -> Any:
+    """With PyTorch's bounds, which keep it and its gradient finite at chances of 0 and 1."""
+    p, y = lax.stop_gradient((chance, target))
+    logs = jnp.maximum(jnp.log(p), -100), jnp.maximum(jnp.log1p(-p), -100)
+    slope = (p - y) / jnp.maximum(p * (1 - p), 1e-12)
+    losses = (chance - p) * slope - target * logs[0] - (1 - target) * logs[1]
+    losses = losses if weight is None else losses * weight
+    return [losses, losses.mean(), losses.sum()][reduction]
+
+
 def _norm(x: Any, order: float = 2, dim: Any = None, keepdim: bool = False) -> Any:
     """Its gradient at zero is zero."""
     norm = partial(jnp.linalg.vector_norm, axis=tuple(dim or range(x.ndim)), ord=order)
@@ -108,13 +137,23 @@ def _layer_norm(x: Any, shape: Sizes, weight: Any, bias: Any, epsilon: float) ->
     return x if bias is None else x + bias, mean, scale
 
 
+def _within(index: Any, size: int) -> Any:
+    """PyTorch refuses an index that is negative or too large. A traced one can only give NaN."""
+    if isinstance(index, np.ndarray) and not ((index >= 0) & (index < size)).all():
+        raise IndexError(
+            f"The indices from {index.min()} to {index.max()} do not fit an axis of {size}. If "
+            "they are positions, the text is too long for the model."
+        )
+    return jnp.where(index < 0, size, index)
+
+
 def _embedding(
     table: Any, ids: Any, padding: int = -1, by_frequency: bool = False, sparse: bool = False
 ) -> Any:
     """The row for padding gets no gradient."""
     if by_frequency:
         raise NotImplementedError("An embedding cannot have scale_grad_by_freq in JAX.")
-    rows = jnp.take(table, ids, axis=0)
+    rows = jnp.take(table, _within(ids, len(table)), axis=0)
     if padding < 0:
         return rows
     return jnp.where((ids == padding)[..., None], lax.stop_gradient(rows), rows)
@@ -250,7 +289,7 @@ def _index_put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = F
 
 def _gather(x: Any, dim: int, index: Any, sparse_grad: bool = False) -> Any:
     used = (slice(None if axis == dim % x.ndim else n) for axis, n in enumerate(index.shape))
-    return jnp.take_along_axis(x[*used], index, dim)
+    return jnp.take_along_axis(x[*used], _within(index, x.shape[dim]), dim)
 
 
 def _scatter(
@@ -301,14 +340,22 @@ def _same(x: Any) -> Any:
     return x
 
 
+def _wide(x: Any) -> Any:
+    return (
+        at_least_float32(x)
+        if jnp.issubdtype(jnp.result_type(x), jnp.floating) and np.ndim(x)
+        else x
+    )
+
+
 def _widened(fn: Operation) -> Operation:
     """PyTorch rounds a 16-bit result once, and not after each part of it."""
-    return lambda x, *args, **options: fn(at_least_float32(x), *args, **options)
+    return lambda x, *args, **options: fn(_wide(x), *args, **options)
 
 
 _AS_IN_NUMPY = """
     acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or
-    bitwise_right_shift bitwise_xor ceil cos cosh exp exp2 expm1 flip floor floor_divide fmod
+    bitwise_right_shift bitwise_xor ceil cos cosh exp exp2 expm1 flip floor floor_divide fmod hypot
     isinf isnan log log10 log1p log2 logical_and logical_not logical_or logical_xor maximum
     minimum pow reciprocal remainder round sign signbit sin sinh sqrt tan tanh tril triu trunc
     where
@@ -327,8 +374,8 @@ _PLAIN: dict[str, Operation] = {
     "ge": jnp.greater_equal,
     "add": lambda x, y, alpha=1: jnp.add(x, y if alpha == 1 else alpha * y),
     "sub": lambda x, y, alpha=1: jnp.subtract(x, y if alpha == 1 else alpha * y),
-    "mul": jnp.multiply,
-    "div": _divide,
+    "mul": _widened(jnp.multiply),
+    "div": _widened(_divide),
     "neg": jnp.negative,
     "abs": lambda x: jnp.abs(x) if jnp.iscomplexobj(x) else x * jnp.sign(x),  # flat at zero
     "rsqrt": lambda x: lax.rsqrt(x * 1.0),
@@ -338,6 +385,14 @@ _PLAIN: dict[str, Operation] = {
     "lgamma": jax.scipy.special.gammaln,
     "clamp": _clamp,
     "masked_fill": lambda x, mask, value: jnp.where(mask, jnp.asarray(value, x.dtype), x),
+    "__lshift__": jnp.left_shift,
+    "__rshift__": jnp.right_shift,
+    "elu": _elu,
+    "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
+    "binary_cross_entropy": _binary_cross_entropy,
+    "_cdist_forward": lambda x, y, order, _: _norm(
+        x[..., None, :] - y[..., None, :, :], order, [-1]
+    ),
     "relu": jax.nn.relu,
     "sigmoid": lambda x: jax.nn.sigmoid(x * 1.0),
     "softplus": lambda x, beta=1, threshold=20: jnp.where(
@@ -360,10 +415,9 @@ _PLAIN: dict[str, Operation] = {
     "max": _extreme(jnp.max, jnp.argmax, jnp.maximum),
     "min": _extreme(jnp.min, jnp.argmin, jnp.minimum),
     "var": _variance,
-    "var_mean": lambda x, dim=None, correction=None, keepdim=False: (
-        _variance(x, dim, correction=correction, keepdim=keepdim),
-        jnp.mean(x, _axes(x, dim), keepdims=keepdim),
-    ),
+    "var_mean": _with_mean(_variance),
+    "std": _deviation,
+    "std_mean": _with_mean(_deviation),
     "linalg_vector_norm": _widened(_norm),
     "cumsum": lambda x, dim: jnp.cumsum(x, _axes(x, dim)).reshape(x.shape),
     "cumprod": lambda x, dim: jnp.cumprod(x, _axes(x, dim)).reshape(x.shape),
@@ -371,9 +425,11 @@ _PLAIN: dict[str, Operation] = {
     "topk": _top_k,
     "mm": jnp.matmul,
     "bmm": jnp.matmul,
-    "addmm": lambda bias, x, y, beta=1, alpha=1: alpha * jnp.matmul(x, y) + beta * bias,
+    "addmm": lambda bias, x, y, beta=1, alpha=1: alpha * jnp.matmul(x, y) + (beta and beta * bias),
     "_grouped_mm": lambda x, y, ends: lax.ragged_dot(x, y, jnp.diff(ends, prepend=0)),
-    "histc": lambda x, bins, low, high: jnp.histogram(x, bins, (low, high))[0],
+    "histc": lambda x, bins=100, low=0, high=0: jnp.histogram(
+        x, bins, (low, high) if low < high else None
+    )[0],
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "native_layer_norm": _layer_norm,
     "embedding": _embedding,
@@ -396,7 +452,7 @@ _PLAIN: dict[str, Operation] = {
     "view_as_real": lambda x: jnp.stack([x.real, x.imag], -1),
     "view_as_complex": lambda x: lax.complex(x[..., 0], x[..., 1]),
     "index": lambda x, indices: jnp.asarray(x).at[_indices(indices)].get(mode="fill"),
-    "index_select": lambda x, dim, index: jnp.take(x, index.ravel(), dim),
+    "index_select": lambda x, dim, index: jnp.take(x, _within(index.ravel(), x.shape[dim]), dim),
     "index_put": _index_put,
     "gather": _gather,
     "scatter": _scatter,
@@ -438,7 +494,9 @@ _RANDOM: dict[str, Operation] = {
     "uniform": lambda key, shape, x, low=0, high=1: jax.random.uniform(
         key, shape, minval=low, maxval=high
     ),
-    "normal": lambda key, shape, mean, std=1, *_: mean + std * jax.random.normal(key, shape),
+    "normal": lambda key, shape, mean, std=1, *_: lax.stop_gradient(
+        mean + std * jax.random.normal(key, shape)
+    ),
     "randint": lambda key, shape, *args: jax.random.randint(key, shape, (0, *args)[-3], args[-2]),
     "randperm": lambda key, shape, count: jax.random.permutation(key, count),
     **dict.fromkeys(["rand", "rand_like"], lambda key, shape, _: jax.random.uniform(key, shape)),
@@ -462,7 +520,7 @@ def in_jax(
         found = _RANDOM[name](next_key(), like.shape, *args, **given)
     elif name in _SHAPED:
         found = _SHAPED[name](like, *args, **given)
-    elif options.get("dtype"):  # as in x.sum(dtype=torch.float32)
+    elif options.get("dtype") or name in ("cumsum", "cumprod"):  # in the result's type
         found = _PLAIN[name](args[0].astype(like.dtype), *args[1:], **given)
     else:
         found = _PLAIN[name](*args, **given)
