@@ -7,8 +7,10 @@ in the commit `PORT`. All three train with dropout and AdamW, and take turns in 
 import runpy
 import subprocess
 import sys
+import threading
 import time
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -19,53 +21,59 @@ from flowtrain import SyncMultiDeviceTrainer, TrainConfig
 from flowtrain.callbacks import Callback
 
 ROOT, PORT = Path(__file__).parents[1], "ce7060d"
-ROUNDS, STEPS, RATE = 6, 3, 2e-5
+ROUNDS, STEPS, RATE = 8, 3, 2e-5
 IDS = np.random.default_rng(0).integers(1000, 20_000, (32, 16))
 MASK, LABELS = np.arange(16) < np.arange(32)[:, None] % 4 + 13, np.arange(32) % 2
 BATCH = {"input_ids": IDS, "token_type_ids": 0 * IDS, "attention_mask": MASK, "label": LABELS}
 
 
-class Clock(Callback):
-    def __init__(self):
-        self.times = []
+class Turns:
+    """Lets several loops, each on its own thread, run one epoch at a time and in order."""
+
+    def __init__(self, *names):
+        self.seconds, self.changed = {name: [] for name in names}, threading.Condition()
+        self.order = [*names] * (1 + ROUNDS)  # the first round compiles
+
+    def begin(self, name):
+        with self.changed:
+            self.changed.wait_for(lambda: self.order[0] == name)
+        self.began = time.perf_counter()
+
+    def end(self, name):
+        self.seconds[name].append((time.perf_counter() - self.began) / STEPS)
+        with self.changed:
+            del self.order[0]
+            self.changed.notify_all()
+            if name not in self.order:  # so that its last save slows no other
+                self.changed.wait_for(lambda: not self.order)
+
+
+turns = Turns("flowtrain", "The port", "Trainer")
+
+
+class OurTurn(Callback):
+    def __init__(self, name):
+        self.name = name
 
     def before_epoch(self):
-        self.began = time.perf_counter()
+        turns.begin(self.name)
 
     def trigger(self):
         self.trainer.monitors.get_latest("loss")
-        self.times.append((time.perf_counter() - self.began) / STEPS)
+        turns.end(self.name)
 
 
-def block_of_steps(model, batch, folder, **options):
-    """A function that trains for `STEPS` more steps, and returns the seconds for each."""
-    clock = Clock()
-    config = TrainConfig(
-        model=model, dataflow=[batch] * STEPS, callbacks=[clock], log_dir=folder, **options
-    )
-    trainer = SyncMultiDeviceTrainer(config)
-
-    def block():
-        config.max_epoch = len(clock.times) + 1
-        trainer.train()
-        return clock.times[-1]
-
-    return block
-
-
-class Turns(transformers.TrainerCallback):
-    """Times each of the Trainer's epochs, and then a block of each of the others."""
-
-    def __init__(self, others):
-        self.others, self.seconds = others, {name: [] for name in (*others, "Trainer")}
-
+class TheirTurn(transformers.TrainerCallback):
     def on_epoch_begin(self, *_, **__):
-        self.began = time.perf_counter()
+        turns.begin("Trainer")
 
     def on_epoch_end(self, *_, **__):
-        self.seconds["Trainer"].append((time.perf_counter() - self.began) / STEPS)
-        for name, block in self.others.items():
-            self.seconds[name].append(block())
+        turns.end("Trainer")
+
+
+def ours(name, model, batch, folder, **options):
+    options |= {"callbacks": [OurTurn(name)], "max_epoch": 1 + ROUNDS, "log_dir": folder / name}
+    return SyncMultiDeviceTrainer(TrainConfig(model=model, dataflow=[batch] * STEPS, **options))
 
 
 def main(folder):
@@ -79,18 +87,14 @@ def main(folder):
     weights = port.model_folder(port.MODEL)
     ported = port.build_model(weights, port.TASKS["cola"], RATE)
     renamed = dict(zip(["ids", "types", "mask", "label"], BATCH.values(), strict=True))
-    turns = Turns(
-        {
-            "flowtrain": block_of_steps(model, BATCH, folder / "a"),
-            "The port": block_of_steps(
-                ported, renamed, folder / "b", session_init=port.pretrained(weights)
-            ),
-        }
-    )
+    trainers = [
+        ours("flowtrain", model, BATCH, folder),
+        ours("The port", ported, renamed, folder, session_init=port.pretrained(weights)),
+    ]
     options = transformers.TrainingArguments(
-        folder / "c",
+        folder / "Trainer",
         per_device_train_batch_size=32,
-        num_train_epochs=1 + ROUNDS,  # the first compiles
+        num_train_epochs=1 + ROUNDS,
         learning_rate=RATE,
         weight_decay=0.01,
         max_grad_norm=0,  # the others do not clip either
@@ -98,7 +102,11 @@ def main(folder):
         disable_tqdm=True,
     )
     rows = [{name: x[row].tolist() for name, x in BATCH.items()} for row in range(32)] * STEPS
-    transformers.Trainer(model.build(None), options, train_dataset=rows, callbacks=[turns]).train()
+    theirs = transformers.Trainer(
+        model.build(None), options, train_dataset=rows, callbacks=[TheirTurn]
+    )
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(lambda trainer: trainer.train(), [*trainers, theirs]))
     report({name: seconds[1:] for name, seconds in turns.seconds.items()})
 
 

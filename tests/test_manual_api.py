@@ -30,7 +30,7 @@ PUBLIC = {
 # Names in the fragments that stand for the reader's own, or that are another library's.
 NOT_OURS = {"Model", "Net", "Path", "IterDataset", "IterableDataset", "Tokenizer"}
 NOT_OURS |= {"Linear", "Embedding", "MultiheadAttention", "ModuleList", "Sequential"}
-NOT_OURS |= {"no_grad", "state_dict", "requires_grad", "dtype"}
+NOT_OURS |= {"Trainer", "no_grad", "state_dict", "requires_grad", "dtype"}
 NOT_OURS |= {"TrainState", "approximate", "param_dtype"}
 # Flags that are the settings of a script, or that belong to Slurm or the benchmark.
 OTHER_FLAGS = {"--lr", "--seed", "--fold", "--width", "--epochs", "--clip", "--hidden", "--dropout"}

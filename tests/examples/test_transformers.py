@@ -84,7 +84,7 @@ def test_lora_after_export(transformers, capsys):
     base = (folder / "model.safetensors").stat().st_size
     assert sum(sizes.values()) < 1.5 * base  # the five share one copy of it
 
-    print(out)
+    print(out, f"The checkpoints take {sum(sizes.values()) / base:.2f} times the base.")
     tuned = Predictor(example.Model(name, 4, 0.0), ParamRestore("run"), devices=1)
     assert largest_gap(theirs, tuned, tokens) > 0.1
     assert largest_gap(peft.PeftModel.from_pretrained(theirs, "adapter"), tuned, tokens) < 1e-3

@@ -63,6 +63,11 @@ def _with_mean(spread: Operation) -> Operation:
     return both
 
 
+def _gelu(x: Any, approximate: str = "none") -> Any:
+    """JAX's exact form uses erfc, which is slower."""
+    return jax.nn.gelu(x) if approximate == "tanh" else x * (1 + lax.erf(x * 0.5**0.5)) / 2
+
+
 def _elu(x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
     return scale * jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) * input_scale))
 
@@ -399,7 +404,7 @@ _PLAIN: dict[str, Operation] = {
         beta * x > threshold, x, jax.nn.softplus(beta * x) / beta
     ),
     "hardtanh": lambda x, low=-1, high=1: jnp.where(x <= low, low, jnp.where(x >= high, high, x)),
-    "gelu": _widened(lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh")),
+    "gelu": _widened(_gelu),
     "_softmax": _widened(lambda x, dim, to_float: jax.nn.softmax(x, _axes(x, dim))),
     "_log_softmax": _widened(lambda x, dim, to_float: jax.nn.log_softmax(x, _axes(x, dim))),
     "_safe_softmax": _safe_softmax,
