@@ -152,6 +152,8 @@ class Run:
         if not self.actions.waiting(RollBack):
             self.emit(Event("divergence", step, problem))
         if not self.actions.waiting(RollBack):
+            if step == 1:
+                problem += " So early, the cause is often a label or a token that is out of range."
             raise FloatingPointError(
                 f'{problem} Try a lower learning rate or gradient clipping, with resume="anyway", '
                 f"or a DivergenceGuard to roll back. {how_to_explain(self.folder.path, step)}"

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 import torch
+from jax.experimental import multihost_utils
 
 from ...._util.text import some
 from ...context import Context, Forward
@@ -33,6 +34,8 @@ class TorchNetwork(Network):
         self._params, self._buffers = dict(module.named_parameters()), dict(module.named_buffers())
         self._attributes = {layer: vars(layer) for layer in module.modules()}
         self._tensors = self._params | self._buffers
+        if jax.process_count() > 1:
+            _check_alike_in_all_processes(self._tensors)
         self.fixed = frozenset(name for name, x in self._params.items() if not x.requires_grad)
         self.frozen = self.fixed
         self.origins = frozenset(vars(x).get("name_or_path", "") for x in module.modules()) - {""}
@@ -110,6 +113,18 @@ def _check(module: Any) -> None:
             )
         if layer._backward_hooks or layer._backward_pre_hooks:
             raise NotImplementedError(HOOK_REFUSAL)
+
+
+def _check_alike_in_all_processes(tensors: dict[str, Any]) -> None:
+    """Each process puts its own copy on its devices, and none is sent to the others."""
+    norms = np.array([x.detach().float().norm().item() for x in tensors.values()], np.float32)
+    everyones = multihost_utils.process_allgather(norms)
+    are_alike = np.isclose(everyones, everyones[0], 1e-5, 0, equal_nan=True).all(0)
+    if names := [name for name, is_alike in zip(tensors, are_alike, strict=True) if not is_alike]:
+        raise ValueError(
+            f"The processes of this job have different values for {some(names)}. Create the module "
+            "inside build(), where PyTorch's random numbers come from the run's seed."
+        )
 
 
 @contextlib.contextmanager
