@@ -13,11 +13,11 @@ from tests.examples import support
 from tests.examples.support import load, run, run_with_a_break
 from tests.helpers import ROOT, assert_identical, idx_bytes, stats_rows, tensorboard
 
+# The first takes a YAML config, and the others need PyTorch.
+LEFT_OUT = {"haiku_mlp", "chat", "glue", "lora"}
 
-@pytest.mark.parametrize(
-    "name",
-    [path.stem for path in sorted(ROOT.glob("examples/*.py")) if path.stem != "haiku_mlp"],
-)
+
+@pytest.mark.parametrize("name", sorted({x.stem for x in ROOT.glob("examples/*.py")} - LEFT_OUT))
 @pytest.mark.slow
 def test_an_example_gives_help(name, capsys):
     example = load(name)

@@ -153,7 +153,7 @@ def test_new_weights_come_from_the_runs_seed_and_pytorchs_generator_is_left_alon
 
 
 @pytest.mark.slow
-def test_the_seed_holds_if_build_is_the_first_to_import_pytorch():
+def test_a_flax_run_imports_no_pytorch_and_the_seed_holds_if_build_is_first_to_import():
     code = """
         from tests.helpers import *
         class Model(Mlp):
