@@ -2,7 +2,7 @@
 
     python examples/glue.py cola glue_data/CoLA --export bert-cola
 
-Expect a Matthews correlation of 0.585 on CoLA's 1,043 validation sentences, in under an hour
+Expect a Matthews correlation of 0.572 on CoLA's 1,043 validation sentences, in under an hour
 on two CPU cores.
 The folder holds the task's train.tsv and dev.tsv, as GLUE distributes them, or CoLA's raw files.
 Only CoLA was run in full, and --push-to-hub only against a local stand-in for the hub.
