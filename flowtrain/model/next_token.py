@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from .losses import Weighted
+from .precision import at_least_float32
 
 # The architectures that mix tokens only by attention, and whose masks transformers makes from the
 # positions. It declares neither, so the tests run each of these packed and alone.
@@ -48,8 +49,7 @@ def next_token_loss(logits: Any, batch: Mapping[str, Any]) -> Weighted:
     if "loss_mask" in batch:
         weights *= batch["loss_mask"][..., 1:]
     labels = jnp.where(weights != 0, ids[..., 1:], 0)  # padding need not be a token's id
-    logits = jnp.asarray(logits)[..., :-1, :]
-    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+    logits = at_least_float32(jnp.asarray(logits)[..., :-1, :])
     return Weighted(optax.softmax_cross_entropy_with_integer_labels(logits, labels), weights)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from flowtrain import SyncMultiDeviceTrainer
 from flowtrain.callbacks import ModelSaver
@@ -128,17 +128,15 @@ def write_resnet(folder):
     return folder
 
 
-def _write_model(folder, config, shapes, template):
+def _write_model(folder, config, shapes):
     Path(folder).mkdir()
     rng = np.random.default_rng(0)
     weights = {name: np.float32(rng.normal(0, 0.3, shape)) for name, shape in shapes.items()}
-    scales = [n for n in weights if n.endswith("gamma") or ("ln_" in n and n.endswith("weight"))]
+    scales = [n for n in weights if "ln_" in n and n.endswith("weight")]
     save_file(weights | {n: weights[n] + 1 for n in scales}, Path(folder, "model.safetensors"))
     Path(folder, "config.json").write_text(json.dumps(config))
     tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(WORDS)}, "[UNK]"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    if template:
-        tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
     tokenizer.save(str(Path(folder, "tokenizer.json")))
     return folder
 
@@ -173,7 +171,7 @@ def write_gpt2(folder):
     shapes = {"transformer.wte.weight": (48, 8), "transformer.wpe.weight": (16, 8)}
     for name, shape in layers.items():
         shapes |= {f"transformer.{name}.weight": shape, f"transformer.{name}.bias": shape[-1:]}
-    return _write_model(folder, config, shapes, template=False)
+    return _write_model(folder, config, shapes)
 
 
 def write_tsv(path, rows):

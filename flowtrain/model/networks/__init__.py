@@ -9,6 +9,7 @@ import flax.linen as nn
 import jax
 from flax import nnx
 
+from ...dataflow.core.foreign import is_library_instance
 from ..desc import FunctionalModel, ModelDesc
 from .linen_network import LinenNetwork
 from .network import Network
@@ -27,7 +28,7 @@ def network_of(model: ModelDesc, dtype: Any, seed: int) -> Network:
         return LinenNetwork(model, dtype)
     if isinstance(module, nnx.Module):
         return NnxNetwork(model, dtype)
-    if (torch := sys.modules.get("torch")) and isinstance(module, torch.nn.Module):
+    if is_library_instance(module, "torch.nn", "Module"):
         from .pytorch.torch_network import TorchNetwork
 
         return TorchNetwork(model, dtype, module) if was_seeded else network_of(model, dtype, seed)

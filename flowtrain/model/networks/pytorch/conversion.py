@@ -104,11 +104,12 @@ class Conversion(TorchDispatchMode):  # type: ignore[misc]
             with self:
                 others = {key: x for key, x in kwargs.items() if key != "out"}
                 return kwargs["out"].copy_(op.overloadpacket(*args, **others))
-        with self:
-            if _selects_by_mask(name, *args):
+        if _selects_by_mask(name, *args):
+            with self:
                 places = [p for x in args[1] for p in (x.nonzero().T if _is_mask(x) else [x])]
                 return op(args[0], places, *args[2:])
-            if op is aten.bmm.default and args[1].stride(0) == 0:  # XLA would copy the one matrix
+        if op is aten.bmm.default and args[1].stride(0) == 0:  # XLA would copy the one matrix
+            with self:
                 return (args[0].flatten(0, 1) @ args[1][0]).unflatten(0, args[0].shape[:2])
         if _has_counterpart(op, *args):
             return self._converted(op, args, kwargs)
@@ -158,7 +159,7 @@ class Conversion(TorchDispatchMode):  # type: ignore[misc]
 
     def _are_constants(self, *arguments: Any) -> bool:
         tensors = (x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor))
-        return is_constant(*map(self.array, tensors))
+        return is_constant(*(self._value(x).read() for x in tensors))
 
     def _of_constants(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Has PyTorch itself compute a result that no input, weight or draw has a part in."""

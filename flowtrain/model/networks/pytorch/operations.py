@@ -31,12 +31,12 @@ def _reduction(fn: Operation) -> Operation:
     return reduce
 
 
-def _extreme(of_all: Operation, locate: Operation, of_two: Operation) -> Operation:
+def _extreme(of_all: Operation, locate: Operation) -> Operation:
     """`max` and `min`. Along an axis, the gradient goes to the first of equal values."""
 
     def extreme(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
-        if not isinstance(dim, int):
-            return of_all(x) if dim is None else of_two(x, dim)
+        if dim is None:
+            return of_all(x)
         places = locate(x, dim, keepdims=True)
         found = jnp.take_along_axis(x, places, dim), places
         return found if keepdim else [array.squeeze(dim) for array in found]
@@ -417,8 +417,8 @@ _PLAIN: dict[str, Operation] = {
     "all": _reduction(jnp.all),
     "argmax": _reduction(jnp.argmax),
     "argmin": _reduction(jnp.argmin),
-    "max": _extreme(jnp.max, jnp.argmax, jnp.maximum),
-    "min": _extreme(jnp.min, jnp.argmin, jnp.minimum),
+    "max": _extreme(jnp.max, jnp.argmax),
+    "min": _extreme(jnp.min, jnp.argmin),
     "var": _variance,
     "var_mean": _with_mean(_variance),
     "std": _deviation,

@@ -29,11 +29,11 @@ class TorchNetwork(Network):
 
     def __init__(self, model: ModelDesc, dtype: Any, module: Any) -> None:
         super().__init__(model, dtype)
-        _check(module)
         self._module, self.widens = module, True
         self._params, self._buffers = dict(module.named_parameters()), dict(module.named_buffers())
         self._attributes = {layer: vars(layer) for layer in module.modules()}
         self._tensors = self._params | self._buffers
+        _check(module, self._tensors)
         if jax.process_count() > 1:
             _check_alike_in_all_processes(self._tensors)
         self.fixed = frozenset(name for name, x in self._params.items() if not x.requires_grad)
@@ -92,8 +92,7 @@ class TorchNetwork(Network):
         return module
 
 
-def _check(module: Any) -> None:
-    tensors = dict([*module.named_parameters(), *module.named_buffers()])
+def _check(module: Any, tensors: dict[str, Any]) -> None:
     if empty := [n for n, x in tensors.items() if torch.nn.parameter.is_lazy(x) or x.is_meta]:
         raise ValueError(
             f"build() returned a module in which {some(empty)} have no values yet. Call a lazy "
