@@ -13,6 +13,7 @@ import numpy as np
 
 from .._util import checks
 from ..model.context import Context
+from ..model.next_token import padding_mask
 from ..model.state import Batch, Tree
 from . import decoders
 from .decoders import Decoder
@@ -45,8 +46,8 @@ def generate(
 
     Args:
         net: A transformers model, with or without PEFT, or a causal network of your own.
-        batch: `ids` has the prompts, padded on either side, and `mask` is True on their real
-            tokens. Without a mask all are real. An empty prompt gets an empty reply.
+        batch: `ids` has the prompts, padded on either side, and `mask` or `ids_valid` is True on
+            their real tokens. Without either, all are real. An empty prompt gets an empty reply.
         ctx: It gives the random keys.
         max_new_tokens: The most tokens to write in a row, counting the end token.
         eos: The token that ends a text, or several. By default a transformers model's own, and for
@@ -189,7 +190,8 @@ def _prompts(batch: Batch) -> tuple[jax.Array, jax.Array]:
             "The prompts must be integers of shape (batch, tokens), with at least one token, but "
             f"'ids' is {ids.dtype}{list(ids.shape)}."
         )
-    mask = jnp.asarray(batch["mask"], bool) if "mask" in batch else jnp.ones(ids.shape, bool)
+    given = padding_mask(batch)
+    mask = jnp.ones(ids.shape, bool) if given is None else jnp.asarray(given, bool)
     if mask.shape != ids.shape:
         raise ValueError(f"'mask' must have the shape of 'ids', {ids.shape}, but has {mask.shape}.")
     return ids.astype(jnp.int32), mask

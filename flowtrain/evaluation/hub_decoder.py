@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from ..dataflow.core.warn import warn_once
 from ..model.networks.pytorch.bound import in_torch
+from ..model.next_token import padding_mask
 from ..model.state import Batch
 from . import decoders
 from .decoders import Decoder, Layers, Span
@@ -54,7 +55,7 @@ def hub_decoder(
 ) -> Decoder:
     _log_what_is_not_done(net.generation_config)
     limit, source = max_positions or _position_limit(net.config), None
-    is_padded = "mask" in batch
+    is_padded = padding_mask(batch) is not None
     if net.config.is_encoder_decoder and net.main_input_name == "input_ids":
         decoders.check_positions(ids.shape[1], 0, limit)
         source = in_torch(net, _encode, *decoders.aligned(ids, mask, padding_first=False))

@@ -19,6 +19,11 @@ PACKABLE = (
 _MASKS = "mask", "ids_valid"  # as BucketByLength and PaddedBatchData mark what is not padding
 
 
+def padding_mask(batch: Mapping[str, Any]) -> Any:
+    """The field that is False on the padding of the batch's "ids", or None if there is none."""
+    return next((batch[name] for name in _MASKS if name in batch), None)
+
+
 def next_token_loss(logits: Any, batch: Mapping[str, Any]) -> Weighted:
     """The cross-entropy of each token given those before it, as a mean over the label tokens.
 
@@ -69,7 +74,7 @@ def causal_logits(net: Any, batch: Mapping[str, Any]) -> Any:
         # With a cache or a mask of any kind, transformers would not look at the positions.
         inputs["position_ids"] = batch["positions"]
     else:
-        inputs["attention_mask"] = next((batch[name] for name in _MASKS if name in batch), None)
+        inputs["attention_mask"] = padding_mask(batch)
     return net(**inputs).logits
 
 

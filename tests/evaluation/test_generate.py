@@ -13,7 +13,7 @@ from flax import nnx
 
 from flowtrain import FunctionalModel, ModelDesc, ParamRestore, Predictor, generate
 from flowtrain.callbacks import InferenceRunner, Monitor, SendStat, TextScore
-from flowtrain.dataflow import BucketByLength
+from flowtrain.dataflow import BucketByLength, PaddedBatchData
 from tests.helpers import history, trained, trainer
 
 VOCABULARY, POSITIONS, NEW = 12, 16, 6
@@ -274,3 +274,8 @@ SCORE_MISTAKES = {
 def test_mistakes_in_scoring_are_named(message):
     with pytest.raises((KeyError, TypeError, ValueError), match=re.escape(message)):
         SCORE_MISTAKES[message]()
+
+
+def test_the_padding_of_padded_batch_data_is_no_part_of_a_prompt():
+    (batch,) = PaddedBatchData([{"ids": prompt} for prompt in PROMPTS], 8, {"ids": 5})
+    assert replies(predictor()(batch)) == [numpy_greedy(prompt) for prompt in PROMPTS]
