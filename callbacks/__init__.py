@@ -26,6 +26,7 @@ from .reporting.json_writer import JSONWriter
 from .reporting.layers import LayerStats
 from .reporting.param_table import ParamTable
 from .reporting.progress import ProgressBar
+from .reporting.samples import SampleWriter
 from .reporting.tensorboard import TFEventWriter
 from .reporting.throughput import Throughput
 from .reporting.trackers import MLflowMonitor, WandbMonitor
@@ -66,6 +67,7 @@ __all__ = [
     "Profiler",
     "ProgressBar",
     "Record",
+    "SampleWriter",
     "SavePredictions",
     "ScalarStats",
     "ScheduledHyperParamSetter",

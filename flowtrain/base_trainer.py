@@ -162,8 +162,8 @@ class BaseTrainer(TrainerHandle):
                 return run.trigger_validation(lambda callback: True)
             return evaluator.evaluate(self, ds, inferencers, options, name)
 
-    def _predict(self, batch: Batch, fn: Forward | None, averaged: bool) -> Any:
-        return self._open().evaluator.predict(batch, fn, averaged)
+    def _predict(self, batch: Batch, fn: Forward | None, averaged: bool, seed: int | None) -> Any:
+        return self._open().evaluator.predict(batch, fn, averaged, seed)
 
     def _module(self, averaged: bool) -> Any:
         run, evaluator = self._open()

@@ -17,6 +17,7 @@ from .callbacks import (
     NaNCheck,
     ParamTable,
     ProgressBar,
+    SampleWriter,
     TFEventWriter,
     Verdict,
 )
@@ -39,7 +40,8 @@ _INSIDE_THE_STEP = {
 
 
 def _default_callbacks() -> list[Callback]:
-    return [ParamTable(), ProgressBar(), Verdict(), JSONWriter(), TFEventWriter(), NaNCheck()]
+    files = [JSONWriter(), SampleWriter(), TFEventWriter()]
+    return [ParamTable(), ProgressBar(), Verdict(), *files, NaNCheck()]
 
 
 def _default_log_dir() -> Path:
@@ -74,8 +76,8 @@ class TrainConfig:
         model: A `ModelDesc`, or a `StepModel` for a step of your own.
         dataflow: The training batches: a dataflow, a PyTorch DataLoader or any other iterable.
         callbacks: Savers, validation, notifications and your own.
-        default_callbacks: The parameter table, progress, the verdict, stats.jsonl, TensorBoard
-            and the NaN check, unless replaced.
+        default_callbacks: The parameter table, progress, the verdict, stats.jsonl, samples,
+            TensorBoard and the NaN check, unless replaced.
         max_epoch: The last epoch. With no limit, the run goes on until it is stopped.
         max_steps: The last step. Whichever of the two limits comes first ends the run.
         steps_per_epoch: By default, the training batches in one pass of the dataflow.

@@ -54,11 +54,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_goal(plot, required=False)
 
+    diff = command("diff", "say why two runs differ, where their losses part, and in which layers")
+    diff.add_argument("runs", nargs=2, type=_place, metavar="RUN")
+
     score = command("eval", "score each checkpoint of a run with the run's own validation")
     score.usage = "flowtrain eval RUN [--watch] [-o FOLDER] [-- COMMAND]"
     score.epilog = (
         "A checkpoint that is removed before it is read is skipped, so raise max_to_keep if "
-        f"scoring is slower than training. Pictures and texts are not kept. {_COMMAND}"
+        f"scoring is slower than training. {_COMMAND}"
     )
     score.add_argument("run", type=_place, metavar="RUN")
     score.add_argument("--watch", action="store_true", help="go on until the run has ended")
@@ -219,6 +222,10 @@ def _tool(args: argparse.Namespace) -> int:
         return sweep(args, args.settings)
     if args.command == "ctl":
         return watch.control(args.run, args.verb, args.settings, args.wait)
+    if args.command == "diff":
+        from ..tools.compare.diff import show_diff
+
+        return show_diff(*args.runs)
     if args.command == "plot":
         from ..tools.compare.plot import plot
 

@@ -114,7 +114,7 @@ class Evaluator:
         finally:
             self._borrowed = outer
 
-    def predict(self, batch: Batch, fn: Forward | None, averaged: bool) -> Any:
+    def predict(self, batch: Batch, fn: Forward | None, averaged: bool, seed: int | None) -> Any:
         self._run.timer.wait_for(self._run.learner.state.step)
         return self._programs[Job(fn)](self.state(averaged), batch)[0]
 

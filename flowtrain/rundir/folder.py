@@ -15,6 +15,7 @@ from .._util.filenames import (
     STATS,
 )
 from .._util.log import FileLog
+from . import reruns
 from .lock import Lock
 from .mailbox import CONTROL
 from .mirror import Mirror
@@ -58,6 +59,7 @@ class RunFolder:
                 f"{EVAL}/{name}" for name in (SCORED, STATS, f"{PREDICTIONS}/*-step-*.npz")
             ]
         patterns += [f"{CONTROL}/*.command"] if with_commands else []
+        named += reruns.folders(self.path)
         return named + [path for pattern in patterns for path in self.path.glob(pattern)]
 
     def move_aside(

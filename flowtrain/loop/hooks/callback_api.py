@@ -135,7 +135,9 @@ class TrainerHandle(ABC):
     ) -> dict[str, float]: ...
 
     @abstractmethod
-    def _predict(self, batch: Batch, fn: Forward | None, averaged: bool) -> Any: ...
+    def _predict(
+        self, batch: Batch, fn: Forward | None, averaged: bool, seed: int | None
+    ) -> Any: ...
 
     @abstractmethod
     def _module(self, averaged: bool) -> Any: ...
@@ -191,7 +193,7 @@ class TrainerHandle(ABC):
                 the arguments of `eval_step` and replaces that.
             averaged: Uses the evaluation weights, such as the moving average, not the live ones.
         """
-        return self._predict(batch, fn, averaged)
+        return self._predict(batch, fn, averaged, None)
 
     def module(self, averaged: bool = True) -> Any:
         """A copy of the trained network in its library's own form, and in evaluation mode.
