@@ -2,6 +2,11 @@
 
 import contextlib
 import dataclasses
+import enum
+import time
+import uuid
+from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -14,11 +19,12 @@ from .evaluation.evaluator import Evaluator, PassOptions
 from .evaluation.memory import validation_sizes
 from .learner.compiled import CACHE_FOLDER, cache_kept_in
 from .loop import lifecycle
-from .loop.actions import Actions, Signal
+from .loop.actions import Actions, SetHyperparam, Signal
 from .loop.hooks.callback_api import TrainerHandle
 from .loop.hooks.events import Event, Reporter
 from .loop.hooks.hooks import with_wrapped
 from .loop.hooks.states import CallbackStates, is_taken
+from .loop.loop import Loop
 from .loop.run import Run, Stage
 from .loop.start.accumulate import settle_accumulate
 from .loop.start.open_run import open_run
@@ -31,13 +37,20 @@ from .rundir.folder import RunFolder
 from .rundir.record import launch
 from .rundir.storage.locations import Location, locate
 
-_MAY_CHANGE = ("max_epoch", "max_steps")
+_MAY_CHANGE = ("max_epoch", "max_steps", "callbacks", "default_callbacks")
+
+
+class Purpose(enum.Enum):
+    TRAINING = "a real run"
+    REPLAY = "a run's past steps"
+    TRIAL = "a run in small, with short validations"
 
 
 class BaseTrainer(TrainerHandle):
     """Runs a config on a layout of devices. The config is read when the trainer is first used."""
 
     config: TrainConfig
+    _purpose = Purpose.TRAINING
 
     def __init__(self, config: TrainConfig, layout: Layout) -> None:
         if not isinstance(config, TrainConfig):
@@ -51,22 +64,21 @@ class BaseTrainer(TrainerHandle):
         self.config, self._actions = config, Actions()
         self._last_folder: RunFolder | None = None
         self._opened: _Opened | None = None
+        self._has_trained = False  # before the run was last opened
 
     def train(self) -> None:
         """Starts or resumes the run in `log_dir`.
 
-        To go on after it has returned, raise the config's `max_epoch` or `max_steps` and call it
-        again.
+        Call it again to go on: after an interrupt, with a higher `max_epoch` or `max_steps`, or
+        once you have mended or replaced a callback that raised. A hook that raised is run again.
+        Where an error has left the run in mid-change, it goes back to its last checkpoint.
 
         A process that `multiprocessing` forks meanwhile ignores SIGINT, SIGTERM, SIGUSR1 and SIGHUP
         from anyone but its parent, and ends with its parent.
         """
         launch.check_may_train()
-        if self._opened and self._run.stage in (Stage.TRAINING, Stage.FAILED):
-            raise RuntimeError(
-                "This trainer is training, or failed or was aborted while it did. Make a new "
-                "one, which resumes from the last checkpoint if there is one."
-            )
+        if self._opened and self._run.stage is Stage.TRAINING:
+            raise RuntimeError("This trainer is training already.")
         self._check_config()
         refuse_unjoined(self.log_dir)  # before the lock: a first exchange will not wait long
         folder, signals = self._folder, Signals(lambda number: self._actions.put(Signal(number)))
@@ -94,17 +106,20 @@ class BaseTrainer(TrainerHandle):
                 lifecycle.exit_on_late_signal(self._run)
             finally:
                 self._actions.end_launch()
-                if signals.aborted and self._opened:
+                if self._opened and (signals.aborted or self._run.stage is Stage.FAILED):
                     self._run.stage = Stage.FAILED
+                    self._actions.discard(SetHyperparam)  # its hook will run again
 
     def _reporters(self) -> list[Reporter]:
         callbacks = with_wrapped([*self.config.callbacks, *self.config.default_callbacks])
-        unique = {id(one): one for one in callbacks if self.is_chief}.values()
+        unique = {id(one): one for one in callbacks if self.may_send}.values()
         return [*filter(None, (one.make_reporter(self.log_dir) for one in unique))]
 
     def _launch(self) -> None:
         with contextlib.ExitStack() as ending:
             try:
+                if self._opened and (self._run.stage is Stage.FAILED or self._has_new_callbacks()):
+                    self._close()
                 run = self._open(to_train=True).run
                 run.beginning.check_experiment()
                 self._set_up_callbacks(ending)
@@ -119,6 +134,31 @@ class BaseTrainer(TrainerHandle):
             finally:
                 if run.stage is not Stage.FAILED:  # its storage may be what failed
                     run.stores.note_newest()
+
+    def _close(self) -> None:
+        """Leaves the run to its folder, from which it is then resumed like any other."""
+        run = self._run
+        is_unsaved = run.stage is Stage.OPENED and not run.saving.is_current
+        if is_unsaved or isinstance(self.config.dataflow, Iterator):
+            lost = "its weights are in none yet" if is_unsaved else "its data is an iterator"
+            raise RuntimeError(
+                f"This trainer must go on from a checkpoint, but cannot, since {lost}. "
+                "Make a new one, which resumes from the last checkpoint if there is one."
+            )
+        if run.stage is Stage.IDLE and not run.saving.is_current:
+            run.hooks.states.attach(self)
+            run.stage = Stage.FAILED  # if the save does
+            Loop(run).save_interim()
+            run.saving.writer.wait()
+        self._has_trained |= run.stage is not Stage.OPENED
+        self._opened = None
+        run.hooks.states.detach()
+        run.release()
+
+    def _has_new_callbacks(self) -> bool:
+        now, read = self.config, self._run.config
+        lists = "callbacks", "default_callbacks"
+        return any(_identity(getattr(now, x)) != _identity(getattr(read, x)) for x in lists)
 
     def _report_failed_start(self, error: Exception) -> None:
         """A job that waited for days in a queue must not fail unheard."""
@@ -146,6 +186,11 @@ class BaseTrainer(TrainerHandle):
         with contextlib.ExitStack() as ending:
             if not run.hooks.are_set_up:  # the script calls it, and not a callback
                 self._check_config()
+                if ds is None and self._has_new_callbacks():
+                    raise RuntimeError(
+                        "config.callbacks has changed, which only train() takes up. Give evaluate "
+                        "the dataflow and the inferencers, or make a new trainer from the config."
+                    )
                 ending.enter_context(run.folder.mirror.running())
                 self._set_up_callbacks(ending)
                 name = "validation-other" if name == "validation" else name
@@ -160,6 +205,8 @@ class BaseTrainer(TrainerHandle):
                 ending.enter_context(evaluator.using(weights))
             if ds is None:
                 return run.trigger_validation(lambda callback: True)
+            if self._purpose is Purpose.TRIAL:
+                options = options._replace(trial=True)
             return evaluator.evaluate(self, ds, inferencers, options, name)
 
     def _predict(self, batch: Batch, fn: Forward | None, averaged: bool, seed: int | None) -> Any:
@@ -172,7 +219,21 @@ class BaseTrainer(TrainerHandle):
     @property
     def log_dir(self) -> Path:
         """The run's folder, as an absolute path."""
-        return cast(Path, self._run.folder.path if self._opened else locate(self.config.log_dir))
+        if self._opened:
+            return cast(Path, self._run.folder.path)
+        given = self.config.log_dir
+        return cast(Path, locate(given if given is not None else self._own_folder))
+
+    @cached_property
+    def _own_folder(self) -> Path:
+        """For a config with no `log_dir`. No other trainer has it, and the processes agree."""
+        name = f"interactive-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+        return Path("train_log", processes.gather(name)[0]).absolute()
+
+    @property
+    def may_send(self) -> bool:
+        """True in the one process that may send messages, unless this is a rerun or a trial."""
+        return self.is_chief and self._purpose is Purpose.TRAINING
 
     def local_path(self, name: str) -> Path:
         """A path on the local disk for a file or folder of the run, even of one in a bucket."""
@@ -194,7 +255,11 @@ class BaseTrainer(TrainerHandle):
             return self._opened
         self._check_config()
         with self._folder.log.collecting():
-            run = open_run(self.config, self._layout, self._folder, self._actions, to_train)
+            config = self.config
+            if self._has_trained:  # it goes on with its own run, as if it had stayed in memory
+                config = dataclasses.replace(config, resume="anyway")
+            run = open_run(config, self._layout, self._folder, self._actions, to_train)
+            run.config.resume = self.config.resume
             # Before the callbacks' states are loaded, since they may ask their trainer about it.
             self._opened = opened = _Opened(run, Evaluator(run))
             try:
@@ -213,7 +278,7 @@ class BaseTrainer(TrainerHandle):
             if field.name not in _MAY_CHANGE and _identity(now) != _identity(read):
                 raise RuntimeError(
                     f"config.{field.name} has changed since this trainer was first used, and only "
-                    "max_epoch and max_steps may. Make a new trainer from the config."
+                    "the limits and the callbacks may. Make a new trainer from the config."
                 )
 
 

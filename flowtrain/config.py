@@ -44,10 +44,11 @@ def _default_callbacks() -> list[Callback]:
     return [ParamTable(), ProgressBar(), Verdict(), *files, NaNCheck()]
 
 
-def _default_log_dir() -> Path:
+def _default_log_dir() -> Path | None:
+    """None where there is no script, as in a notebook."""
     script = Path(sys.argv[0] if sys.argv else "")
     is_script = script.is_file() and script.stem != "ipykernel_launcher"
-    return Path("train_log", script.stem if is_script else "interactive")
+    return Path("train_log", script.stem) if is_script else None
 
 
 @dataclass(kw_only=True, slots=True)
@@ -81,7 +82,8 @@ class TrainConfig:
         max_epoch: The last epoch. With no limit, the run goes on until it is stopped.
         max_steps: The last step. Whichever of the two limits comes first ends the run.
         steps_per_epoch: By default, the training batches in one pass of the dataflow.
-        log_dir: The run's folder, on a disk, s3:// or gs://; by default `train_log/<script>`.
+        log_dir: The run's folder, on a disk, s3:// or gs://; by default `train_log/<script>`. In a
+            notebook the default is None, and each trainer gets a new folder: `trainer.log_dir`.
         seed: Decides the initial weights, the data's order and every random draw.
         session_init: A `SaverRestore`, `Branch` or `ParamRestore` to begin from.
         resume: Whether to go on from a checkpoint in `log_dir`. If not, the old run is moved aside.
@@ -123,7 +125,7 @@ class TrainConfig:
     default_callbacks: list[Callback] = field(default_factory=_default_callbacks)
     max_epoch: int | None = None
     steps_per_epoch: int | None = None
-    log_dir: AnyPath = field(default_factory=_default_log_dir)
+    log_dir: AnyPath | None = field(default_factory=_default_log_dir)
     seed: int = 0
     session_init: SaverRestore | Branch | ParamRestore | None = None
     resume: bool | Literal["anyway"] = True
@@ -156,9 +158,10 @@ def check_config(config: TrainConfig) -> None:
     for name in ("callbacks", "default_callbacks"):
         if not isinstance(getattr(config, name), list | tuple):
             raise TypeError(f"{name} must be a list, such as [ModelSaver()], or [] for none.")
-    if not isinstance(config.log_dir, str | os.PathLike):
+    if isinstance(config.log_dir, str | os.PathLike):
+        locate(config.log_dir, "Set log_dir to a folder on a disk, or to one on s3:// or gs://.")
+    elif config.log_dir is not None or _default_log_dir():  # a script must find its run again
         raise TypeError(f"log_dir must be a path or a bucket's URL, but it is {config.log_dir!r}.")
-    locate(config.log_dir, "Set log_dir to a folder on a disk, or to one on s3:// or gs://.")
     if not isinstance(config.resume, bool) and config.resume != "anyway":
         raise TypeError(
             f'resume must be True, False or "anyway", but it is {config.resume!r}. To go on from '

@@ -21,6 +21,7 @@ from .rundir.record import launch
 from .trainers import SyncMultiDeviceTrainer, Trainer
 
 _MODULE_NAME = "__flowtrain_script__"
+_OUR_FLAGS = {"--restarts": "run --restarts N", "--run": "check --run"}
 _HOW_TO_ADD = """Move what builds the config into a function, and train only when the script is run:
 
     def get_config():
@@ -96,11 +97,9 @@ def parse_settings(
         prog=f"flowtrain run {script}",
         epilog="--config FILE.yaml gives settings; flags win over it.",
     )
-    if (
-        "--restarts" in {flag.partition("=")[0] for flag in flags}
-        and "restarts" not in inspect.signature(get_config).parameters
-    ):
-        raise Refusal(f"Put --restarts before the script: flowtrain run --restarts N {script}")
+    for flag in {flag.partition("=")[0] for flag in flags} & _OUR_FLAGS.keys():
+        if flag[2:] not in inspect.signature(get_config).parameters:
+            raise Refusal(f"Put {flag} before the script: flowtrain {_OUR_FLAGS[flag]} {script}")
     parsed, parser = reader.parse(given.config, flags), reader.parser
     for name, value in parsed.items():
         if isinstance(value, str) and value == "None" and _may_be_none(get_config, name, parser):

@@ -2,23 +2,52 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .base_trainer import BaseTrainer
+from .callbacks import Callback
 from .config import TrainConfig
 from .dataflow.iterables import check_rereadable
+from .loop.stats.monitors import Monitors
 from .parallel.layout import Devices, Replicas
 from .parallel.local_steps.layout import ReplicaGroups
 from .parallel.sharding import Rules, Sharded
 from .rundir.record.launch import CHECK_VARIABLE
 from .tools.check import check
 from .tools.explain.report import explain
-from .tools.replay import Replay, replay
+from .tools.rerun import Replay, replay, rerun
+from .tools.summary import summary
+from .tools.timeline import Timeline
 
 
 class Trainer(BaseTrainer):
     """A trainer with the tools that look into its config and its run."""
+
+    def __repr__(self) -> str:
+        run = self._run if self._opened else None
+        return summary(type(self).__name__, self.config, self._layout, self.log_dir, run)
+
+    def rerun(
+        self, callbacks: Sequence[Callback], start: int = 0, stop: int | None = None
+    ) -> Monitors:
+        """Takes the steps after `start` again with these callbacks, and returns their monitors.
+
+        It trains a second copy of the model from the nearest checkpoint, or from the start, with
+        the hyperparameters and the skipped batches that the run had. A loss that differs from the
+        logged one by more than 0.01% ends it with an error. What the callbacks log goes to a new
+        folder in `log_dir/reruns`, which is their `trainer.log_dir`. Nothing is saved or sent.
+
+        The callbacks begin at `start` with no saved state, and can read the stats that the run has
+        logged. They end as in a run with `max_steps=stop`. Of the config's callbacks, only those
+        with `runs_in_replay` run too. With several processes, all must call it.
+
+        Args:
+            callbacks: Such as `LayerStats`, an `InferenceRunner` or your own.
+            start: The last step that they do not see.
+            stop: The last that they do. By default, the run's last.
+        """
+        return rerun(self.config, self._layout, self._timeline(), callbacks, start, stop)
 
     def replay(self, step: int) -> Replay:
         """Returns the `state` that a past step began with, its `batch` and its `loss`.
@@ -28,15 +57,14 @@ class Trainer(BaseTrainer):
         run are those with `runs_in_replay`. If a replayed loss is not the logged one, it warns, and
         the result's `matches_log` is False. With several processes, all must call it.
 
-        Changes to the learning rate are read from the log, and so are those of other
-        hyperparameters if a stock setter or `flowtrain ctl` made them. If a callback with
-        `runs_in_replay` reads a validation stat, set that on the `InferenceRunner` too.
-
         Args:
             step: The `global_step` at which the loss was logged, from 1.
         """
+        return replay(self.config, self._layout, self._timeline(), step)
+
+    def _timeline(self) -> Timeline:
         self._check_config()
-        return replay(self.config, self._layout, step, self._run if self._opened else None)
+        return Timeline.of_run(self._run) if self._opened else Timeline.of(self.log_dir)
 
     def explain(self, step: int | None = None) -> None:
         """Prints why a step's loss became NaN or jumped, as `flowtrain explain` does.
@@ -69,7 +97,9 @@ class Trainer(BaseTrainer):
         if CHECK_VARIABLE not in os.environ:  # the command trains nothing afterwards
             check_rereadable(self.config.dataflow, "trainer.check()")
         gigabytes = self.config.device_memory if device_memory is None else device_memory
-        return check(dataclasses.replace(self.config, device_memory=gigabytes), self._layout)
+        return check(
+            dataclasses.replace(self.config, device_memory=gigabytes), self._layout, self.log_dir
+        )
 
 
 class SyncMultiDeviceTrainer(Trainer):

@@ -74,6 +74,17 @@ def _parser() -> argparse.ArgumentParser:
         "--step", type=_count, metavar="N", help="by default the first NaN, or the sharpest rise"
     )
 
+    rerun = command("rerun", "take steps again, with the callbacks that the script has gained")
+    rerun.usage = "flowtrain rerun RUN [--steps A:B] [--callbacks [NAME ...]] [-- COMMAND]"
+    rerun.epilog = _COMMAND
+    rerun.add_argument("run", type=_place, metavar="RUN")
+    rerun.add_argument(
+        "--steps", type=_span, default=(0, None), metavar="A:B", help="after A and up to B"
+    )
+    rerun.add_argument(
+        "--callbacks", nargs="*", metavar="NAME", help="these of the script's, new or not"
+    )
+
     export = command("export", "write a checkpoint's weights as .safetensors or .npz")
     sources = "a run, one checkpoint, RUN/min-STAT or hf://OWNER/MODEL; several are averaged"
     export.add_argument("source", nargs="+", help=sources)
@@ -91,10 +102,14 @@ def _parser() -> argparse.ArgumentParser:
     check = command(
         "check", "a dry run: the memory, operations and loading speed of a script's config"
     )
-    check.usage = "flowtrain check [--device-memory GB] (SCRIPT [SETTINGS] | -- COMMAND)"
+    check.usage = "flowtrain check [--device-memory GB | --run] (SCRIPT [SETTINGS] | -- COMMAND)"
     check.epilog = "COMMAND is the one that trains, as in: -- python -m project.train --lr 1"
-    check.add_argument(
+    way = check.add_mutually_exclusive_group()
+    way.add_argument(
         "--device-memory", type=_gigabytes, metavar="GB", help="by default, this device's"
+    )
+    way.add_argument(
+        "--run", action="store_true", help="instead, train, save and resume a few real steps"
     )
     check.add_argument("script", nargs=argparse.REMAINDER, help="the script and its settings")
 
@@ -153,6 +168,13 @@ def _count(text: str, least: int = 1) -> int:
     return int(text)
 
 
+def _span(text: str) -> tuple[int, int | None]:
+    start, colon, stop = text.partition(":")
+    if not (colon and f"0{start}{stop}".isdecimal()):
+        raise argparse.ArgumentTypeError(f"give two steps, as in 1000:2000 or 1000:, not {text!r}")
+    return int(start or 0), int(stop) if stop else None
+
+
 def _place(text: str) -> Location:
     """A local path stays as it was typed."""
     try:
@@ -170,7 +192,7 @@ def _gigabytes(text: str) -> float:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
-    has_tail = "--" in words and words[0] in ("eval", "explain", "sweep")
+    has_tail = "--" in words and words[0] in ("eval", "explain", "rerun", "sweep")
     end = words.index("--") if has_tail else len(words)
     if words[:1] == ["sweep"]:
         args, settings = _sweep_parser().parse_known_args(words[1:end])
@@ -182,7 +204,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         flags = [_ANYWAY] * args.resume_anyway
         return supervise(["run", *flags, str(args.script), *args.settings], args.restarts)
-    if args.command in ("run", "check", "eval", "explain"):
+    if args.command in ("run", "check", "eval", "explain", "rerun"):
         return _with_script(args, words[end + 1 :])
     try:
         return _tool(args)
@@ -200,7 +222,9 @@ def _with_script(args: argparse.Namespace, command: Sequence[str]) -> int:
             anyway = args.resume_anyway or _ANYWAY in args.settings
             return script_commands.run(args.script, settings, anyway)
         if args.command == "check":
-            return script_commands.check(args.script, args.device_memory)
+            return script_commands.check(args.script, args.device_memory, args.run)
+        if args.command == "rerun":
+            return script_commands.rerun(args.run, args.steps, args.callbacks, command)
         if args.command == "explain":
             return script_commands.explain(args.run, args.step, command)
         return script_commands.evaluate(args.run, args.output, args.watch, command)

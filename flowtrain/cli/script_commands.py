@@ -1,4 +1,4 @@
-"""The commands that take a trainer from a script: run, check, eval and explain."""
+"""The commands that take a trainer from a script: run, check, eval, explain and rerun."""
 
 import contextlib
 import os
@@ -19,8 +19,11 @@ from ..rundir.record import launch, record, run_file
 from ..rundir.record.secrets import WITHHELD
 from ..rundir.storage.locations import Location
 from ..scripts import trainer_of
+from ..tools import rerun as rerunning
 from ..tools import score
 from ..tools.explain import report
+from ..tools.timeline import Timeline
+from ..tools.trial_run import try_run
 from ..trainers import Trainer
 
 
@@ -39,13 +42,16 @@ def run(script: Path, arguments: Sequence[str], resume_anyway: bool) -> int:
     return 0
 
 
-def check(words: Sequence[str], gigabytes: float | None) -> int:
+def check(words: Sequence[str], gigabytes: float | None, is_trial: bool) -> int:
     if not words or list(words) == ["--"]:
         raise Refusal("Name the script that trains: flowtrain check train.py")
     command = words[1:] if words[0] == "--" else ["python", *words]
     sys.dont_write_bytecode = True
     with _variable(launch.CHECK_VARIABLE, "1"):
-        return int(not _trainer_of_command(command).check(gigabytes))
+        if not is_trial:
+            return int(not _trainer_of_command(command).check(gigabytes))
+        try_run(lambda: _trainer_of_command(command))
+    return 0
 
 
 def evaluate(folder: Location, output: Location | None, watch: bool, command: Sequence[str]) -> int:
@@ -59,16 +65,42 @@ def evaluate(folder: Location, output: Location | None, watch: bool, command: Se
 
 
 def explain(folder: Location, step: int | None, command: Sequence[str]) -> int:
+    folder = _folder_to_replay(folder)
+    with _trainer_of_run("explain", folder, command) as trainer:
+        report.explain(trainer.config, trainer._layout, folder, step)
+    return 0
+
+
+def rerun(
+    folder: Location,
+    steps: tuple[int, int | None],
+    names: Sequence[str] | None,
+    command: Sequence[str],
+) -> int:
+    folder, (start, stop) = _folder_to_replay(folder), steps
+    with _trainer_of_run("rerun", folder, command) as trainer:
+        config, timeline = trainer.config, Timeline.of(folder)
+        if names is not None:
+            callbacks = rerunning.named(config, names)
+        elif not (callbacks := rerunning.gained(config, timeline, start)):
+            raise Refusal(
+                f"The script has no callback that the run lacked at step {start + 1}. Add one, or "
+                "name those to run again, as in --callbacks LayerStats."
+            )
+        keys = some([one.state_key for one in callbacks]) or "no callback"
+        print(printable(f"Rerunning with {keys}."), flush=True)
+        rerunning.rerun(config, trainer._layout, timeline, callbacks, start, stop)
+    return 0
+
+
+def _folder_to_replay(folder: Location) -> Location:
     try:
         status.read(folder)
     except (OSError, ValueError) as error:
         raise Refusal(str(error)) from None
-    folder = folder.resolve()
-    _use_devices_of_trial(folder)
+    _use_devices_of_trial(folder.resolve())
     sys.dont_write_bytecode = True
-    with _trainer_of_run("explain", folder, command) as trainer:
-        report.explain(trainer.config, trainer._layout, folder, step)
-    return 0
+    return folder.resolve()
 
 
 def _trainer_of_command(command: Sequence[str]) -> Trainer:
@@ -101,7 +133,7 @@ def _trainer_of_run(verb: str, folder: Location, given: Sequence[str]) -> Iterat
                 f"passed it others. Give this run's: {by_hand} flowtrain run SCRIPT --NAME VALUE"
             )
         is_anothers = log_dir != folder and (log_dir / status.STATUS).exists()
-        # `explain` checks its replay against the log, and itself names what has changed.
+        # A replay is checked against the log, and itself names what has changed.
         must_match = is_anothers or (verb == "eval" and not given)
         if must_match and (changed := _changed_settings(folder)):
             raise Refusal(

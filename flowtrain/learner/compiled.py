@@ -31,6 +31,7 @@ class CompiledStep:
     Attributes:
         every: The period of each observer, by its callback's key.
         step: As it was given.
+        observers: Likewise.
         example: Likewise.
         traced: One step, with every observer in it.
     """
@@ -42,7 +43,7 @@ class CompiledStep:
         observers: Mapping[str, Observer],
         example: tuple[TrainState, Params, Batch],
     ) -> None:
-        self.step, self.example = step, example
+        self.step, self.observers, self.example = step, observers, example
         self.every = {key: observer.every for key, observer in observers.items()}
         self._periods = set(self.every.values()) - {1}
 

@@ -86,9 +86,9 @@ class Learner:
         self.compiled = CompiledStep(step, self.layout, self._observers, example)
 
     def observe(self, observers: Mapping[str, Observer]) -> None:
-        """Adds the traced half of each `StepCallback` to the step, unless it has them already."""
-        if observers and not self._observers:
-            self._observers = observers
+        """Gives the step the traced half of each `StepCallback`, unless it has them already."""
+        self._observers = observers
+        if observers != self.compiled.observers:
             self.build_step()
             observed = self.compiled.traced.out_info[1].observed
             self.steps_per_call = fusing.steps_within_memory(

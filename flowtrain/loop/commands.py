@@ -47,7 +47,7 @@ def _carry_out(run: Run, verb: str, settings: dict[str, float]) -> str:
         f"{name} went from {run.hyperparams[name]:g} to {x:g}" for name, x in settings.items()
     ]
     for name, value in settings.items():
-        run.learner.live.set_hyperparam(name, value)
+        run.set_hyperparam(name, value)
     if verb == "stop":
         run.progress.pause_reason = "it was told to stop"
     if verb == "save":

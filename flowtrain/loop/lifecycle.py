@@ -43,7 +43,8 @@ def check_stat_names(run: Run) -> None:
                     "a second InferenceRunner needs its own prefix=."
                 )
             owners[name] = key
-    run.stats.declared = declared = {*owners, *run.hyperparams} - {"global_step", "epoch_num"}
+    known = {*owners, *run.hyperparams, *(run.stats.declared or ())}
+    run.stats.declared = declared = known - {"global_step", "epoch_num"}
     # A callback that declares nothing might yet log any name: then first use decides.
     if all(callback.provides is not None for callback in callbacks.values()):
         for callback in callbacks.values():
@@ -111,7 +112,8 @@ def launch(run: Run, max_epoch: int | None, max_steps: int | None) -> None:
             _train(run)
     except BaseException as error:
         if isinstance(error, Exception):
-            run.stage = Stage.FAILED
+            if run.stage is Stage.TRAINING or run.stats.is_incomplete:
+                run.stage = Stage.FAILED
             logger.error("Failed at step %d:", run.progress.step, exc_info=error, extra=FILE_ONLY)
         run.hooks.fire_on_error(error)
         raise

@@ -25,7 +25,7 @@ from .actions import (
 )
 from .feed import Feed, Stack
 from .progress import RAN_OUT
-from .run import Interrupted, Run
+from .run import Interrupted, Run, Stage
 from .start import rollback
 from .timer import COMPILING, DATA, DEVICE, LIVE_DATA, SAVING
 
@@ -40,6 +40,7 @@ class Loop:
         self._programs: dict[Any, Callable[[], float]] = {}
         self._answers: list[Callable[[], None]] = []
         self._is_sound = False  # True if an exception has left the run between two whole steps
+        self._hook_has_failed = False  # and if it came from a hook, which is still pending
 
     def run_until_ended(self) -> None:
         """Returns once the run has finished, paused or had a signal, and is on the disk."""
@@ -48,28 +49,36 @@ class Loop:
             while not self._progress.ended or not self._finish():
                 self._go_on()
                 if self._run.saving.is_overdue():
-                    self._save_interim()
+                    self.save_interim()
         except Exception:
-            self._save_after_failure()
+            if self._is_sound and not self._run.stats.is_incomplete and processes.is_alone():
+                self._settle_after_failure()
             raise
         finally:
             self.close_feed()
 
-    def _save_interim(self) -> None:
+    def save_interim(self) -> None:
         self._run.saving.request(keep=False)
         self._apply_actions(exchange=True)
 
-    def _save_after_failure(self) -> None:
-        """Several processes cannot, since the others may be waiting for this one in a step."""
+    def _settle_after_failure(self) -> None:
+        """Saves the run if a resume would be exact. After a failed hook, it may also go on itself.
+
+        Several processes can do neither, since the others may be waiting for this one in a step.
+        """
         run = self._run
-        is_sound = self._is_sound and not run.stats.is_incomplete and processes.is_alone()
-        if not is_sound or run.saving.is_current or not run.progress.step:
-            return
+        is_exact = not self._hook_has_failed or run.hooks.can_repeat_failed_hook()
         try:
             with run.hooks.failed_hook_undone():
-                self._save_interim()
+                for action in run.actions.agreed(run.progress.step, exchange=True):
+                    self._apply(action)
+                if is_exact and run.progress.step and not run.saving.is_current:
+                    self.save_interim()
+                    run.saving.writer.wait()
         except Exception as error:
             logger.error("Step %d could not be saved: %s", run.progress.step, error)
+        else:
+            run.stage = Stage.IDLE if self._hook_has_failed else run.stage
 
     def _go_on(self) -> None:
         run, progress = self._run, self._progress
@@ -157,7 +166,7 @@ class Loop:
         except Exception:
             has_acted = revision != run.learner.live.revision or run.actions.waiting(SetHyperparam)
             is_good = run.control.diverged_step is None and not run.actions.waiting(RollBack)
-            self._is_sound = is_good and not has_acted and run.hooks.can_repeat_failed_hook()
+            self._is_sound = self._hook_has_failed = is_good and not has_acted
             raise
 
     def _finish(self) -> bool:
@@ -191,7 +200,7 @@ class Loop:
                 self.close_feed()
                 rollback.roll_back(run, action)
             case SetHyperparam(name, value):
-                run.learner.live.set_hyperparam(name, value)
+                run.set_hyperparam(name, value)
             case Command():
                 answer = commands.obey(run, action)
                 self._answers += [answer] if processes.is_chief() else []

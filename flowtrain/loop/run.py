@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Protocol
 
+import numpy as np
+
 from .._util.text import how_to_explain
 from ..checkpoint.formats import format6
 from ..checkpoint.formats.format6 import Experiment, SavedRun
@@ -51,7 +53,7 @@ class Stage(enum.Enum):
     OPENED = "nothing has been written"
     IDLE = "its folder is its own, and it may train"
     TRAINING = "the loop is running"
-    FAILED = "its state may be unsound"
+    FAILED = "its state may be unsound, so it can go on only from a checkpoint"
 
 
 class Beginning:
@@ -144,6 +146,21 @@ class Run:
             attributes=attributes,
             arrays=arrays,
         )
+
+    def use_hooks(self, hooks: Hooks) -> None:
+        """Replaces the callbacks. The stats must have been flushed."""
+        self.hooks = self.stats.listeners = hooks
+
+    def release(self) -> None:
+        """Frees the devices' memory, which a traceback or a callback would keep. The stats stay."""
+        self.stats.origins.clear()
+        self.learner.live.release()
+
+    def set_hyperparam(self, name: str, value: float) -> None:
+        """The new value is logged, unless each step logs it, so that a replay can follow it."""
+        self.learner.live.set_hyperparam(name, value)
+        if name not in self.learner.metric_names:
+            self.stats.put_scalar(name, np.float64(value), quiet=False)
 
     def emit(self, event: Event) -> None:
         self.hooks.fire("on_event", event)

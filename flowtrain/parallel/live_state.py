@@ -38,6 +38,9 @@ class LiveState:
         readable_step: The last step whose metrics this process can read without the others.
     """
 
+    donated: TrainState
+    constants: Params
+
     def __init__(self, planned: TrainState, treatment: Treatment, creation: Creation) -> None:
         self.revision, self.readable_step = 0, math.inf
         self._creation = creation
@@ -46,6 +49,13 @@ class LiveState:
 
     def allocate(self) -> None:
         self.state = self._creation.allocate(self.state)
+
+    def release(self) -> None:
+        """Frees the arrays for good. The constants may be the user's own, and are only let go."""
+        for array in jax.tree.leaves(self.donated):
+            array.delete()
+        self.constants = None
+        self._changed()
 
     def replace(self, state: TrainState, treatment: Treatment) -> None:
         """Takes a state of another form, for another step."""

@@ -28,7 +28,7 @@ from ..model.step_model import StepModel
 from ..parallel.layout import Layout
 from ..parallel.sharding import fully_sharded
 from ..rundir.folder import RunFolder
-from ..rundir.storage.locations import locate
+from ..rundir.storage.locations import Location
 
 _LOADING_SECONDS, _MOST_BATCHES = 3.0, 2000
 
@@ -56,11 +56,11 @@ class _DryRun:
         return _DryRun(config, layout, self._batch, self._pretrained)
 
 
-def check(config: TrainConfig, layout: Layout) -> bool:
+def check(config: TrainConfig, layout: Layout, folder: Location) -> bool:
     """Prints the figures as they come. Returns False if training needs more than a device has."""
     seed = int(config.seed)
     with contextlib.closing(reader_for(config.dataflow, seed, layout.share)) as reader:
-        stores = RunCheckpoints(RunFolder(locate(config.log_dir)))
+        stores = RunCheckpoints(RunFolder(folder))
         origin = Origin(stores, config.session_init, resume=False)
         first = reader.first_batch(training=True)
         batch = largest_batch(config.dataflow, seed, layout.share, first, training=True)

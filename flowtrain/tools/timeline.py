@@ -11,7 +11,9 @@ from .._util.filenames import ABANDONED_STATS, STATS
 from .._util.stats_file import Row, read_rows
 from ..checkpoint.checkpoint import Checkpoint, DamagedCheckpoint
 from ..checkpoint.store import CHECKPOINTS, Store
+from ..loop.run import Run, Stage
 from ..loop.start.rollback import last_rollback
+from ..rundir.record import run_file
 from ..rundir.storage.locations import Location
 
 Series = dict[int, float]
@@ -51,6 +53,18 @@ class Timeline:
         saved = newest.order[0] if newest else 0
         return cls(folder, logged, skips, commands, max([saved, *logged["loss"]]), saved)
 
+    @classmethod
+    def of_run(cls, run: Run) -> Self:
+        """That of an opened run, whose files may lag behind it or be missing."""
+        timeline = cls.of(run.folder.path)
+        if run.stage is Stage.OPENED:
+            return timeline
+        run.stats.flush()
+        for name in run.stats.history.newest():
+            timeline.logged[name].update(run.stats.history.pairs(name, -1))
+        journal, step = run.progress.journal, run.progress.step
+        return replace(timeline, skips=journal["skips"], commands=journal["held"], last_step=step)
+
     def before_rollback(self) -> Self | None:
         """The timeline that the last rollback abandoned, up to its bad step."""
         if (rollback := last_rollback(self.folder)) is None:
@@ -75,6 +89,14 @@ class Timeline:
                 f"The run in {self.folder} has taken {self.last_step} steps, so it has no step "
                 f"{step} to replay."
             )
+
+    def callbacks_at(self, step: int) -> list[str] | None:
+        """The keys of the callbacks that saw a step or, failing that, the newest checkpoint's."""
+        launch = run_file.launch_that_took(self.folder, step) or {}
+        if "callbacks" in launch:
+            return list(launch["callbacks"])
+        newest = _newest(self.folder, float("inf"))
+        return list(newest.saved_run().callbacks) if newest else None
 
     def checkpoint_before(self, step: int) -> Checkpoint | None:
         return _newest(self.folder, min(step - 1, self.last_checkpoint))

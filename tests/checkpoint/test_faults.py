@@ -10,7 +10,7 @@ import pytest
 
 from flowtrain.callbacks import Inferencer, InferenceRunner, ModelSaver
 from tests.checkpoint import experiment
-from tests.helpers import environment, flow, hooks, trained, trainer
+from tests.helpers import environment, flow, history, hooks, trained, trainer
 
 
 def launch(folder, kind, pause=0.02):
@@ -63,8 +63,9 @@ def test_only_a_second_ctrl_c_aborts():
     with pytest.raises(KeyboardInterrupt):
         run.train()
     assert not Path("run/checkpoints").exists()
-    with pytest.raises(RuntimeError, match="Make a new one"):
-        run.train()
+    run.config.callbacks.pop()
+    run.train()
+    assert history(run, "loss") == history(trained(log_dir="unbroken"), "loss")
 
 
 @pytest.mark.slow

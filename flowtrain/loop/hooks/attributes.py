@@ -104,6 +104,7 @@ class Attributes:
         self.settings = digest(sorted(item for item in scalars if not secrets.is_secret(*item)))
 
     def watch(self, is_on: bool) -> None:
+        self.save()  # so that what has changed so far stays state
         self._marks = marks_of(self._callback) if is_on else None
 
     def changed(self) -> dict[str, Any]:

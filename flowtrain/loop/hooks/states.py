@@ -65,6 +65,11 @@ class CallbackStates:
                 vars(callback)[_INITIAL] = copy.deepcopy(callback.state_dict())
             callback.trainer = trainer
 
+    def detach(self) -> None:
+        """Lets the callbacks go, so that they begin anew in whichever run takes them next."""
+        for callback in self._callbacks.values():
+            vars(callback).pop("trainer", None)
+
     def keep(self) -> None:
         """Call it whenever the trainer has finished with its callbacks for now."""
         per_run = {key: one for key, one in self._callbacks.items() if _is_per_run(one)}

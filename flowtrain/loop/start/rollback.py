@@ -60,7 +60,7 @@ def complete(run: Run, restored: Restored, text: str) -> None:
     for name, settings in journal["commands"].items():
         if name not in restored.saved.journal["commands"]:  # what was set since then still holds
             for hyperparam, value in settings.items():
-                run.learner.live.set_hyperparam(hyperparam, value)
+                run.set_hyperparam(hyperparam, value)
     restored.announce(run, "rollback", text)
     run.actions.exchange(run.progress.step)
     for name, held in journal["held"].items():  # a callback may have answered with a lower rate

@@ -93,6 +93,8 @@ class Stats:
         averaged: For each stat that `evaluate` has returned, whether it last came from the
             evaluation weights.
         stats_without_ema: The stats whose latest value was measured on the trained weights.
+        listeners: The run's callbacks.
+        check_losses: Gets a call's first step and its losses, before any listener does.
         monitors_listen: False outside `train`, and in every process but the chief.
         is_incomplete: True once a listener has raised, so that some results never arrived.
     """
@@ -101,7 +103,8 @@ class Stats:
         self, learner: Learner, progress: Progress, timer: Timer, listeners: Listeners
     ) -> None:
         self._learner, self._progress, self._timer = learner, progress, timer
-        self._listeners, self.monitors_listen = listeners, False
+        self.listeners, self.monitors_listen = listeners, False
+        self.check_losses: Callable[[int, Sequence[float]], None] | None = None
         self.history, self.is_incomplete = History(), False
         self.put_at: dict[str, int] = {}
         self.origins: dict[str, TrainState] = {}
@@ -235,12 +238,14 @@ class Stats:
         """Records a call's metrics, with each `after_step` right after those of its own step."""
         rows = self._timer.fetch(results.metrics)[start:stop].astype(float).tolist()
         first_step, done = last_step + 1 - len(rows), 0
+        if self.check_losses:
+            self.check_losses(first_step, [row[results.names.index("loss")] for row in rows])
         for step, key, result in self._observed(results, first_step, start, stop):
             if (count := step + 1 - first_step) > done:
                 self._record(results.names, first_step + done, epoch, rows[done:count])
                 done = count
             self._backdated = step, epoch
-            self._listeners.call(key, "after_step", step, result)
+            self.listeners.call(key, "after_step", step, result)
             self._backdated = None
         if rows[done:]:
             self._record(results.names, first_step + done, epoch, rows[done:])
@@ -277,7 +282,7 @@ class Stats:
     def _tell_monitors(self, hook: str, *args: Any) -> None:
         backdated, self._backdated = self._backdated, None
         if self.monitors_listen:
-            self._listeners.tell_monitors(hook, *args)
+            self.listeners.tell_monitors(hook, *args)
         self._backdated = backdated
 
     def save(self) -> SavedStats:

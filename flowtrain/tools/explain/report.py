@@ -16,7 +16,7 @@ from ...parallel import processes
 from ...parallel.layout import Layout
 from ...rundir import status
 from ...rundir.storage.locations import Location
-from ..replay import Replayer, replaying
+from ..replayer import Replayer, replaying
 from ..timeline import Timeline
 from . import nan, spike
 from .examples import Examples
@@ -66,8 +66,9 @@ def _report(config: TrainConfig, layout: Layout, timeline: Timeline, step: int) 
     # A NaN loss mostly comes from its own step or the one before. If not, every step is checked.
     for first_checked in (step - 1, 0):
         looks = [spike.Look(at) for at in (step, step - 1) if at]
-        with replaying(config, layout, timeline, step, looks) as replayer:
+        with replaying(config, layout, timeline, step) as replayer:
             yield f"Replaying from step {replayer.first_step}."
+            replayer.add_callbacks(looks, replayer.first_step - 1)
             replayer.go_to(max(first_checked, replayer.first_step))
             if replayer.run.learner.is_finite():
                 yield from _search(replayer, step, looks, was_finite)
