@@ -4,6 +4,7 @@ nav:
   - index.md
   - How-tos:
       - how-to/own-loop.md
+      - how-to/notebook.md
       - how-to/write-a-callback.md
       - how-to/evaluate.md
       - how-to/hub.md
@@ -13,6 +14,7 @@ nav:
       - how-to/pretrain.md
       - how-to/sweep.md
       - how-to/debug.md
+      - how-to/look-back.md
       - how-to/scale.md
       - how-to/cluster.md
       - how-to/unattended.md

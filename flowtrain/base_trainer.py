@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 from ._util import log
 from .cluster.failures import failing_together
@@ -64,7 +64,7 @@ class BaseTrainer(TrainerHandle):
         self.config, self._actions = config, Actions()
         self._last_folder: RunFolder | None = None
         self._opened: _Opened | None = None
-        self._has_trained = False  # before the run was last opened
+        self._resume: bool | Literal["anyway"] | None = None  # in place of the config's
 
     def train(self) -> None:
         """Starts or resumes the run in `log_dir`.
@@ -145,12 +145,13 @@ class BaseTrainer(TrainerHandle):
                 f"This trainer must go on from a checkpoint, but cannot, since {lost}. "
                 "Make a new one, which resumes from the last checkpoint if there is one."
             )
-        if run.stage is Stage.IDLE and not run.saving.is_current:
+        if run.stage is Stage.FAILED:
+            self._resume = self.config.resume or True
+        elif run.stage is Stage.IDLE:
+            lifecycle.claim_folder(run)
             run.hooks.states.attach(self)
-            run.stage = Stage.FAILED  # if the save does
-            Loop(run).save_interim()
-            run.saving.writer.wait()
-        self._has_trained |= run.stage is not Stage.OPENED
+            Loop(run).save_if_unsaved()
+            self._resume = "anyway"  # as if it had stayed in memory
         self._opened = None
         run.hooks.states.detach()
         run.release()
@@ -255,9 +256,7 @@ class BaseTrainer(TrainerHandle):
             return self._opened
         self._check_config()
         with self._folder.log.collecting():
-            config = self.config
-            if self._has_trained:  # it goes on with its own run, as if it had stayed in memory
-                config = dataclasses.replace(config, resume="anyway")
+            config = dataclasses.replace(self.config, resume=self._resume or self.config.resume)
             run = open_run(config, self._layout, self._folder, self._actions, to_train)
             run.config.resume = self.config.resume
             # Before the callbacks' states are loaded, since they may ask their trainer about it.

@@ -47,7 +47,9 @@ def _default_callbacks() -> list[Callback]:
 def _default_log_dir() -> Path | None:
     """None where there is no script, as in a notebook."""
     script = Path(sys.argv[0] if sys.argv else "")
-    is_script = script.is_file() and script.stem != "ipykernel_launcher"
+    # IPython and Colab are started by a script too, but one that is not their `__main__`.
+    is_shell = hasattr(sys, "ps1") and not hasattr(sys.modules["__main__"], "__file__")
+    is_script = script.is_file() and script.stem != "ipykernel_launcher" and not is_shell
     return Path("train_log", script.stem) if is_script else None
 
 

@@ -30,7 +30,7 @@ _HOW_TO_ADD = """Move what builds the config into a function, and train only whe
     if __name__ == "__main__":
         SyncMultiDeviceTrainer(get_config()).train()
 
-Or call trainer.check(), trainer.explain() or trainer.evaluate() in the script itself."""
+Or call trainer.check(), evaluate(), explain() or rerun() in the script itself."""
 
 
 def trainer_of(

@@ -56,6 +56,7 @@ class Learner:
     ) -> None:
         self.trainable, self.layout, self.live = trainable, trainable.layout, live
         self.batch_size, self.settings = batches.size_of(batch), settings
+        self.parameter_count: int = sum(x.size for x in jax.tree.leaves(live.state.params))
         self._example = placeholders(transfer.send(self.layout, batch))
         self._observers: Mapping[str, Observer] = {}
         self._in_flight: deque[jax.Array] = deque()

@@ -49,7 +49,7 @@ class Loop:
             while not self._progress.ended or not self._finish():
                 self._go_on()
                 if self._run.saving.is_overdue():
-                    self.save_interim()
+                    self._save_interim()
         except Exception:
             if self._is_sound and not self._run.stats.is_incomplete and processes.is_alone():
                 self._settle_after_failure()
@@ -57,9 +57,15 @@ class Loop:
         finally:
             self.close_feed()
 
-    def save_interim(self) -> None:
+    def _save_interim(self) -> None:
         self._run.saving.request(keep=False)
         self._apply_actions(exchange=True)
+
+    def save_if_unsaved(self) -> None:
+        """Returns once the run as it stands is on the disk."""
+        if not self._run.saving.is_current:
+            self._save_interim()
+        self._run.saving.writer.wait()
 
     def _settle_after_failure(self) -> None:
         """Saves the run if a resume would be exact. After a failed hook, it may also go on itself.
@@ -72,9 +78,8 @@ class Loop:
             with run.hooks.failed_hook_undone():
                 for action in run.actions.agreed(run.progress.step, exchange=True):
                     self._apply(action)
-                if is_exact and run.progress.step and not run.saving.is_current:
-                    self.save_interim()
-                    run.saving.writer.wait()
+                if is_exact and run.progress.step:
+                    self.save_if_unsaved()
         except Exception as error:
             logger.error("Step %d could not be saved: %s", run.progress.step, error)
         else:

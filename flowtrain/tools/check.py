@@ -67,7 +67,7 @@ def check(config: TrainConfig, layout: Layout, folder: Location) -> bool:
         dry = _DryRun(config, layout, batch, origin.pretrained)
         learner = dry.learner
         step, params = learner.compiled, named(learner.state.params)
-        total = sum(x.size for x in params.values())
+        total = learner.parameter_count
         trained = total - sum(params[name].size for name in learner.live.treatment.untrained)
         _say(f"Batches of {learner.batch_size} on {layout}.")
         _say(f"{total:,} parameters, {trained:,} of them trained.")

@@ -1,7 +1,5 @@
 """A trainer in a few lines, as a notebook shows it."""
 
-import jax
-
 from .._util.text import printable, some
 from ..config import TrainConfig
 from ..loop.run import Run, Stage
@@ -17,7 +15,7 @@ def summary(
     """Without a `run`, the trainer has not been used. This builds nothing and waits for nothing."""
     model = type(config.model).__name__
     if run is not None:
-        model += f", {sum(x.size for x in jax.tree.leaves(run.learner.state.params)):,} parameters"
+        model += f", {run.learner.parameter_count:,} parameters"
     rows = {
         "folder": str(folder),
         "model": model,

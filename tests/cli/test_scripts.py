@@ -37,7 +37,7 @@ def test_nothing_of_a_plain_script_runs(cli, command):
     status, out = cli(*command)
     assert status == 1
     assert "def get_config():" in out
-    assert "trainer.check(), trainer.explain() or trainer.evaluate()" in out
+    assert "trainer.check(), evaluate(), explain() or rerun()" in out
     assert files() == before
 
 

@@ -85,7 +85,6 @@ def test_training_on_keeps_what_before_train_would_reset():
         ("dataflow", lambda config: setattr(config, "dataflow", flow())),
         ("log_dir", lambda config: setattr(config, "log_dir", "other")),
         ("resume", lambda config: setattr(config, "resume", False)),
-        ("callbacks", lambda config: config.callbacks.append(ModelSaver())),
     ],
 )
 def test_an_edit_that_could_have_no_effect_is_refused(name, edit):
@@ -100,8 +99,10 @@ def test_a_trainer_whose_folder_has_moved_on_is_refused():
     stale = trained(ModelSaver())
     trained(ModelSaver(), max_epoch=5)
     stale.config.max_epoch = 3
-    with pytest.raises(RuntimeError, match="changed after this trainer"):
-        stale.train()
+    for callbacks in (stale.config.callbacks, []):
+        stale.config.callbacks = callbacks
+        with pytest.raises(RuntimeError, match="changed after this trainer"):
+            stale.train()
     assert len(stats_rows()) == 20
 
 
