@@ -3,7 +3,6 @@
 import html
 import struct
 import time
-import zlib
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import google_crc32c
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+from flowtrain._util import png
 from flowtrain._util.filenames import EVENTS
 
 from ..base import Event, Monitor, Record
@@ -97,7 +97,7 @@ class TFEventWriter(Monitor):
     def process_image(self, name: str, step: int, image: Any) -> None:
         height, width, channels = image.shape
         picture = {"height": height, "width": width, "colorspace": channels}
-        self._write_value(name, step, image={**picture, "encoded_image_string": _png(image)})
+        self._write_value(name, step, image={**picture, "encoded_image_string": png.encode(image)})
 
     def process_histogram(self, name: str, step: int, counts: Any, edges: Any) -> None:
         centres = (edges[:-1] + edges[1:]) / 2
@@ -162,13 +162,3 @@ def _checksum(data: bytes) -> bytes:
     """A record's masked CRC."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
-def _png(image: Any) -> bytes:
-    """A plain PNG, so that Pillow is no requirement."""
-    height, width, channels = image.shape
-    header = struct.pack(">IIBBBBB", width, height, 8, {1: 0, 3: 2, 4: 6}[channels], 0, 0, 0)
-    rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in image))
-    chunks = [b"IHDR" + header, b"IDAT" + rows, b"IEND"]
-    framed = [struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks]
-    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)

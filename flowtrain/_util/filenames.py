@@ -5,7 +5,7 @@ import re
 STATS, ABANDONED_STATS = "stats.jsonl", "stats.abandoned.jsonl"
 EVENTS = "events.out.tfevents.{}.flowtrain"
 HISTORY, ROLLBACK = "history.bin", "rollback.json"
-PREDICTIONS = "predictions"
+PREDICTIONS, SAMPLES = "predictions", "samples"
 RERUNS = "reruns"  # it has a numbered folder for each `trainer.rerun`
 EVAL, SCORED = "eval", "scored.json"  # the folder of `flowtrain eval`, and its list of checkpoints
 

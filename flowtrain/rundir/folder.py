@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Mapping, Sequence
 
+from .._util import samples
 from .._util.filenames import (
     ABANDONED_STATS,
     EVAL,
@@ -54,7 +55,9 @@ class RunFolder:
         names = _FINISHED, ROLLBACK, HISTORY, LOG, STATS, ABANDONED_STATS, STATUS
         named = [self.path / name for name in names] + run_file.own_files(self.path)
         patterns = [EVENTS.format("*"), f"{PREDICTIONS}/*-step-*.npz", f"{CONTROL}/*.answer"]
+        named += [sample.path(self.path) for sample in samples.listed(self.path)]
         if (self.path / EVAL / SCORED).exists():
+            named += [sample.path(self.path / EVAL) for sample in samples.listed(self.path / EVAL)]
             patterns += [
                 f"{EVAL}/{name}" for name in (SCORED, STATS, f"{PREDICTIONS}/*-step-*.npz")
             ]

@@ -14,6 +14,7 @@ import pytest
 import safetensors.numpy
 
 from flowtrain import Branch, ParamRestore, Predictor, SaverRestore, SmartInit, export_weights
+from flowtrain._util import samples
 from flowtrain.callbacks import (
     HumanHyperParamSetter,
     InferenceRunner,
@@ -63,6 +64,26 @@ def _quick(monkeypatch):
 
 def names(folder):
     return sorted(path.name for path in Path(folder).iterdir() if path.is_dir())
+
+
+def test_samples_are_thinned_undone_and_moved_aside_in_a_bucket(url, monkeypatch, cli):
+    def log(self, metrics):
+        self.trainer.monitors.put_text("val/é 1", f"<{self.global_step}>")
+
+    def texts():
+        return [path.read_text() for path in sorted(locate(url).glob("samples/*"))]
+
+    monkeypatch.setattr(samples, "MOST_OF_A_NAME", 3)
+    with pytest.raises(Crash):
+        trained(ModelSaver(), hooks(trigger_step=log), crash_at(7), log_dir=url)
+    assert texts()[::2] == ["<1>", "<7>"]
+    assert cli("plot", url, "-o", "report.html")[0] == 0
+    assert "&lt;7&gt;" in Path("report.html").read_text()
+    before = texts()
+    trained(ModelSaver(), log_dir=url)
+    assert texts() == [text for text in before if text <= "<4>"]
+    trained(log_dir=url, resume=False)
+    assert not texts()
 
 
 @pytest.mark.one_per_server
