@@ -1,6 +1,7 @@
 """Train an LSTM to predict a text's next character, and print what it writes after each epoch.
 
     python examples/char_lstm.py tinyshakespeare.txt
+    flowtrain plot train_log/char_lstm -o report.html
 
 The text is read in 64 parallel streams. Each batch goes on where the one before left off, from the
 LSTM's state there, so the network learns from far more context than the 64 characters through which
@@ -21,7 +22,14 @@ import numpy as np
 import optax
 
 from flowtrain import ModelDesc, PerExample, SyncMultiDeviceTrainer, TrainConfig, Weighted
-from flowtrain.callbacks import Callback, InferenceRunner, MinSaver, ModelSaver, ScalarStats
+from flowtrain.callbacks import (
+    Callback,
+    InferenceRunner,
+    MinSaver,
+    ModelSaver,
+    ScalarStats,
+    SendStat,
+)
 from flowtrain.dataflow import BatchData, DataFromArrays
 
 PADDING, STREAMS = -1, 64
@@ -84,7 +92,7 @@ def write(net: CharLSTM, batch: Any, ctx: Any) -> jax.Array:
 
 
 class PrintSample(Callback):
-    provides = ()
+    provides = ("sample",)
 
     def __init__(self, alphabet: np.ndarray, prompt: np.ndarray) -> None:
         self.alphabet, self.prompt = alphabet, prompt
@@ -93,6 +101,7 @@ class PrintSample(Callback):
         (written,) = self.trainer.predict({"ids": self.prompt[None]}, fn=write)
         text = "".join(self.alphabet[[*self.prompt, *written]])
         print(f"--- a sample after epoch {self.epoch_num} ---\n{text}\n")
+        self.trainer.monitors.put_text("sample", text)
 
 
 def windows(ids: np.ndarray, length: int) -> dict[str, np.ndarray]:
@@ -117,6 +126,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--width", type=int, default=256)
     parser.add_argument("--log-dir", default="train_log/char_lstm")
+    parser.add_argument("--notify", metavar="URL", help="where to send each sample")
     args = parser.parse_args()
 
     characters = list(args.text.read_text(encoding="utf-8-sig"))
@@ -125,6 +135,7 @@ def main() -> None:
     train = BatchData(DataFromArrays(in_streams(windows(ids[:cut], 64), STREAMS)), STREAMS)
     test = BatchData(DataFromArrays(windows(ids[cut - 1 :], 1024)), 64)
 
+    senders = [SendStat(args.notify, ["validation_loss", "sample"])] if args.notify else []
     config = TrainConfig(
         model=Model(len(alphabet), args.width, steps=args.epochs * len(train)),
         dataflow=train,
@@ -133,6 +144,7 @@ def main() -> None:
             InferenceRunner(test, ScalarStats("loss")),
             MinSaver("validation_loss"),
             PrintSample(alphabet, prompt=ids[:15]),
+            *senders,
         ],
         max_epoch=args.epochs,
         log_dir=args.log_dir,

@@ -1,7 +1,7 @@
 """Train a small GAN on Fashion-MNIST, with a custom step for its two optimizers.
 
     JAX_NUM_CPU_DEVICES=2 python examples/gan.py
-    tensorboard --logdir train_log/gan
+    flowtrain plot train_log/gan -o report.html
 
 Expect rough shirts, trousers, shoes and bags in about half of the last grid's cells, and blurs of
 them in the rest, after nine minutes on two CPU cores.
@@ -16,7 +16,7 @@ import numpy as np
 import optax
 
 from flowtrain import ModelDesc, SyncMultiDeviceTrainer, TrainConfig
-from flowtrain.callbacks import Callback, ModelSaver
+from flowtrain.callbacks import Callback, ModelSaver, SendStat
 from flowtrain.dataflow import BatchData, dataset
 
 NOISE, GRID = 64, 8
@@ -78,7 +78,7 @@ def generate(net: GAN, batch: Any, ctx: Any) -> jax.Array:
 class SampleGrid(Callback):
     """Logs what the generator makes of the same noise after each epoch."""
 
-    provides = ()
+    provides = ("samples",)
 
     def trigger(self) -> None:
         noise = np.random.default_rng(0).standard_normal((GRID * GRID, NOISE), np.float32)
@@ -92,12 +92,14 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--data", metavar="DIR", help="a folder with the IDX files")
     parser.add_argument("--log-dir", default="train_log/gan")
+    parser.add_argument("--notify", metavar="URL", help="where to send each grid")
     args = parser.parse_args()
 
+    senders = [SendStat(args.notify, ["loss", "samples"])] if args.notify else []
     config = TrainConfig(
         model=Model(),
         dataflow=BatchData(dataset.FashionMnist("train", dir=args.data), 64),
-        callbacks=[ModelSaver(), SampleGrid()],
+        callbacks=[ModelSaver(), SampleGrid(), *senders],
         max_epoch=args.epochs,
         log_dir=args.log_dir,
     )

@@ -19,6 +19,7 @@ _MOST_NAMES, _MOST_COUNTS = 50, 20  # with more classes, names or counts would b
 
 def log(inferencer: Inferencer, name: str, text: str, draw: Callable[[], Any] | None) -> None:
     """Logs a text and a figure. Without Matplotlib, the text must do."""
+    vars(inferencer)["sample_names"] = [name, f"{name}_picture"] if draw else [name]
     trainer = getattr(inferencer, "trainer", None)
     if trainer is None or inferencer.in_trial or not trainer.is_chief:
         return

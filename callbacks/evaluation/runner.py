@@ -54,6 +54,7 @@ class InferenceRunner(Callback):
         }
         self._tried_by: object = None
         self._stat_names: list[str] = []  # as the inferencers give them
+        self._sample_names: list[str] = []
         self._shared_stats: set[str] = set()  # those that another runner has too
 
     def on_setup(self) -> None:
@@ -63,8 +64,10 @@ class InferenceRunner(Callback):
             tried = self._run_pass(trial=True)
             declared = _declared(self._inferencers, "provides")
             self._stat_names = list(dict.fromkeys([*tried, *declared]))
+            self._sample_names = list(dict.fromkeys(_declared(self._inferencers, "sample_names")))
             self._tried_by = self.trainer
-        self.provides, self._shared_stats = self._stat_names, set()
+        self._shared_stats = set()
+        self._declare()
         for other in _runners(self.trainer.config.callbacks):
             self._share_names(other)
 
@@ -77,8 +80,11 @@ class InferenceRunner(Callback):
             both = set(self._stat_names) & set(other._stat_names)
             self._shared_stats |= both
             other._shared_stats |= both
-            self.provides = list(map(self._logged_as, self._stat_names))
-            other.provides = list(map(other._logged_as, other._stat_names))
+            self._declare()
+            other._declare()
+
+    def _declare(self) -> None:
+        self.provides = [*map(self._logged_as, self._stat_names), *self._sample_names]
 
     def _logged_as(self, name: str) -> str:
         return prefixed(self._pass_options["prefix"], name) if name in self._shared_stats else name

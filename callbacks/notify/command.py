@@ -39,6 +39,9 @@ class Command(Target):
         if message.kind not in ("stats", "test") and "FLOWTRAIN_MESSAGE" not in self._command:
             return  # it has no way to show an alert
         latest = message.data.get("latest", {})
+        for name in placeholders(self._command):
+            if name in message.texts or name in message.images:
+                raise Refused(f"{{{name}}} is not a number. A text is in $FLOWTRAIN_MESSAGE")
 
         def fill(match: re.Match[str]) -> str:
             if match[1] in latest:

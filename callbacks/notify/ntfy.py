@@ -80,13 +80,14 @@ class Ntfy(HttpTarget):
             key: json.dumps(value) if key == "actions" else value for key, value in fields.items()
         }
         try:
-            query["filename"] = "curves.png"
+            query["filename"] = message.picture_name
             request("PUT", self.address, params=query, data=message.picture, headers=self._headers)
         except Refused as failure:
             if failure.status not in (400, 413):
                 raise
-            self._takes_pictures = False
-        return self._takes_pictures
+            self._takes_pictures = failure.status == 413  # only this one is too large
+            return False
+        return True
 
     def listen(self, obey: Callable[[str], object], over: threading.Event) -> None:
         """Adds buttons, which post to a topic that is new at each launch, so that none replays."""

@@ -13,12 +13,13 @@ from typing import Any
 from flowtrain._util.log import logger
 from flowtrain._util.text import duration, json_safe
 
-from ..base import Event, Stalled
+from ..base import Event, Monitor, Stalled
 from ..watching import StatWatcher
 from .command import placeholders
 from .delivery import Courier, Target
-from .message import Message
+from .message import Message, stat_lines
 from .ntfy import Ntfy
+from .scores import ScoreSender
 from .silence import SilenceAlarm, call_off
 from .targets import from_environment, target_for
 
@@ -27,18 +28,18 @@ _DELAYS = 10, 3 * 86_400  # the least and the most seconds that ntfy takes
 _EVENT_ALERTS = {"rollback": "diverged", "alert": "alert"}
 
 
-class SendStat(StatWatcher):
-    """After each epoch, sends the named stats that have new values. It never holds training up.
+class SendStat(StatWatcher, Monitor):
+    """After each epoch, sends the named stats and samples that are new. It never holds training up.
 
     A message gets up to four tries, and no redirect is followed. At the end of a run, unsent
     messages get ten seconds. A shell command is run for alerts only if it uses $FLOWTRAIN_MESSAGE.
     Buttons need a server that lets them post without signing in. A webhook gets NaN as the string
-    "NaN".
+    "NaN". Pictures that are named take the place of the curves, one above the other.
 
     Args:
         target: A URL (ntfy, a JSON webhook, Slack, Discord, Pushbullet or any of Apprise's), a
             shell command with `{stat}` placeholders, or "$NAME" to read one from the environment.
-        names: The stats.
+        names: The stats, and any texts or pictures.
         only_improved: Send only when one of them reaches a new best.
         min_seconds: Send stats at most this often.
         alerts: Also report the end, a crash, divergence, a signal, a stall, a restart and
@@ -87,6 +88,10 @@ class SendStat(StatWatcher):
         self._held: list[str] = []  # the stats with news that has not been sent
         self._bests: dict[str, float] = {}  # among the values that it has seen
         self._sent_at = -math.inf
+        self._names = list(self.requires)
+        self._sample_names: set[str] = set()  # those of the names that are not stats
+        self._texts: dict[str, str] = {}  # the newest, until they are sent
+        self._images: dict[str, Any] = {}
 
     def secrets_to_withhold(self) -> Sequence[str]:
         return self._target.secrets
@@ -118,13 +123,32 @@ class SendStat(StatWatcher):
         if unknown:
             logger.warning("%s, so only the other stats can cause a message. %s", problem, fix)
 
+    def process_image(self, name: str, step: int, image: Any) -> None:
+        if name in self._names:
+            self._images[name] = image
+
+    def process_text(self, name: str, step: int, text: str) -> None:
+        if name in self._names:
+            self._texts[name] = text
+
+    def _tell_samples_from_stats(self) -> None:
+        """A name that has had a text or an image, and no number, is not asked for as a stat."""
+        known = self.trainer.monitors.peek()
+        self._sample_names = {*self._sample_names, *self._texts, *self._images} - known.keys()
+        self.requires = [name for name in self._names if name not in self._sample_names]
+
     def trigger(self) -> None:
+        if not self.trainer.is_chief:
+            return
+        self.trainer.monitors.flush()
+        self._tell_samples_from_stats()
         fresh = self._new_values(self.trainer.monitors.direction)
         improved = [name for name, value in fresh.items() if self._improves(name, value)]
         self._bests |= {name: fresh[name] for name in improved}
         if improved or not self._only_improved:
             self._held = [name for name in self.requires if name in fresh or name in self._held]
-        if self._held and time.time() >= self._sent_at + self._min_seconds:
+        has_samples = (self._texts or self._images) and not self._only_improved
+        if (self._held or has_samples) and time.time() >= self._sent_at + self._min_seconds:
             left = self.trainer.progress.seconds_left
             self._send("stats", self._held, after=f"ETA {duration(left)}" if left else "")
             self._held, self._sent_at = [], time.time()
@@ -144,8 +168,8 @@ class SendStat(StatWatcher):
         known = monitors.peek()
         stats = {name: known[name] for name in names if name in known}
         bests = {name: best for name in stats if (best := monitors.peek_best(name)) is not None}
-        lines = {name: _line(name, value, bests.get(name)) for name, value in stats.items()}
-        lines = {key: line for key, line in {"<": before, **lines, ">": after}.items() if line}
+        lines = {"<": before, **stat_lines(stats, bests), ">": after}
+        lines = {key: line for key, line in lines.items() if line}
         data = {
             "run": self.trainer.log_dir.name,
             "epoch_num": self.epoch_num,
@@ -157,13 +181,16 @@ class SendStat(StatWatcher):
         epoch = f"epoch {self.epoch_num}" + (f"/{max_epoch}" if max_epoch else "")
         title = f"{data['run']}: {epoch if kind == 'stats' else f'{kind} in {epoch}'}"
         history = {name: monitors.peek_curve(name) for name in stats}
-        self._courier.send(Message(kind, title, lines, data, history))
+        self._courier.send(Message(kind, title, lines, data, history, self._texts, self._images))
+        self._texts, self._images = {}, {}
 
     def _alert(self, kind: str, text: str) -> None:
         if self._alerts:
+            self._tell_samples_from_stats()
             self._send(kind, self.requires, before=text)
 
     def after_train(self) -> None:
+        self.trainer.monitors.flush()
         run = self.trainer.progress
         kind = "finished" if run.finished else "stopped"
         self._alert(kind, f"At step {self.global_step}: {run.end_reason}.")
@@ -202,13 +229,19 @@ class SendStat(StatWatcher):
             return None
         return partial(_report, self._target, log_dir, self.requires, bool(self._silent_seconds))
 
+    def _score_sender(self) -> ScoreSender:
+        """For `flowtrain eval --watch`, which runs none of the hooks."""
+        return ScoreSender(self._target, self._names, self._only_improved, self._min_seconds)
+
     def state_dict(self) -> Any:
         own = {"held": self._held, "bests": self._bests, "sent_at": self._sent_at}
-        return {**super().state_dict(), **own}
+        return {**super().state_dict(), **own, "samples": sorted(self._sample_names)}
 
     def load_state_dict(self, state: Any) -> None:
         super().load_state_dict(state)
         self._held, self._bests, self._sent_at = state["held"], state["bests"], state["sent_at"]
+        self._texts, self._images, self.requires = {}, {}, list(self._names)
+        self._sample_names = set(state.get("samples", ()))  # older releases saved none
 
     def on_close(self) -> None:
         self._over.set()
@@ -230,11 +263,6 @@ def _report(
     courier.flush(_FLUSH_SECONDS)
     if has_alarm and not courier.last_problem:
         call_off(target, log_dir)
-
-
-def _line(name: str, value: float, best: float | None) -> str:
-    note = "" if best is None else " (best so far)" if value == best else f" (best {best:.4g})"
-    return f"{name} {value:.4g}{note}"
 
 
 def _place(frames: traceback.StackSummary) -> str:

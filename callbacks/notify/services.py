@@ -11,6 +11,8 @@ from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlsplit
 
+from flowtrain._util import png
+
 from .delivery import Refused, Target, request
 from .message import Message, clipped
 
@@ -37,6 +39,13 @@ class Webhook(HttpTarget):
     def deliver(self, message: Message) -> None:
         timestamp = datetime.fromtimestamp(message.time, UTC).isoformat()
         data = {**message.data, "title": message.title, "text": message.text}
+        if message.texts:
+            data["texts"] = message.texts
+        if message.images:
+            data["pictures"] = {
+                name: base64.b64encode(png.encode(image)).decode()
+                for name, image in message.images.items()
+            }
         body = json.dumps(
             {"type": f"flowtrain.{message.kind}", "timestamp": timestamp, "data": data}
         )
@@ -74,7 +83,7 @@ class Discord(HttpTarget):
         payload = {"content": clipped(text, 2000), "allowed_mentions": {"parse": []}}
         options: dict[str, Any] = {"json": payload}
         if message.picture is not None:
-            files = {"files[0]": ("curves.png", message.picture, "image/png")}
+            files = {"files[0]": (message.picture_name, message.picture, "image/png")}
             options = {"data": {"payload_json": json.dumps(payload)}, "files": files}
         request("POST", self._url, params={"wait": "true"}, **options)
 
@@ -90,13 +99,13 @@ class Pushbullet(HttpTarget):
         push = {"type": "note", "title": message.title, "body": clipped(message.text, 4000)}
         if message.picture is not None:
             with contextlib.suppress(Refused, KeyError, ValueError):  # the note still goes
-                push |= self._uploaded(message.picture)
+                push |= self._uploaded(message.picture_name, message.picture)
         request("POST", f"{self._url}/v2/pushes", json=push, headers=self._headers)
 
-    def _uploaded(self, picture: bytes) -> dict[str, str]:
-        file = {"file_name": "curves.png", "file_type": "image/png"}
+    def _uploaded(self, name: str, picture: bytes) -> dict[str, str]:
+        file = {"file_name": name, "file_type": "image/png"}
         place = json.loads(
             request("POST", f"{self._url}/v2/upload-request", json=file, headers=self._headers)
         )
-        request("POST", place["upload_url"], files={"file": ("curves.png", picture, "image/png")})
+        request("POST", place["upload_url"], files={"file": (name, picture, "image/png")})
         return {"type": "file", **file, "file_url": place["file_url"]}

@@ -49,7 +49,7 @@ class Apprise(Target):
     def deliver(self, message: Message) -> None:
         if self._service.attachment_support and message.picture is not None:
             with tempfile.TemporaryDirectory() as folder:
-                (path := Path(folder, "curves.png")).write_bytes(message.picture)
+                (path := Path(folder, message.picture_name)).write_bytes(message.picture)
                 if self._sent(message, str(path)):
                     return
         # Also if the picture was refused, as it is by a server that stores no files.

@@ -1,19 +1,23 @@
-"""Progress: a bar in a terminal or notebook, and one line for each epoch everywhere."""
+"""Progress: a bar in a terminal, a bar and curves in a notebook, and a line for each epoch."""
 
+import base64
 import contextlib
 import html
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from rich import progress
 from rich.console import Console
 
+from flowtrain._util import curves, png
 from flowtrain._util.log import logger
 from flowtrain._util.text import duration
 
 from ..base import Monitor, Record
+
+_DRAWING_SHARE = 0.02  # of a launch's time, at most
 
 
 class _Display(Protocol):
@@ -46,18 +50,32 @@ class _Terminal:
 
 
 class _Notebook:
-    def __init__(self) -> None:
+    """`draw` gives a PNG of the curves, or None."""
+
+    def __init__(self, draw: Callable[[], bytes | None]) -> None:
         from IPython.display import display
 
         self._handle: Any = display({"text/plain": "compiling"}, raw=True, display_id=True)
+        self._curves: Any = display({"text/plain": ""}, raw=True, display_id=True)
+        self._draw, self._due = draw, time.monotonic()
 
     def show(self, title: str, fraction: float, details: str) -> None:
         bar = f'<progress value="{fraction:.3f}"></progress>'
         page = f"<code>{html.escape(title)}</code> {bar} <code>{html.escape(details)}</code>"
         self._handle.update({"text/html": page, "text/plain": f"{title}  {details}"}, raw=True)
+        if (began := time.monotonic()) >= self._due:
+            self._show_curves()
+            self._due += (time.monotonic() - began) / _DRAWING_SHARE
+
+    def _show_curves(self) -> None:
+        if picture := self._draw():
+            data = {"image/png": base64.b64encode(picture).decode(), "text/plain": "<curves>"}
+            size = {"image/png": {"width": png.width(picture) * 2 // 3}}
+            self._curves.update(data, metadata=size, raw=True)
 
     def close(self) -> None:
         self._handle.update({"text/plain": ""}, raw=True)
+        self._show_curves()
 
 
 class _Lines:
@@ -77,17 +95,18 @@ class _Lines:
         pass
 
 
-def _display() -> _Display:
+def _display(draw: Callable[[], bytes | None]) -> _Display:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if hasattr(shell, "kernel"):
-        return _Notebook()
+        return _Notebook(draw)
     return _Terminal() if sys.stdout.isatty() and Console().is_interactive else _Lines()
 
 
 class ProgressBar(Monitor):
     """Shows progress and the time left, and logs a line with each epoch's stats.
 
-    In that line, the model's values are their means over the epoch.
+    In that line, the model's values are their means over the epoch. In a notebook, and with
+    Matplotlib, it also draws the curves, as often as 2% of the time allows and once at the end.
     """
 
     state_per_run = True
@@ -105,8 +124,14 @@ class ProgressBar(Monitor):
         self._epoch_began = self._shown = time.monotonic()
 
     def before_train(self) -> None:
-        self._display = _display() if self.trainer.is_chief else None
+        self._display = _display(self._curves) if self.trainer.is_chief else None
         self._epoch_began = time.monotonic()
+
+    def _curves(self) -> bytes | None:
+        monitors = self.trainer.monitors
+        stats = monitors.peek()
+        scores = [name for name in stats if monitors.peek_best(name) is not None]
+        return curves.overview(stats, monitors.peek_curve, scores)
 
     def process_scalars(self, records: Sequence[Record]) -> None:
         is_quiet, loss = self.trainer.monitors.is_quiet, None

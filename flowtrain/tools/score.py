@@ -5,15 +5,19 @@ import dataclasses
 import gc
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from .._util.checks import Refusal
 from .._util.filenames import SCORED, STATS
+from .._util.samples import SampleFolder
+from .._util.stats_file import read_stats
 from .._util.text import json_safe, printable, some
 from .._util.trees import diff, named
 from ..base_trainer import BaseTrainer
+from ..callbacks import EarlyStopping, MinSaver, SendStat
+from ..callbacks.notify.scores import Scores, ScoreSender
 from ..checkpoint.checkpoint import Checkpoint, DamagedCheckpoint
 from ..checkpoint.formats import format6
 from ..checkpoint.store import CHECKPOINTS, Store
@@ -46,15 +50,21 @@ def wait_for_checkpoints(run: Location, watch: bool) -> None:
 
 
 def score_all(trainer: BaseTrainer, run: Location, folder: Location, watch: bool) -> bool:
-    """Writes the scores to `folder`. Returns False if a checkpoint was damaged."""
+    """Writes the scores to `folder`. Returns False if a checkpoint was damaged.
+
+    With `watch`, the script's `SendStat`s send each new score.
+    """
     if not processes.is_alone():
         raise Refusal("It runs in a single process. Start it as one task.")
-    results, scorer = _Results(folder), _Scorer(trainer, folder)
-    listed = [*trainer.config.callbacks, *trainer.config.default_callbacks]
-    if not any(callback.answers_eval for callback in with_wrapped(listed)):
+    listed = with_wrapped([*trainer.config.callbacks, *trainer.config.default_callbacks])
+    if not any(callback.answers_eval for callback in listed):
         raise Refusal("The script's config has no validation. Add an InferenceRunner to it.")
     skipped: set[Location] = set()
-    with _claim(folder):
+    senders = [one._score_sender() for one in listed if watch and isinstance(one, SendStat)]
+    with _claim(folder), contextlib.ExitStack() as ending:
+        results, scorer = _Results(folder), _Scorer(trainer, folder)
+        for sender in senders:
+            ending.callback(sender.close)
         for row in results.rows():
             _show(f"{row['checkpoint']} (scored before)", row["stats"])
         while True:
@@ -63,13 +73,15 @@ def score_all(trainer: BaseTrainer, run: Location, folder: Location, watch: bool
                 if checkpoint.path in skipped:
                     continue
                 try:
-                    _score(checkpoint, run, scorer, results)
+                    _score(checkpoint, run, scorer, results, senders)
                 except DamagedCheckpoint as error:
                     print(printable(f"{error} It is skipped."), flush=True)
                     skipped.add(checkpoint.path)
                 checkpoint.copy.release()
             if is_last_round:
                 break
+            for sender in senders:
+                sender.send_if_due()
             time.sleep(files.poll_pause(run, _POLL_SECONDS))
     if results.rows():
         print(f"The scores are in {folder / STATS}.")
@@ -108,9 +120,20 @@ class _Scorer:
             run.hooks.states.load(saved, run.hooks.callbacks, is_last_chance=False)
         self._is_open = True
 
-    def score(self) -> dict[str, float]:
-        with self.trainer._run.hooks.only(lambda callback: callback.answers_eval):
-            return self.trainer.evaluate()
+    def score(self) -> Scores:
+        trainer = self.trainer
+        for callback in trainer._run.hooks.callbacks.values():
+            if isinstance(callback, MinSaver | EarlyStopping):
+                callback.on_setup()  # which only declares which way its stat is better
+        with (
+            trainer._run.hooks.only(lambda callback: callback.answers_eval),
+            trainer.monitors._collecting_samples() as samples,
+        ):
+            stats = trainer.evaluate()
+        texts = {name: x for (name, kind), x in samples.items() if kind == "text"}
+        images = {name: x for (name, kind), x in samples.items() if kind == "image"}
+        directions = {name: trainer.monitors.direction(name) for name in stats}
+        return Scores(trainer.global_step, trainer.epoch_num, stats, directions, texts, images)
 
 
 def _load_weights(run: Run, checkpoint: Checkpoint) -> Params:
@@ -148,21 +171,23 @@ class _Results:
     """The scores so far. scored.json has their checkpoints too, and stats.jsonl is made from it."""
 
     def __init__(self, folder: Location) -> None:
-        self._folder = folder
+        self.folder, self._samples = folder, SampleFolder(folder)
 
     def rows(self) -> list[dict[str, Any]]:
-        path = self._folder / SCORED
+        path = self.folder / SCORED
         fix = "Delete it to score everything again."
         return list(files.read_json(path, fix)) if path.exists() else []
 
-    def add(self, name: str, checkpoint: Checkpoint, epoch: int, stats: dict[str, float]) -> None:
+    def add(self, name: str, checkpoint: Checkpoint, scores: Scores) -> None:
         step, saved = checkpoint.contents["step"], checkpoint.contents["time"]
-        row = {"global_step": step, "epoch_num": epoch, **json_safe(stats)}
+        for sample, content in (*scores.texts.items(), *scores.images.items()):
+            self._samples.add(sample, step, content)
+        row = {"global_step": step, "epoch_num": scores.epoch, **json_safe(scores.stats)}
         rows = [*self.rows(), {"checkpoint": name, "saved": saved, "step": step, "stats": row}]
-        files.write(self._folder / SCORED, json.dumps(rows, indent=1).encode())
+        files.write(self.folder / SCORED, json.dumps(rows, indent=1).encode())
         newest = {row["step"]: row["stats"] for row in rows}  # a rollback repeats steps
         lines = [json.dumps(newest[step]) + "\n" for step in sorted(newest)]
-        files.write(self._folder / STATS, "".join(lines).encode())
+        files.write(self.folder / STATS, "".join(lines).encode())
 
 
 def _is_scored(name: str, checkpoint: Checkpoint, rows: list[dict[str, Any]]) -> bool:
@@ -175,7 +200,13 @@ def _is_scored(name: str, checkpoint: Checkpoint, rows: list[dict[str, Any]]) ->
     )
 
 
-def _score(checkpoint: Checkpoint, run: Location, scorer: _Scorer, results: _Results) -> None:
+def _score(
+    checkpoint: Checkpoint,
+    run: Location,
+    scorer: _Scorer,
+    results: _Results,
+    senders: Sequence[ScoreSender],
+) -> None:
     """Retention may remove a checkpoint at any moment, and any read may then fail."""
     name = path_text(checkpoint.path, run)
     try:
@@ -190,9 +221,11 @@ def _score(checkpoint: Checkpoint, run: Location, scorer: _Scorer, results: _Res
     if not files.is_whole(checkpoint.path):  # a read that succeeded may still have missed a part
         print(printable(f"{name} was removed before it could be read."), flush=True)
         return
-    stats = scorer.score()
-    results.add(name, checkpoint, scorer.trainer.epoch_num, stats)
-    _show(name, stats)
+    scores = scorer.score()
+    results.add(name, checkpoint, scores)
+    _show(name, scores.stats)
+    for sender in senders:
+        sender.add(run.name, scores, read_stats(results.folder))
 
 
 def _show(name: str, stats: dict[str, float]) -> None:

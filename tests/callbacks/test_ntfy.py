@@ -1,6 +1,7 @@
 """Against a real ntfy server on loopback: `make test-ntfy`."""
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -10,11 +11,14 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import requests
+from PIL import Image
 
 from flowtrain.callbacks import ModelSaver, PauseTraining, PeriodicTrigger, SendStat
 from flowtrain.callbacks.notify import ntfy
+from tests.examples import support
 from tests.helpers import (
     Crash,
     free_ports,
@@ -79,6 +83,23 @@ def test_messages_and_the_picture_arrive(host):
     )
     assert second["message"] == f"{name} 0.75 (best 0.5)"
     assert requests.get(second["attachment"]["url"]).content.startswith(b"\x89PNG")
+
+
+def test_the_gans_pictures_and_the_lstms_text_arrive(host, capsys):
+    options = "--epochs", 2, "--notify", f"ntfy://{host}/phone", "--log-dir"
+    support.run(support.load("gan"), "--data", support.write_idx("data"), *options, "gan")
+    *grids, _ = messages(host)
+    for message, file in zip(grids, sorted(Path("gan/samples").iterdir()), strict=True):
+        picture = Image.open(io.BytesIO(requests.get(message["attachment"]["url"]).content))
+        assert picture.size == (224, 224)
+        np.testing.assert_array_equal(picture, Image.open(file))
+    Path("text.txt").write_text("<b>día</b>, *x*\n" * 3000, encoding="utf-8")
+    support.run(support.load("char_lstm"), "text.txt", "--width", 16, *options, "lstm")
+    printed = capsys.readouterr().out
+    for epoch, message in zip((1, 2), messages(host)[3:5], strict=True):
+        written = printed.partition(f"a sample after epoch {epoch} ---\n")[2][:215]
+        assert message["message"].endswith(f"\nsample:\n{written}".rstrip())
+        assert "NaN" not in message["message"]
 
 
 def test_a_urls_priority_is_kept_with_and_without_a_picture(host):

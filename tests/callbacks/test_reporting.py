@@ -1,5 +1,6 @@
 """What the default callbacks show and write."""
 
+import base64
 import contextlib
 import io
 import os
@@ -102,21 +103,42 @@ def test_a_terminal_shows_a_bar_with_the_time_left():
 
 
 @pytest.mark.slow
-def test_a_real_notebook_kernel_shows_one_bar_that_updates():
+def test_a_real_notebook_kernel_shows_a_bar_and_curves_that_update_and_stay():
     from jupyter_client.manager import KernelManager
 
-    messages, manager = [], KernelManager(transport="ipc", ip="kernel")
+    def run_cell(code, interrupt=False):
+        """Returns how it ended, and all that each of its two displays has shown."""
+        displays = {}
+
+        def hear(message):
+            if message["msg_type"] in ("display_data", "update_display_data"):
+                content = message["content"]
+                shown = displays.setdefault(content["transient"]["display_id"], [])
+                shown.append(content["data"])
+                if interrupt and "image/png" in shown[-1] and len(shown) == 2:
+                    manager.interrupt_kernel()
+
+        reply = client.execute_interactive(code, output_hook=hear, timeout=120, stop_on_error=False)
+        return reply["content"].get("ename"), *displays.values()
+
+    manager = KernelManager(transport="ipc", ip="kernel")
     manager.start_kernel(env=environment(IPYTHONDIR=os.getcwd()))
     client = manager.client()
     try:
         client.start_channels()
         client.wait_for_ready(120)
-        code = f"from tests.helpers import *\n{SLOW};"
-        reply = client.execute_interactive(code, output_hook=messages.append, timeout=120)
+        hide = "from tests.helpers import *\nsys.modules['matplotlib'] = None"
+        bare = run_cell(f"{hide}\n{SLOW}\ndel sys.modules['matplotlib']")
+        whole = run_cell(f"{SLOW[:-1]}, log_dir='whole');")
+        cut = run_cell(f"{SLOW[:-1]}, log_dir='cut', max_epoch=1000);", interrupt=True)
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
-    assert reply["content"]["status"] == "ok"
-    assert sum(message["msg_type"] == "display_data" for message in messages) == 1
-    pages = [m["content"]["data"].get("text/html", "") for m in messages if "data" in m["content"]]
-    assert any("<progress" in page and "ETA" in page for page in pages)
+    assert [cell[0] for cell in (bare, whole, cut)] == [None, None, "KeyboardInterrupt"]
+    for _, bar, _ in (bare, whole):
+        assert any(re.search("<progress.*ETA", data.get("text/html", "")) for data in bar)
+    assert bare[2] == [{"text/plain": ""}]
+    for _, _, (*_, last) in (whole, cut):
+        picture = Image.open(io.BytesIO(base64.b64decode(last["image/png"])))
+        assert (31, 119, 180, 255) in {colour for _, colour in picture.getcolors(10**6)}
+    assert whole[2][1] != whole[2][-1]

@@ -92,6 +92,55 @@ def test_no_secret_is_recorded_and_nothing_is_sent(cli, server):
 
 
 @pytest.mark.slow
+def test_watching_sends_each_new_score_and_keeps_the_samples(cli, server):
+    script = write_script("""
+        from flowtrain.callbacks import *
+
+        def score(self):
+            monitors, value = self.trainer.monitors, [2, 1, 3][self.epoch_num - 1]
+            monitors.put_scalar("mark", value)
+            monitors.put_text("reply", f"<b>{value}")
+            monitors.put_image("dot", [[value]])
+
+        def get_config(host: str):
+            names = ["mark", "reply", "dot", "loss"]
+            senders = [
+                SendStat(f"http://{host}/all", names),
+                SendStat(f"http://{host}/best", "mark", only_improved=True),
+                SendStat(f"http://{host}/rare", "mark", min_seconds=1000),
+                SendStat(f"ntfy://{host}/phone", "mark", buttons=True),
+            ]
+            scorer = hooks("evaluate", trigger=score, answers_eval=True)
+            return trainer(ModelSaver(), scorer, MaxSaver("mark"), *senders, max_epoch=3)
+    """)
+    command = ["run", script, "--host", server.host]
+    assert cli(*command)[0] == 0
+    for count in (1, 0):  # the second time, nothing is new
+        server.requests.clear()
+        assert cli("eval", "run", "--watch", "--", "flowtrain", *command)[0] == 0
+        hooked = [one for one in server.requests if one.path in ("/all", "/best", "/rare")]
+        steps = sorted((one.path, one.json["data"]["global_step"]) for one in hooked)
+        expected = {"/all": (4, 8, 12), "/best": (4, 12), "/rare": (4, 12)}
+        assert steps == [(path, step) for path in expected for step in expected[path]] * count
+        others = [one.ntfy for one in server.requests if one not in hooked]
+        assert [x["title"] for x in others] == [
+            f"run: eval of step {s}" for s in (4, 8, 12)
+        ] * count
+        assert not any({"actions", "delay"} & fields.keys() for fields in others)
+        if count:
+            second = [one.json["data"] for one in hooked if one.path == "/all"][1]
+            assert second["text"] == "mark 1 (best 2)\ndot (picture)\nreply:\n<b>1"
+    kept = [
+        {x.name: x.read_bytes() for x in Path(run, "samples").iterdir()}
+        for run in ("run", "run/eval")
+    ]
+    assert kept[0] == kept[1]
+    assert len(kept[0]) == 6
+    trained(resume=False, max_epoch=1)
+    assert not any(Path("run/eval/samples").iterdir())
+
+
+@pytest.mark.slow
 def test_a_best_checkpoint_of_weights_alone_is_scored_as_the_run_scored_it(cli):
     script = write_script("""
         from flowtrain.callbacks import MinSaver, Unfreeze

@@ -39,23 +39,61 @@ def write_run(names):
     Path("run/stats.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
 
 
-def test_of_500_stats_some_of_each_family_are_drawn_and_all_are_listed(figures, capsys):
-    names = [*LAYERS, "loss", "fidelity", "<b>/1", "<b>/2"][::-1] + [f"<i>{i}" for i in range(9)]
+def test_the_loss_and_validation_lead_and_a_family_has_one_panel(figures):
+    names = [*LAYERS[::-1], "fidelity", "val-error", "a/x", "a/y", "validation_loss", "loss"]
+    write_run(names)
+    assert main(["plot", "run"]) == 0
+    (figure,) = figures
+    families = [f"{kind}/*" for kind in KINDS[::-1]]
+    assert titles(figure) == ["validation_loss", "val-error", "fidelity", "a/x", "a/y", *families]
+    assert not figure.get_supxlabel()
+    grads = figure.axes[-1]
+    assert [line.get_ydata()[0] for line in grads.lines] == [
+        names.index(name) + 1 for name in LAYERS[:166]
+    ]
+    assert [text.get_text() for text in grads.get_legend().get_texts()] == [
+        "first: block_0",
+        "last: block_165",
+        "highest: block_0",
+        "lowest: block_165",
+    ]
+
+
+def test_a_few_layers_are_named_and_several_runs_get_their_ranges(figures):
+    norms = {"a": [100.0, 0.0, 1.0], "b": [1.0, 2.0, 6.0]}
+    for run, values in norms.items():
+        write_curves(run, **{f"grad_norm/_{i}": {1: x, 2: x} for i, x in enumerate(values)})
+    assert main(["plot", "a"]) == main(["plot", "a", "b"]) == 0
+    (one,), (both,) = (figure.axes for figure in figures)
+    assert [text.get_text() for text in one.get_legend().get_texts()] == ["_0", "_1", "_2"]
+    assert one.get_yscale() == "symlog"  # on a log scale, the dead layer would be lost
+    assert [line.get_ydata()[0] for line in both.lines] == [0, 100, 1, 1, 6, 2]
+
+
+def test_of_500_stats_some_of_each_sort_are_drawn_and_all_are_listed(figures, capsys):
+    names = [f"{sort}{i}" for sort in ("<i>", "<b>/") for i in range(250)] + ["fidelity", "loss"]
     write_run(names)
     assert main(["plot", "run", "-o", "report.html"]) == 0
-    (figure,) = figures
-    drawn = titles(figure)
-    assert len(drawn) == 18
-    assert {"loss", "fidelity", *KINDS} <= {title.partition("/")[0] for title in drawn}
-    for title, axes in zip(drawn, figure.axes, strict=True):
+    wide, narrow = figures
+    drawn = titles(wide)
+    assert drawn == titles(narrow) == ["loss", *names[:8], *names[250:258], "fidelity"]
+    for title, axes in zip(drawn, wide.axes, strict=True):
         assert list(axes.lines[0].get_ydata()) == [names.index(title) + step for step in (1, 2)]
-    assert figure.get_supxlabel().startswith("Showing 18 of 511 stats.")
-    assert figure.get_supxlabel() in capsys.readouterr().out
+    assert wide.get_supxlabel().startswith("Showing 18 of 502 stats.")
+    assert wide.get_supxlabel() in capsys.readouterr().out
     page = Path("report.html").read_text()
-    assert "493 more, not drawn" in page
-    assert f"<th>{LAYERS[0]}</th><td>{names.index(LAYERS[0]) + 2}</td>" in page
-    assert all(f"<th>{name}</th>" in page for name in LAYERS)
+    assert "484 more" in page
+    assert "<th>&lt;i&gt;100</th><td>102</td>" in page
     assert not re.search("<[bi]>", page)
+
+
+def test_reruns_join_the_runs_curves_and_eval_adds_its_own(figures):
+    write_curves("run", loss={1: 5, 3: 3})
+    write_curves("run/reruns/1", loss={2: 4}, probe={2: 7})
+    write_curves("run/eval", loss={4: 9}, bleu={3: 1})
+    assert main(["plot", "run"]) == 0
+    drawn = {x.get_title("left"): list(x.lines[0].get_ydata()) for x in figures[0].axes}
+    assert drawn == {"loss": [5, 4, 3], "probe": [7], "bleu": [1]}
 
 
 def test_the_loss_is_drawn_however_many_families_come_first(figures):
@@ -65,18 +103,18 @@ def test_the_loss_is_drawn_however_many_families_come_first(figures):
 
 
 @pytest.mark.parametrize(
-    ("stats", "expected", "note"),
+    ("stats", "expected"),
     [
-        (["a[0]", "*/block_7"], ["a[0]", *(f"{kind}/block_7" for kind in KINDS)], ""),
-        (LAYERS[:20], LAYERS[:20], ""),
-        (["grad_norm/*", "a0"], [*LAYERS[:17], "a0"], "Showing 18 of 167 stats"),
+        (["a[0]", "*/block_7"], ["a[0]", *(f"{kind}/block_7" for kind in KINDS)]),
+        (LAYERS[:20], LAYERS[:20]),
+        (["grad_norm/*", "a0"], ["grad_norm/*", "a0"]),
     ],
 )
-def test_stats_are_chosen_by_name_or_pattern(stats, expected, note, figures):
+def test_stats_are_chosen_by_name_or_pattern(stats, expected, figures):
     write_run([*LAYERS, "a[0]", "a0"])
     main(["plot", "run", "--stats", *stats])
     assert titles(figures[0]) == expected
-    assert figures[0].get_supxlabel().partition(".")[0] == note
+    assert not figures[0].get_supxlabel()
 
 
 @pytest.mark.parametrize("line", ["[]", '{"global_step": 3, "epoch_num": 1, "loss": null}'])
@@ -89,7 +127,7 @@ def test_a_damaged_line_is_named(line, capsys):
 
 
 def test_a_messages_picture_has_a_few_panels_and_says_so(server, figures):
-    names = [*LAYERS, "val-error"]
+    names = [*"abcdefgh", "val-error"]
 
     def put(self):
         for name in names:
@@ -97,8 +135,8 @@ def test_a_messages_picture_has_a_few_panels_and_says_so(server, figures):
 
     trained(hooks(trigger=put), SendStat(f"ntfy://{server.host}/topic", names, alerts=False))
     (figure,) = figures
-    assert (len(figure.axes), figure.get_supxlabel()) == (6, "6 of 499 stats")
-    assert "val-error" in titles(figure)
+    assert (len(figure.axes), figure.get_supxlabel()) == (6, "6 of 9 stats")
+    assert titles(figure)[0] == "val-error"
 
 
 def write_curves(folder, **curves):
@@ -113,7 +151,7 @@ def write_curves(folder, **curves):
 @pytest.mark.parametrize(
     ("stats", "expected"),
     [
-        ([], {"validation_loss": [2, 1], "wrong": [3], "val-error": [4]}),
+        ([], {"validation_loss": [2, 1], "val-error": [4], "wrong": [3]}),
         (["--stats", "wrong,val-error", "loss"], {"val-error": [4, 3], "loss": [1]}),
         (["--stats", "loss,wrong", "wrong,loss"], {"wrong": [3, 1]}),
     ],

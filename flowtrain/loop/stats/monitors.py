@@ -1,7 +1,8 @@
 """`trainer.monitors`: where callbacks log and read stats."""
 
+import contextlib
 import io
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ _BINS = 32
 class Monitors:
     """Logs values at the current step, and reads them back. A trainer has it as `monitors`.
 
-    The `get_` methods wait for the devices, and the others do not.
+    `flush` and the `get_` methods wait for the devices, and the others do not.
 
     Attributes:
         step_metrics: The stats that the compiled step logs at every step.
@@ -24,6 +25,7 @@ class Monitors:
     def __init__(self, stats: Stats, step_metrics: Collection[str]) -> None:
         self._stats, self._history, self.step_metrics = stats, stats.history, tuple(step_metrics)
         self._final: set[str] = set()  # the stats whose metrics have declared their direction
+        self._samples: dict[tuple[str, str], Any] | None = None
 
     def put_scalar(self, name: str, value: Any, *, quiet: bool = False) -> None:
         """Logs a number.
@@ -110,7 +112,18 @@ class Monitors:
     def _put(self, kind: str, name: str, *content: Any) -> None:
         if not isinstance(name, str):
             raise TypeError(f"put_{kind} takes a name first, but it got {name!r:.80}.")
+        if self._samples is not None and kind != "histogram":
+            self._samples[name, kind] = content[0]
         self._stats.put_media(f"process_{kind}", name, *content)
+
+    @contextlib.contextmanager
+    def _collecting_samples(self) -> Iterator[dict[tuple[str, str], Any]]:
+        """Gives the texts and images by name and kind, for a tool that runs no monitors."""
+        self._samples = {}
+        try:
+            yield self._samples
+        finally:
+            self._samples = None
 
     def get_latest(self, name: str) -> float:
         """Returns the newest value of a stat.
@@ -206,6 +219,10 @@ class Monitors:
         directions[name] = sign
         if final:
             self._final.add(name)
+
+    def flush(self) -> None:
+        """Waits until every `Monitor` has received all that was logged so far."""
+        self._stats.flush()
 
     def when_delivered(self, fn: Callable[[], None]) -> None:
         """Has a function called once every `Monitor` has received all that was logged so far.

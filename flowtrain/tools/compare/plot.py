@@ -1,36 +1,24 @@
 """`flowtrain plot`."""
 
-import base64
 import contextlib
 import dataclasses
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
-from html import escape
+from functools import partial
 
-from ..._util import curves
+from ..._util import curves, panels
 from ..._util.checks import choices
-from ..._util.filenames import STATS
+from ..._util.filenames import EVAL, STATS
 from ..._util.stats_file import read_stats
 from ..._util.text import printable
-from ...rundir import status, trials
+from ...rundir import reruns, status, trials
 from ...rundir.storage.locations import Location
-from . import ranking, tables
-
-_Report = tuple[str, Mapping[str, float]]
-"""A run's state in words, and the best value of each stat that has one."""
+from . import gallery, ranking, report
 
 _MOST_PANELS, _MOST_RUNS = 18, 20
 _EXPLODED = 100  # times the first loss
-_VALIDATION = re.compile(r"(?:validation|valid|val)[-_/](.+)")
-_STYLE = """
-body { font: 15px system-ui, sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em; }
-img { max-width: 100%; } div { overflow-x: auto; } table { border-collapse: collapse; }
-th, td { padding: .4em .8em; border-bottom: 1px solid #ddd; text-align: left; white-space: nowrap; }
-small { color: #666; font-weight: normal; display: block; }
-.ranks td { border-bottom: 0; border-top: 1px solid #ddd; } .ranks .same td { border-top: 0; }
-"""
 
 
 def plot(
@@ -50,39 +38,53 @@ def plot(
     if goal[0] is not None and not ranked:
         raise ValueError("--minimize and --maximize rank a folder of runs, such as train_log.")
     runs, notes = _runs(folders, ranked)
-    found = {run: _read_stats(folder) for run, folder in runs.items()}
-    known = list(dict.fromkeys(stat for run in found.values() for stat in run))
+    states = {run.folder: run.state for table in ranked.values() for run in table.runs}
+    found = {name: _read(folder, states.get(folder)) for name, folder in runs.items()}
+    known = list(dict.fromkeys(stat for run in found.values() for stat in run.stats))
     if not known:
         raise ValueError("These runs have logged nothing yet.")
-    stats, pairs = _split_pairs(stats or ["*"], known)
-    wanted = _matching(stats, known)
-    panels = {s: {run: own[s] for run, own in found.items() if s in own} for s in wanted}
-    states = {run.folder: run.state for table in ranked.values() for run in table.runs}
-    reports = {run: _read_status(folder, states.get(folder)) for run, folder in runs.items()}
-    # A stat that was asked for by its full name is always drawn.
-    named = set(wanted).intersection(stats)
-    preferred = {"loss", *(stat for _, best in reports.values() for stat in best)}
-    others = [stat for stat in wanted if stat not in named]
-    chosen = {*named, *curves.choose(others, max(_MOST_PANELS - len(named), 0), preferred)}
-    drawn = {stat: panel for stat, panel in panels.items() if stat in chosen}
-    if len(drawn) < len(panels):
+    wanted, drawn = _choose(stats, known, {stat for run in found.values() for stat in run.best})
+    if (count := sum(len(panel.stats) for panel in drawn)) < len(wanted):
         notes.append(
-            f"Showing {len(drawn)} of {len(panels)} stats. To choose others, give --stats their "
+            f"Showing {count} of {len(wanted)} stats. To choose others, give --stats their "
             "names or a pattern, such as 'grad_norm/*'."
         )
     for line in notes:
         print(printable(line))
     notes += [f"Averaged over {smooth:,} steps."] if smooth > 1 else []
-    note, beside = " ".join(notes), _beside(drawn, pairs)
-    diverged = [run for run in runs if _has_diverged(found[run], states.get(runs[run]))]
-    form = "svg" if kind == "html" else kind
-    picture = curves.draw(
-        drawn, form, note, beside=beside, log=log, smooth=smooth, diverged=diverged
+    draw = partial(
+        curves.draw,
+        drawn,
+        {name: run.stats for name, run in found.items()},
+        "svg" if kind == "html" else kind,
+        " ".join(notes),
+        log=log,
+        smooth=smooth,
+        diverged=[x for x in runs if _has_diverged(found[x].stats, states.get(runs[x]))],
     )
+    content = draw()
     if kind == "html":
-        picture = _page(list(ranked.values()), reports, panels, chosen, picture)
+        leading = [stat for panel in drawn if not panel.members for stat in panel.stats]
+        latest = report.latest_values(found, leading, wanted)
+        pictures = report.curves(wide=content, narrow=draw(most_columns=1))
+        content = report.page(list(ranked.values()), runs, latest, pictures, gallery.as_html(runs))
     output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_bytes(picture)
+    output.write_bytes(content)
+
+
+def _choose(
+    asked: Sequence[str] | None, known: Sequence[str], scores: set[str]
+) -> tuple[list[str], list[panels.Panel]]:
+    """The stats that match, and the panels to draw. One given by its full name is always drawn."""
+    patterns, pairs = _split_pairs(asked or ["*"], known)
+    wanted = _matching(patterns, known)
+    named = set(wanted).intersection(patterns)
+    found = panels.grouped(wanted, pairs, alone=named)
+    others = panels.ordered((x for x in found if named.isdisjoint(x.stats)), scores)
+    room = max(_MOST_PANELS - (len(found) - len(others)), 0)
+    left_out = set(others).difference(panels.first(others, room))
+    in_order = found if asked else others
+    return wanted, [panel for panel in in_order if panel not in left_out]
 
 
 def _runs(
@@ -128,20 +130,6 @@ def _split_pairs(stats: Sequence[str], known: Sequence[str]) -> tuple[list[str],
     return single, pairs
 
 
-def _beside(stats: Collection[str], pairs: Mapping[str, str]) -> dict[str, str]:
-    """Adds the pairs that names show, as "validation_loss" and "loss". None forms a chain."""
-    found = list(pairs.items())
-    for stat in stats:
-        if match := _VALIDATION.fullmatch(stat):
-            names = [match[1], *(f"train{mark}{match[1]}" for mark in "-_/")]
-            found += [(stat, name) for name in names if name in stats]
-    beside: dict[str, str] = {}
-    for validation, training in found:
-        if validation not in (*beside, *beside.values()) and training not in beside:
-            beside[validation] = training
-    return beside
-
-
 def _matching(patterns: Sequence[str], known: Sequence[str]) -> list[str]:
     """A stat's own name is never read as a pattern, whatever characters it has."""
     matched = []
@@ -153,61 +141,15 @@ def _matching(patterns: Sequence[str], known: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(matched))
 
 
-def _read_stats(folder: Location) -> Mapping[str, curves.Curve]:
+def _read(folder: Location, state: str | None) -> report.Run:
+    """A table's `state` is the more exact: it knows a pruned run from a finished one."""
     if not (folder / STATS).is_file():
         raise FileNotFoundError(f"{folder} is not the folder of a run: it has no {STATS}.")
-    return read_stats(folder)
-
-
-def _read_status(folder: Location, state: str | None) -> _Report:
-    """A table's `state` is the more exact: it knows a pruned run from a finished one."""
+    stats = dict(reruns.stats_with_reruns(folder))
+    if (folder / EVAL / STATS).is_file():  # its data may differ, so it joins no curve of the run's
+        stats |= {name: x for name, x in read_stats(folder / EVAL).items() if name not in stats}
     with contextlib.suppress(OSError, ValueError):
-        report = status.read(folder)
-        return dataclasses.replace(report, state=state or report.state).headline(), report.best
-    return "", {}
-
-
-def _page(
-    ranked: Sequence[ranking.Table],
-    reports: Mapping[str, _Report],
-    panels: Mapping[str, Mapping[str, curves.Curve]],
-    drawn: Collection[str],
-    picture: bytes,
-) -> bytes:
-    def cell(run: str, stat: str) -> str:
-        best = reports[run][1]
-        note = f"<small>best {best[stat]:.4g}</small>" if stat in best else ""
-        return f"{panels[stat][run][1][-1]:.4g}{note}" if run in panels[stat] else ""
-
-    shown = [stat for stat in panels if stat in drawn]
-    latest = _table(
-        ["Run", *map(escape, shown)],
-        [
-            [f"{escape(run)}<small>{escape(state)}</small>", *(cell(run, stat) for stat in shown)]
-            for run, (state, _) in reports.items()
-        ],
-    )
-    if rest := [stat for stat in panels if stat not in drawn]:
-        table = _table(
-            ["Stat", *map(escape, reports)],
-            [[escape(stat), *(cell(run, stat) for run in reports)] for stat in rest],
-        )
-        latest += f"<details><summary>{len(rest)} more, not drawn</summary>{table}</details>"
-    source = f"data:image/svg+xml;base64,{base64.b64encode(picture).decode()}"
-    title = ", ".join([table.folder.resolve().name for table in ranked] or reports)
-    ranks = "".join(f"<h1>Ranking</h1>{tables.as_html(table)}" for table in ranked)
-    drawing = f'<h1>Curves</h1><img alt="Each stat against the step" src="{source}">'
-    latest = f"<h1>Latest values</h1>{latest}"
-    body = ranks + drawing + latest if ranks else latest + drawing
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width">'
-        f"<title>{escape(title)}</title><style>{_STYLE}</style>{body}</html>"
-    ).encode(errors="replace")
-
-
-def _table(head: Sequence[str], body: Sequence[Sequence[str]]) -> str:
-    """The cells are HTML."""
-    rows = ["".join(f"<th>{cell}</th>" for cell in head)]
-    rows += [f"<th>{name}</th>" + "".join(f"<td>{x}</td>" for x in cells) for name, *cells in body]
-    return f"<div><table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table></div>"
+        found = status.read(folder)
+        headline = dataclasses.replace(found, state=state or found.state).headline()
+        return report.Run(stats, headline, found.best)
+    return report.Run(stats, "", {})
