@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import html
+import importlib
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -57,15 +58,18 @@ class _Notebook:
 
         self._handle: Any = display({"text/plain": "compiling"}, raw=True, display_id=True)
         self._curves: Any = display({"text/plain": ""}, raw=True, display_id=True)
-        self._draw, self._due = draw, time.monotonic()
+        self._draw, self._due = draw, 0.0
+        with contextlib.suppress(ImportError):  # now, or it would count as drawing
+            importlib.import_module("matplotlib.figure")
 
     def show(self, title: str, fraction: float, details: str) -> None:
         bar = f'<progress value="{fraction:.3f}"></progress>'
         page = f"<code>{html.escape(title)}</code> {bar} <code>{html.escape(details)}</code>"
         self._handle.update({"text/html": page, "text/plain": f"{title}  {details}"}, raw=True)
+        self._due = self._due or time.monotonic() + 1  # by when there is something to see
         if (began := time.monotonic()) >= self._due:
             self._show_curves()
-            self._due += (time.monotonic() - began) / _DRAWING_SHARE
+            self._due = began + (time.monotonic() - began) / _DRAWING_SHARE
 
     def _show_curves(self) -> None:
         if picture := self._draw():

@@ -149,7 +149,7 @@ def _add_members(axes: Any, curves: _Curves) -> _Lines:
         stat.partition("/")[2]: curve for stat, runs in curves.items() for curve in runs.values()
     }
     if len(own) <= _MOST_NAMED:
-        named = {name: _line(axes, curve) for name, curve in own.items()}
+        named, place = {name: _line(axes, curve) for name, curve in own.items()}, "best"
     else:
         shades = optional_import("matplotlib", "plot").colormaps["viridis"]
         thin = {"linewidth": 0.8, "marker": None, "rasterized": True}
@@ -161,8 +161,9 @@ def _add_members(axes: Any, curves: _Curves) -> _Lines:
         by_end = sorted(own, key=lambda name: np.nan_to_num(own[name][1][-1], nan=np.inf))
         roles = {"first": names[0], "last": names[-1], "highest": by_end[-1], "lowest": by_end[0]}
         named = {f"{role}: {name}": lines[name] for role, name in roles.items()}
+        place = "lower left"  # the "best" is often on the one line that stands out
     labels = [_shortened(name, 40) for name in named]
-    _legend(axes, list(named.values()), labels, {"loc": "best", **_OVER_LINES})
+    _legend(axes, list(named.values()), labels, {"loc": place, **_OVER_LINES})
     return []
 
 

@@ -59,6 +59,7 @@ def _twins(stats: Collection[str], pairs: Mapping[str, str]) -> dict[str, str]:
     for stat in stats:
         if match := _VALIDATION.fullmatch(stat):
             names = [match[1], *(f"train{mark}{match[1]}" for mark in "-_/")]
+            names += ["wrong"] * (match[1] == "error")  # as ClassificationError names the two
             found += [(stat, name) for name in names if name in stats]
     twins: dict[str, str] = {}
     for validation, training in found:

@@ -151,8 +151,8 @@ def write_curves(folder, **curves):
 @pytest.mark.parametrize(
     ("stats", "expected"),
     [
-        ([], {"validation_loss": [2, 1], "val-error": [4], "wrong": [3]}),
-        (["--stats", "wrong,val-error", "loss"], {"val-error": [4, 3], "loss": [1]}),
+        ([], {"validation_loss": [2, 1], "val-error": [4, 3]}),
+        (["--stats", "loss,val-error", "wrong"], {"val-error": [4, 1], "wrong": [3]}),
         (["--stats", "loss,wrong", "wrong,loss"], {"wrong": [3, 1]}),
     ],
 )
