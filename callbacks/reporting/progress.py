@@ -110,7 +110,8 @@ class ProgressBar(Monitor):
     """Shows progress and the time left, and logs a line with each epoch's stats.
 
     In that line, the model's values are their means over the epoch. In a notebook, and with
-    Matplotlib, it also draws the curves, as often as 2% of the time allows and once at the end.
+    Matplotlib, it also draws the stats that are not quiet, as often as 2% of the time allows and
+    once at the end. Of each it has at least the last 100,000 values.
     """
 
     state_per_run = True
@@ -133,7 +134,7 @@ class ProgressBar(Monitor):
 
     def _curves(self) -> bytes | None:
         monitors = self.trainer.monitors
-        stats = monitors.peek()
+        stats = [name for name in monitors.peek() if not monitors.is_quiet(name)]
         scores = [name for name in stats if monitors.peek_best(name) is not None]
         return curves.overview(stats, monitors.peek_curve, scores)
 

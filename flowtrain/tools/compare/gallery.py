@@ -20,11 +20,11 @@ _SMALL_WIDTH = 400  # a narrower picture is enlarged, with sharp pixels
 _STYLE = """
 h2 { font-size: 1.1em; margin: 1.5em 0 .3em; } h2, figcaption, pre { overflow-wrap: anywhere; }
 section input { width: 100%; height: 2.5em; margin: 0; } figure { margin: 0; }
-.runs { display: grid; gap: 1em; grid-template-columns: repeat(auto-fit, minmax(9em, 1fr)); }
-.runs:has(pre) { grid-template-columns: repeat(auto-fit, minmax(min(100%, 20em), 1fr)); }
+.runs { display: grid; gap: 1em; grid-template-columns: repeat(auto-fit, minmax(var(--w), 1fr)); }
+.runs { --w: min(45%, 16em); } .runs:has(pre) { --w: min(100%, 22em); }
 figcaption { color: #666; } .small { width: 400px; image-rendering: pixelated; }
 pre { white-space: pre-wrap; background: #f5f5f5; padding: .6em; margin: 0; max-height: 30em;
-  overflow-y: auto; }
+  overflow-y: auto; font-size: 13px; }
 """
 # Each run shows its newest sample up to the slider's place. Without scripts, that is its last.
 _SCRIPT = """

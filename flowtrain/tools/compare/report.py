@@ -13,6 +13,7 @@ body { font: 15px system-ui, sans-serif; max-width: 70em; margin: 2em auto; padd
 img { max-width: 100%; } div { overflow-x: auto; } table { border-collapse: collapse; }
 th, td { padding: .4em .8em; border-bottom: 1px solid #ddd; text-align: left; white-space: nowrap; }
 small { color: #666; font-weight: normal; display: block; }
+th small { white-space: normal; min-width: 10em; }
 .ranks td { border-bottom: 0; border-top: 1px solid #ddd; } .ranks .same td { border-top: 0; }
 """
 
