@@ -79,6 +79,8 @@ class Ntfy(HttpTarget):
         query = {
             key: json.dumps(value) if key == "actions" else value for key, value in fields.items()
         }
+        # There the server would read a backslash and an "n" as a line break.
+        query["message"] = clipped(query["message"].replace("\\n", "\\\N{ZERO WIDTH SPACE}n"), 4000)
         try:
             query["filename"] = message.picture_name
             request("PUT", self.address, params=query, data=message.picture, headers=self._headers)

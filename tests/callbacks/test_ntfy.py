@@ -102,6 +102,15 @@ def test_the_gans_pictures_and_the_lstms_text_arrive(host, capsys):
         assert "NaN" not in message["message"]
 
 
+def test_a_backslash_in_a_text_stays_one_beside_a_picture(host):
+    code = 'print("a\\nb")\n  # & %20'
+    write = hooks(trigger=lambda self: self.trainer.monitors.put_text("code", code))
+    trained(SendStat(f"ntfy://{host}/phone", ["loss", "code"]), write, max_epoch=1)
+    message = messages(host)[0]
+    assert "attachment" in message
+    assert message["message"].replace("\N{ZERO WIDTH SPACE}", "").endswith(code)
+
+
 def test_a_urls_priority_is_kept_with_and_without_a_picture(host):
     trained(SendStat(f"ntfy://{host}/phone?priority=low", "v"), scripted("v", [1, 2]))
     assert [message["priority"] for message in messages(host)] == [2, 2, 2]
