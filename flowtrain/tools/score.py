@@ -13,7 +13,7 @@ from .._util.checks import Refusal
 from .._util.filenames import SCORED, STATS
 from .._util.samples import SampleFolder
 from .._util.stats_file import read_stats
-from .._util.text import duration, json_safe, printable, some
+from .._util.text import json_safe, printable, some
 from .._util.trees import diff, named
 from ..base_trainer import BaseTrainer
 from ..callbacks import EarlyStopping, MinSaver, SendStat
@@ -33,7 +33,7 @@ from ..rundir.storage import files
 from ..rundir.storage.locations import Location, path_text
 from ..weights.restore import ParamRestore, SaverRestore
 
-_POLL_SECONDS, _RESTART_SECONDS = 1.0, 600.0
+_POLL_SECONDS = 1.0
 _MOST_PRINTED = 12
 
 
@@ -67,7 +67,8 @@ def score_all(trainer: BaseTrainer, run: Location, folder: Location, watch: bool
             ending.callback(sender.close)
         for row in results.rows():
             _show(f"{row['checkpoint']} (scored before)", row["stats"])
-        for _ in _rounds(run, watch):
+        while True:
+            is_last_round = not watch or _state(run) == "ended"
             for checkpoint in _checkpoints(run):
                 if checkpoint.path in skipped:
                     continue
@@ -77,32 +78,14 @@ def score_all(trainer: BaseTrainer, run: Location, folder: Location, watch: bool
                     print(printable(f"{error} It is skipped."), flush=True)
                     skipped.add(checkpoint.path)
                 checkpoint.copy.release()
+            if is_last_round:
+                break
             for sender in senders:
                 sender.send_if_due()
+            time.sleep(files.poll_pause(run, _POLL_SECONDS))
     if results.rows():
         print(f"The scores are in {folder / STATS}.")
     return not skipped
-
-
-def _rounds(run: Location, watch: bool) -> Iterator[None]:
-    """Yields for each look at the checkpoints. The last comes after the run has ended.
-
-    A run that fails while it is watched gets some time to be restarted.
-    """
-    was_alive, deadline = False, 0.0
-    while watch and (state := _state(run)) != "ended":
-        if state == "failed" and was_alive:
-            print(
-                f"The run has failed. Waiting {duration(_RESTART_SECONDS)} for a restart.",
-                flush=True,
-            )
-            deadline = time.monotonic() + _RESTART_SECONDS
-        if state == "failed" and time.monotonic() >= deadline:
-            break
-        was_alive = state == "alive"
-        yield
-        time.sleep(files.poll_pause(run, _POLL_SECONDS))
-    yield
 
 
 class _Scorer:
@@ -169,14 +152,10 @@ def _load_weights(run: Run, checkpoint: Checkpoint) -> Params:
 
 
 def _state(run: Location) -> str | None:
-    """It is "alive", "ended", or "failed" in a way that a restart may mend."""
     try:
-        found = status.read(run)
+        return "alive" if status.read(run).is_running else "ended"
     except FileNotFoundError:
         return None
-    if found.is_running:
-        return "alive"
-    return "ended" if found.state in ("finished", "stopped") or found.diverged else "failed"
 
 
 def _checkpoints(run: Location) -> list[Checkpoint]:

@@ -12,7 +12,6 @@ import pytest
 
 from flowtrain.callbacks import ModelSaver
 from flowtrain.checkpoint.checkpoint import Checkpoint
-from flowtrain.tools import score
 from tests.helpers import environment, python, stats_rows, trained, write_script
 
 SCRIPT = """
@@ -211,34 +210,6 @@ def test_watching_follows_a_run_that_python_started():
     assert scores("run/eval") == scores("run")
     assert len(scores("run")) == 3
     assert Path("main").read_text().split() == [str(process.pid)]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("restarts", [1, 0])
-def test_watching_waits_a_while_for_a_restart(restarts, cli, monkeypatch):
-    script = write_script("""
-        from flowtrain.callbacks import ModelSaver
-
-        def die_once(self):
-            if self.epoch_num == 2 and not Path("died").exists():
-                wait_until(Path("run/eval/stats.jsonl").exists)
-                Path("died").touch()
-                signal.raise_signal(signal.SIGKILL)
-
-        def get_config():
-            return trainer(ModelSaver(), validation(), hooks(before_epoch=die_once))
-    """)
-    monkeypatch.setattr(score, "_POLL_SECONDS", 0.01)
-    monkeypatch.setattr(score, "_RESTART_SECONDS", 120 * restarts)
-    command = [sys.executable, "-m", "flowtrain", "run", "--restarts", str(restarts), script]
-    with subprocess.Popen(command, env=environment()) as process:
-        try:
-            status, out = cli("eval", "run", "--watch", "--", "flowtrain", "run", script)
-            process.wait(60)
-        finally:
-            process.terminate()
-    assert (status, out.count("for a restart")) == (0, 1)
-    assert list(scores("run/eval")) == [4, 8][: 1 + restarts]
 
 
 @pytest.mark.slow
