@@ -47,7 +47,7 @@ class Heartbeat(Callback):
 
     def before_train(self) -> None:
         self._over, self._has_failed = threading.Event(), False
-        if self.trainer.is_chief:
+        if self.trainer.may_send:
             self._thread = threading.Thread(
                 target=self._keep_beating, args=[self._over], name=THREAD, daemon=True
             )

@@ -102,7 +102,7 @@ class SendStat(StatWatcher, Monitor):
             self._check_directions()
         if self._stall_seconds is not None:
             self.trainer.set_stall_seconds(self._stall_seconds)
-        if not (self.trainer.is_chief and isinstance(self._target, Ntfy)):
+        if not (self.trainer.may_send and isinstance(self._target, Ntfy)):
             return
         if self._buttons:
             self._target.listen(self.trainer.send_command, over)
@@ -162,7 +162,7 @@ class SendStat(StatWatcher, Monitor):
         )
 
     def _send(self, kind: str, names: Sequence[str], before: str = "", after: str = "") -> None:
-        if not self.trainer.is_chief:
+        if not self.trainer.may_send:
             return
         monitors, max_epoch = self.trainer.monitors, self.trainer.progress.max_epoch
         known = monitors.peek()
@@ -214,7 +214,7 @@ class SendStat(StatWatcher, Monitor):
     def on_event(self, event: Event) -> None:
         if event.kind in _EVENT_ALERTS:
             self._alert(_EVENT_ALERTS[event.kind], event.text)
-        elif event.kind == "failed_start" and self._alerts and self.trainer.is_chief:
+        elif event.kind == "failed_start" and self._alerts and self.trainer.may_send:
             if event.error is None or isinstance(event.error, Stalled):
                 return
             name, lines = self.trainer.log_dir.name, {"<": _described(event.error)}

@@ -39,11 +39,12 @@ class _Tracker(Monitor):
     def before_train(self) -> None:
         self._ensure_open()
 
-    def _ensure_open(self) -> None:
-        """Another callback may log before our `before_train`."""
-        if self.trainer.is_chief and not self._is_open:
+    def _ensure_open(self) -> bool:
+        """Another callback may log before our `before_train`. False if nothing may be sent."""
+        if self.trainer.may_send and not self._is_open:
             self._open()
             self._is_open, self._outcome = True, "interrupted"
+        return self._is_open
 
     @contextlib.contextmanager
     def _tolerant(self) -> Iterator[None]:
@@ -132,9 +133,9 @@ class WandbMonitor(_Tracker):
         self._log(step, lambda: {name: self._wandb.Html(f"<pre>{html.escape(text)}</pre>")})
 
     def _log(self, step: int, values: Callable[[], dict[str, Any]]) -> None:
-        self._ensure_open()
-        with self._tolerant():
-            self._session.log({**values(), "global_step": step})
+        if self._ensure_open():
+            with self._tolerant():
+                self._session.log({**values(), "global_step": step})
 
     def _close(self) -> None:
         session, self._session = self._session, None
@@ -205,7 +206,8 @@ class MLflowMonitor(_Tracker):
         return str(client.create_run(experiment, run_name=self.trainer.log_dir.name).info.run_id)
 
     def process_scalars(self, records: Sequence[Record]) -> None:
-        self._ensure_open()
+        if not self._ensure_open():
+            return
         new = {name for record in records for name in record.scalars} - self._metrics.keys()
         # A name that MLflow takes as it is has the first claim to itself.
         for name in sorted(new, key=lambda name: (_metric_name(name) != name, name)):
@@ -233,7 +235,8 @@ class MLflowMonitor(_Tracker):
 
     def _upload(self, method: str, content: Any, name: str, step: int, suffix: str) -> None:
         """On a thread, since MLflow's client would hold training up until the upload is done."""
-        self._ensure_open()
+        if not self._ensure_open():
+            return
         if name not in self._folders:
             self._folders[name] = _unused(_folder_name(name), self._folders.values())
         log, path = getattr(self._client, method), f"{self._folders[name]}/step-{step}.{suffix}"

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from .._util import samples
 from .._util.checks import Refusal
 from .._util.log import filtered
 from ..base_trainer import BaseTrainer, Purpose
@@ -122,7 +123,7 @@ class _MonitorsWithLog(Monitors):
     def __init__(self, run: Run, timeline: Timeline) -> None:
         super().__init__(run.stats, run.learner.metric_names)
         self._run, self._logged, self._began = run, timeline.logged, run.progress.step
-        run.stats.declared = set(timeline.logged)
+        run.stats.declared = {*timeline.logged, *(x.name for x in samples.listed(timeline.folder))}
 
     def _flushed(self, name: str) -> float | None:
         self._stats.flush()

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,10 @@ ERRORS = {"interrupt": "KeyboardInterrupt", "raises-exception": "KeyError"}
 @pytest.fixture
 def run_cell():
     manager = KernelManager(transport="ipc", ip="kernel")
-    manager.start_kernel(env=environment(IPYTHONDIR=os.getcwd(), JAX_NUM_CPU_DEVICES="1"))
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    manager.start_kernel(
+        env=environment(IPYTHONDIR=os.getcwd(), JAX_NUM_CPU_DEVICES="1", PATH=path)
+    )
     client = manager.client()
 
     def run(source, tag=None):

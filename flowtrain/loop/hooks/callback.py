@@ -65,8 +65,8 @@ class Callback:
         phase: Each hook runs for the phases "evaluate", "act", "decide", "report" and "save" in
             turn, and in list order within one. A signal may cut `trainer.evaluate` short in the
             phase "evaluate", and the hook is then run again after the resume.
-        provides: The stats that it logs. Once every callback declares them, a misspelt name in
-            another's `requires` is an error before step 1.
+        provides: The stats and samples that it logs. Once every callback declares them, a misspelt
+            name in another's `requires` is an error before step 1.
         requires: The stats that it reads.
         wrapped_callback: A callback that this one triggers in place of the epoch's end. The
             trainer runs all its other hooks.
@@ -75,8 +75,8 @@ class Callback:
             not loaded again after `before_train`, and each trainer that uses it has its own.
         shares_state_key: True if several instances may have one `state_key`, since it does no
             harm if they get one another's state. They take the saved ones in the list's order.
-        runs_in_replay: True if `trainer.replay` must run it too, since it changes the weights or
-            the data. It must then send nothing, and write only in `trainer.log_dir`.
+        runs_in_replay: True if a replay or a rerun must run it too, since it changes the weights or
+            the data. It must then heed `trainer.may_send`, and write only in `trainer.log_dir`.
         not_saved: If it has no `state_dict`, checkpoints keep its attributes of plain data that
             have changed since `before_train`. Name here those that belong to one launch.
         validates_on: The dataflow that it scores the model on, for a resume to compare.
