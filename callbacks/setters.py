@@ -1,4 +1,4 @@
-"""Setting the values of `optax.inject_hyperparams` during a run, with no recompiling."""
+"""Setting the optimizer's hyperparameters during a run, with no recompiling."""
 
 import bisect
 import math
@@ -37,7 +37,7 @@ class ScheduledHyperParamSetter(_Setter):
     """Sets a hyperparameter according to a schedule.
 
     Args:
-        param: Its name in `optax.inject_hyperparams`, such as "learning_rate".
+        param: "learning_rate" with `tracked`, or any name in `optax.inject_hyperparams`.
         schedule: Pairs of an epoch and a value. `(30, x)` applies after epoch 30, and `(0, x)`
             from the start.
         interp: With "linear", the values between the points are interpolated.
@@ -110,7 +110,7 @@ class HyperParamSetterWithFunc(_Setter):
     """After each epoch, sets a hyperparameter to what a function returns.
 
     Args:
-        param: Its name in `optax.inject_hyperparams`, such as "learning_rate".
+        param: "learning_rate" with `tracked`, or any name in `optax.inject_hyperparams`.
         func: `func(epoch_num, old_value)` returns the new value.
     """
 
@@ -132,7 +132,7 @@ class StatMonitorParamSetter(_Setter, StatWatcher):
     If an epoch has several validations, its best one counts.
 
     Args:
-        param: Its name in `optax.inject_hyperparams`, such as "learning_rate".
+        param: "learning_rate" with `tracked`, or any name in `optax.inject_hyperparams`.
         stat_name: The stat to watch.
         value_func: Maps the old value to the new one.
         threshold: The least fall that counts as an improvement.

@@ -25,7 +25,14 @@ from sklearn.linear_model import RidgeCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from flowtrain import ModelDesc, ParamRestore, Predictor, SyncMultiDeviceTrainer, TrainConfig
+from flowtrain import (
+    ModelDesc,
+    ParamRestore,
+    Predictor,
+    SyncMultiDeviceTrainer,
+    TrainConfig,
+    tracked,
+)
 from flowtrain.callbacks import InferenceRunner, MinSaver, ModelSaver, PeriodicTrigger, ScalarStats
 from flowtrain.dataflow import BatchGraphs, DataFromList
 
@@ -81,7 +88,7 @@ class Model(ModelDesc):
     def optimizer(self) -> optax.GradientTransformation:
         # No clipping: with it, training here blows differences of rounding up to another curve.
         schedule = optax.warmup_cosine_decay_schedule(0, 3e-3, self.steps // 20, self.steps)
-        return optax.adamw(schedule, weight_decay=0.05)
+        return tracked(optax.adamw, schedule, weight_decay=0.05)
 
 
 def atom_features(atom: Chem.Atom) -> list[float]:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .model.next_token import causal_logits, next_token_loss
     from .model.state import PerExample
     from .model.step_model import StepModel
+    from .step.optimizers.tracked import tracked
     from .tools.range_test import find_learning_rate
     from .trainers import AsyncMultiDeviceTrainer, ShardedTrainer, SyncMultiDeviceTrainer
     from .weights.export import export_weights
@@ -51,6 +52,7 @@ __all__ = [
     "generate",
     "init_distributed",
     "next_token_loss",
+    "tracked",
 ]
 
 _MODULES = {
@@ -76,6 +78,7 @@ _MODULES = {
     "generate": ".evaluation.generation",
     "init_distributed": ".cluster.distributed",
     "next_token_loss": ".model.next_token",
+    "tracked": ".step.optimizers.tracked",
 }
 
 

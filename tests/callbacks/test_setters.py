@@ -91,7 +91,8 @@ def test_groups_have_their_own_names_and_other_values_are_logged_when_set():
 @pytest.mark.parametrize(
     ("optimizer", "name", "message"),
     [
-        (optax.sgd(0.1), "learning_rate", r"inject_hyperparams\(optax.adam\)\(learning_rate="),
+        (optax.sgd(0.1), "learning_rate", r"tracked\(optax.adam, 1e-3\)"),
+        (optax.sgd(0.1), "b1", r"inject_hyperparams\(optax.adam\)\(b1="),
         (injected(), "learning_rat", "Did you mean 'learning_rate'"),
         (injected(optax.constant_schedule(0.1)), "learning_rate", "schedule.*Give it a number"),
         (injected(1), "learning_rate", "Write 1.0"),

@@ -64,7 +64,7 @@ class RunStatus(NamedTuple):
 
 
 class Hyperparams(Mapping[str, float]):
-    """The values of `optax.inject_hyperparams`, by name. A trainer has it as `hyperparams`.
+    """The values of `tracked` and `optax.inject_hyperparams`. A trainer has it as `hyperparams`.
 
     Assigning to one takes effect at the next step, with no recompiling. With several processes, an
     assignment in one takes effect in all when they next compare their actions, which is at once
@@ -318,7 +318,7 @@ class TrainerHandle(ABC):
 
     @property
     def hyperparams(self) -> Hyperparams:
-        """The optimizer's injected values: `trainer.hyperparams["learning_rate"] *= 0.5`."""
+        """The optimizer's values, by name: `trainer.hyperparams["learning_rate"] *= 0.5`."""
         return self._run.hyperparams
 
     @property

@@ -1,4 +1,4 @@
-"""The values that `optax.inject_hyperparams` keeps in the optimizer's state."""
+"""The values that `tracked` and `optax.inject_hyperparams` keep in the optimizer's state."""
 
 from collections import Counter
 from typing import Any, NamedTuple
@@ -48,7 +48,9 @@ def logged_each_step(opt_state: Any) -> dict[str, Any]:
 
 
 def _example(name: str) -> str:
-    return f"optax.inject_hyperparams(optax.adam)({name.rpartition('/')[2]}=1e-3)"
+    if (argument := name.rpartition("/")[2]) == "learning_rate":
+        return "flowtrain.tracked(optax.adam, 1e-3)"
+    return f"optax.inject_hyperparams(optax.adam)({argument}=1e-3)"
 
 
 def lookup(opt_state: Any, name: str) -> Hyperparam:
