@@ -20,6 +20,7 @@ from ..model.context import Forward
 from ..model.state import Batch, Params, TrainState
 from ..parallel import processes
 from ..parallel.live_state import with_values
+from ..step.draws import Draws
 from ..step.evaluation import Job
 from ..weights.restore import ParamRestore
 from .inference import Programs
@@ -115,8 +116,13 @@ class Evaluator:
             self._borrowed = outer
 
     def predict(self, batch: Batch, fn: Forward | None, averaged: bool, seed: int | None) -> Any:
-        self._run.timer.wait_for(self._run.learner.state.step)
-        return self._programs[Job(fn)](self.state(averaged), batch)[0]
+        run = self._run
+        if seed is None:
+            draws = Draws.fresh(run.learner.trainable.seed, *run.hooks.next_prediction())
+        else:
+            draws = Draws.seeded(seed)
+        run.timer.wait_for(run.learner.state.step)
+        return self._programs[Job(fn)](self.state(averaged), batch, draws)[0]
 
     def evaluate(
         self, trainer: TrainerHandle, ds: Any, given: Any, options: PassOptions, name: str
@@ -178,7 +184,8 @@ class Evaluator:
         batches = [first] if first_batch_only and has_rows(first) else reader.evaluation_batches()
         for inferencer in inferencers:
             inferencer.reset()
-        each = self._programs[job].map(self.state(options.averaged), batches)
+        draws = Draws.seeded(self._run.learner.trainable.seed)
+        each = self._programs[job].map(self.state(options.averaged), batches, draws)
         with contextlib.closing(each), self._run.timer.validating():
             for number, ((outputs, values), batch) in enumerate(each):
                 self._stop_if_needed(number)

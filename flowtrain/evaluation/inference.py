@@ -18,6 +18,7 @@ from ..model.state import Batch, TrainState, Treatment, Tree
 from ..parallel import transfer
 from ..parallel.layout import Layout
 from ..step import parts
+from ..step.draws import Draws
 from ..step.evaluation import EvalStep, Evaluated, Job
 
 IN_FLIGHT = 2
@@ -34,8 +35,8 @@ class Inference:
 
     def __init__(self, step: EvalStep, layout: Layout, by_device: bool) -> None:
         def run(shared: tuple[TrainState, Any, Tree], batch: Batch) -> Evaluated:
-            state, index, carried = shared
-            return step(state, index, batch, carried)
+            state, draws, carried = shared
+            return step(state, draws, batch, carried)
 
         def on_slice(shared: Tree, batch: Batch) -> tuple[None, Evaluated]:
             found = run(shared, batch)
@@ -64,13 +65,13 @@ class Inference:
 
     def trace(self, state: TrainState, inputs: Batch) -> Any:
         """The program for a pass's first batch, from placeholders."""
-        return self.program.trace((state, np.int32(0), None), inputs)
+        return self.program.trace((state, Draws.seeded(0).of_batch(0), None), inputs)
 
     def _start(
-        self, state: TrainState, batch: Batch, inputs: Batch, index: int, carried: Tree = None
+        self, state: TrainState, batch: Batch, inputs: Batch, draws: Any, carried: Tree = None
     ) -> tuple[Tree, Tree]:
         """Returns the results, still on the devices, and what is carried on to the next batch."""
-        shared = state, np.int32(index), carried
+        shared = state, draws, carried
 
         def fields_read() -> frozenset[str]:
             if (form := jax.tree.structure(inputs)) not in self._fields_read:
@@ -82,14 +83,13 @@ class Inference:
         started: tuple[Tree, Tree] = self.program(shared, inputs)
         return started
 
-    def __call__(self, state: TrainState, batch: Batch) -> Results:
-        results: Results = transfer.fetch(
-            self._start(state, batch, transfer.send(self._layout, batch), 0)[0]
-        )
+    def __call__(self, state: TrainState, batch: Batch, draws: Draws) -> Results:
+        inputs = transfer.send(self._layout, batch)
+        results: Results = transfer.fetch(self._start(state, batch, inputs, draws.of_batch(0))[0])
         return results
 
     def map(
-        self, state: TrainState, loaded: Iterable[Batch]
+        self, state: TrainState, loaded: Iterable[Batch], draws: Draws
     ) -> Generator[tuple[Results, Batch], None, None]:
         """Yields each batch after its results, with loading and the devices running ahead."""
         layout, carried = self._layout, None
@@ -108,7 +108,7 @@ class Inference:
 
         with contextlib.closing(sent):
             for index, (inputs, batch) in enumerate(sent):
-                results, carried = self._start(state, batch, inputs, index, carried)
+                results, carried = self._start(state, batch, inputs, draws.of_batch(index), carried)
                 started.append((results, batch))
                 if len(started) > IN_FLIGHT:
                     yield oldest()

@@ -1,6 +1,7 @@
 """Using a trained model."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from ..parallel.layout import Devices
 from ..parallel.sharding import Unsplit
 from ..rundir.storage import files
 from ..rundir.storage.locations import AnyPath, locate
+from ..step.draws import Draws
 from ..step.evaluation import Job
 from ..weights.restore import Branch, ParamRestore, SaverRestore, check_session_init
 from . import serving
@@ -41,7 +43,7 @@ class Predictor:
         fn: `fn(net, batch, ctx)` replaces the model's `forward`, for example to generate text.
             For a `StepModel`, it has the arguments of `eval_step` and replaces that.
         devices: A count, or a list from `jax.devices()`. By default, all of them.
-        seed: With a batch's number in the dataflow, it decides the random keys.
+        seed: With a call's number, it decides the random draws of a call that has no seed.
         example: A batch that `forward` can read, from which a Linen module takes its shapes. By
             default it is the first batch, so pass one if `fn` takes batches of another kind.
 
@@ -70,30 +72,39 @@ class Predictor:
         if isinstance(session_init, SaverRestore | Branch):
             session_init = ParamRestore(session_init.path)
         self._weights, self._example = session_init, example
-        self._model, self._job, self._seed = check_model(model), Job(fn), seed
+        self._model, self._job = check_model(model), Job(fn)
+        self._seed, self._calls = Draws.seeded(seed).seed, itertools.count()
         self._layout = Unsplit(devices)
         self._loaded: _Loaded | None = None
         log.to_console(processes.is_chief())
 
-    def __call__(self, batch: Batch) -> Any:
+    def __call__(self, batch: Batch, *, seed: int | None = None) -> Any:
         """Returns the NumPy outputs for one batch.
 
         Args:
             batch: It may have any size, and needs no labels.
+            seed: Decides the random draws alone. Without one, each call draws afresh.
         """
-        loaded = self._loaded_for(batch)
-        return loaded.inference(loaded.state, batch)[0]
+        draws, loaded = self._draws(seed), self._loaded_for(batch)
+        return loaded.inference(loaded.state, batch, draws)[0]
 
-    def map(self, ds: Any) -> Iterator[Any]:
+    def map(self, ds: Any, *, seed: int | None = None) -> Iterator[Any]:
         """Yields the outputs for each batch of a dataflow, in order.
 
         Args:
             ds: Batches, of which pass 0 is used.
+            seed: With each batch's number, it decides the random draws. A run's own seed gives
+                those of its validation. Without one, each call draws afresh.
         """
+        draws = self._draws(seed)
         with contextlib.closing(reader_for(ds, self._seed)) as reader:
             loaded = self._loaded_for(reader.first_batch(training=False))
-            for (outputs, _), _ in loaded.inference.map(loaded.state, reader.evaluation_batches()):
+            batches = reader.evaluation_batches()
+            for (outputs, _), _ in loaded.inference.map(loaded.state, batches, draws):
                 yield outputs
+
+    def _draws(self, seed: int | None) -> Draws:
+        return Draws.fresh(self._seed, next(self._calls)) if seed is None else Draws.seeded(seed)
 
     def module(self) -> Any:
         """A copy of the restored network in its library's own form, as `trainer.module()` gives.
@@ -110,15 +121,15 @@ class Predictor:
         *,
         platforms: str | Sequence[str] = ("cpu", "cuda", "tpu"),
         any_batch_size: bool = True,
+        takes_seed: bool = False,
     ) -> None:
         """Writes the model and its weights to one file, which runs with JAX alone.
 
         `jax.export.deserialize(bytearray(path.read_bytes())).call(batch)` gives what this predictor
         gives. It needs the extra `export`.
 
-        Random draws are the same at every call. Named tuples and dataclasses become dicts, in the
-        batch and in the outputs. The server's JAX should be no older than the one that wrote the
-        file.
+        Named tuples and dataclasses become dicts, in the batch and in the outputs. The server's JAX
+        should be no older than the one that wrote the file.
 
         Args:
             path: The file to write.
@@ -127,6 +138,8 @@ class Predictor:
             platforms: What it can run on, of "cpu", "cuda", "rocm" and "tpu". None of them has to
                 be at hand.
             any_batch_size: If False, it takes batches of this one's size only.
+            takes_seed: For a model that samples. The file is then called as `call(batch,
+                np.uint32(seed))`. Otherwise every call has the draws of this predictor's `seed`.
         """
         target = locate(path, "Export to a local file, and then upload that.")
         if target.suffix.lower() == ".onnx":
@@ -136,7 +149,8 @@ class Predictor:
             )
         chosen = [platforms] if isinstance(platforms, str) else list(platforms)
         trainable, state, _ = self._loaded_for(batch)
-        data = serving.serialized(trainable, state, self._job, batch, chosen, any_batch_size)
+        seed = None if takes_seed else self._seed
+        data = serving.serialized(trainable, state, self._job, batch, chosen, any_batch_size, seed)
         if processes.is_chief():
             target.parent.mkdir(parents=True, exist_ok=True)
             files.write(target, data)

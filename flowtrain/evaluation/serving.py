@@ -16,6 +16,7 @@ from ..model.inputs import numeric_part
 from ..model.state import Batch, TrainState, Tree
 from ..parallel import processes
 from ..step.evaluation import Job
+from ..step.train_step import EVALUATION
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _MOST_BYTES = 2**31 - 2**24  # a FlatBuffer's limit, less room for the program
@@ -28,8 +29,9 @@ def serialized(
     batch: Batch,
     platforms: Sequence[str],
     any_size: bool,
+    seed: int | None,
 ) -> bytes:
-    """The model as a function of the batch alone, for one device."""
+    """The model for one device, as a function of the batch and, unless it has one, of a seed."""
     optional_import("flatbuffers", "export")
     for platform in platforms or [""]:
         if platform not in _PLATFORMS:
@@ -44,19 +46,20 @@ def serialized(
             f"The fields have the lengths {batches.describe_lengths(batch)}, so there is no batch "
             "size to leave open. Pass a batch and not one example, or any_batch_size=False."
         )
-    inputs, program = _plain(_arrays(batch)), _program(trainable, state, job, batch)
+    inputs, program = _plain(_arrays(batch)), _program(trainable, state, job, batch, seed)
+    seeds = [jax.ShapeDtypeStruct((), np.uint32)] if seed is None else []
 
     def shapes(rows: Any) -> Tree:
         def shape(x: Any) -> jax.ShapeDtypeStruct:
             dtype = jax.dtypes.canonicalize_dtype(x.dtype)
             return jax.ShapeDtypeStruct(x.shape if rows is None else (rows, *x.shape[1:]), dtype)
 
-        return jax.tree.map(shape, inputs)
+        return jax.tree.map(shape, inputs), *seeds
 
-    program.trace(shapes(None))  # so that a mistake in the model gets none of the notes below
+    program.trace(*shapes(None))  # so that a mistake in the model gets none of the notes below
     arguments = shapes(jax.export.symbolic_shape("batch")[0] if any_size else None)
     try:
-        program.trace(arguments)
+        program.trace(*arguments)
     except Exception as error:
         raise ValueError(
             "The model cannot be exported for any batch size, since it needs the size as a plain "
@@ -65,7 +68,7 @@ def serialized(
             "size of this batch alone."
         ) from error
     try:
-        return bytes(jax.export.export(program, platforms=platforms)(arguments).serialize())
+        return bytes(jax.export.export(program, platforms=platforms)(*arguments).serialize())
     except Exception as error:
         error.add_note(
             f"This was while exporting for {', '.join(platforms)}. Remove any jax.debug call or "
@@ -75,7 +78,9 @@ def serialized(
         raise
 
 
-def _program(trainable: Trainable, state: TrainState, job: Job, batch: Batch) -> Any:
+def _program(
+    trainable: Trainable, state: TrainState, job: Job, batch: Batch, seed: int | None
+) -> Any:
     step = trainable.eval_step(job)
     leaves, structure = jax.tree.flatten(state)
     weights = [_to_host(x) for x in leaves]
@@ -85,12 +90,13 @@ def _program(trainable: Trainable, state: TrainState, job: Job, batch: Batch) ->
     axes = trainable.layout.mesh.axis_names
     mesh = jax.sharding.Mesh(np.reshape(jax.local_devices()[:1], (1,) * len(axes)), axes)
 
-    def predict(inputs: Tree) -> Tree:
+    def predict(inputs: Tree, seed: Any = seed) -> Tree:
         given = dict(zip(jax.tree.leaves(places), jax.tree.leaves(inputs), strict=True))
         whole = jax.tree.unflatten(jax.tree.structure(arrays), [given[i] for i in sorted(given)])
         state = jax.tree.unflatten(structure, [make() for make in weights])
+        draws = jnp.array([seed, EVALUATION, 0], np.uint32)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            return _plain(as_one_device(step)(state, np.int32(0), whole, None).outputs)
+            return _plain(as_one_device(step)(state, draws, whole, None).outputs)
 
     return jax.jit(predict)
 

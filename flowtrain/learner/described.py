@@ -136,7 +136,7 @@ class DescribedWeights(Trainable):
         check_inputs(self.model, batch, allow_missing)
 
     def eval_step(self, job: Job) -> EvalStep:
-        return ModelEvaluation(self.network, self.seed, self._extra_for, job)
+        return ModelEvaluation(self.network, self._extra_for, job)
 
     def _extra_for(self, state: TrainState, batch: Batch) -> Tree:
         """The extra state for inference. `PerExample` arrays start afresh for each batch."""

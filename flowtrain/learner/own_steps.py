@@ -96,7 +96,7 @@ class OwnSteps(Trainable):
                 "Validation and prediction need an eval_step: StepModel(state, train_step, "
                 "eval_step), where eval_step(state, batch) returns the metrics."
             )
-        return OwnEvaluation(fn, self._model._keyed, self._roles, self.seed, job)
+        return OwnEvaluation(fn, self._model._keyed, self._roles, job)
 
     def weights(self, state: TrainState) -> Wanted:
         arrays = {**named(state.params), **state.model_state}

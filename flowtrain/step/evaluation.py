@@ -10,11 +10,11 @@ import jax.numpy as jnp
 
 from .._util.trees import named, partition, with_named
 from ..model import losses
-from ..model.axis import AXIS
 from ..model.context import Forward
 from ..model.networks.network import Network
 from ..model.state import Batch, TrainState, Tree, unwrap_extra
-from .train_step import EVALUATION, FinishedStep, key_for
+from .draws import evaluation_key
+from .train_step import FinishedStep
 from .update import checked_extra
 
 
@@ -25,7 +25,7 @@ class Evaluated(NamedTuple):
 
 
 EvalStep = Callable[[TrainState, jax.Array, Batch, Tree], Evaluated]
-"""Takes a state, the batch's number in its pass, the batch, and what the last batch has carried."""
+"""Takes a state, the batch's `Draws.of_batch`, the batch, and what the last batch has carried."""
 
 
 class Job(NamedTuple):
@@ -44,21 +44,16 @@ class Job(NamedTuple):
     carry: bool = False
 
 
-def evaluation_key(seed: int, index: jax.Array) -> jax.Array:
-    return key_for(seed, EVALUATION, index, jax.lax.axis_index(AXIS))
-
-
 @dataclass(frozen=True, eq=False)
 class ModelEvaluation:
     """The `EvalStep` of a `ModelDesc`."""
 
     network: Network
-    seed: int
     extra_for: Callable[[TrainState, Batch], Tree]
     job: Job
 
     def __call__(
-        self, state: TrainState, index: jax.Array, batch: Batch, carried: Tree
+        self, state: TrainState, draws: jax.Array, batch: Batch, carried: Tree
     ) -> Evaluated:
         model, job = self.network.model, self.job
 
@@ -66,7 +61,7 @@ class ModelEvaluation:
             return _continued(self.extra_for(state, batch), carried or {})
 
         forward: Forward = job.fn or model.forward
-        ctx = self.network.context(state, evaluation_key(self.seed, index), False, extra)
+        ctx = self.network.context(state, evaluation_key(draws), False, extra)
         outputs, after = self.network.apply(forward, state.model_state, batch, ctx)
         _refuse_training_mode(state.model_state, after)
         with _noting_why_loss_runs():

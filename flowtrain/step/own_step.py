@@ -12,7 +12,8 @@ from ..model.own_state import Roles
 from ..model.state import Batch, TrainState, Tree
 from ..model.step_model import StepModel
 from ..model.unusable import Unusable
-from .evaluation import Evaluated, Job, evaluation_key
+from .draws import evaluation_key
+from .evaluation import Evaluated, Job
 from .optimizers import hyperparams
 from .train_step import TRAINING, Seen, Update, Updater, key_for
 
@@ -74,11 +75,10 @@ class OwnEvaluation:
     fn: Callable[..., Any]
     keyed: bool
     roles: Roles
-    seed: int
     job: Job
 
-    def __call__(self, state: TrainState, index: jax.Array, batch: Batch, _: Tree) -> Evaluated:
-        keys = [evaluation_key(self.seed, index)] if self.keyed else []
+    def __call__(self, state: TrainState, draws: jax.Array, batch: Batch, _: Tree) -> Evaluated:
+        keys = [evaluation_key(draws)] if self.keyed else []
         result = self.fn(self.roles.form.state(self.roles.gathered(state)), batch, *keys)
         values = _values(result, "eval_step") if self.job.with_loss else {}
         return Evaluated(result if self.job.keep_outputs else None, values)

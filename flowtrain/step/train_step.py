@@ -52,7 +52,7 @@ def _usable(tree: Tree) -> Tree:
 INIT, TRAINING, EVALUATION = range(3)
 
 
-def key_for(seed: int, use: int, *counters: Any) -> jax.Array:
+def key_for(seed: Any, use: Any, *counters: Any) -> jax.Array:
     key = jax.random.key(seed)
     for counter in (use, *counters):
         key = jax.random.fold_in(key, counter)

@@ -102,7 +102,7 @@ def test_a_function_with_collectives_constraints_and_random_draws():
     predict.export("model.jax", X[:2], platforms="cpu")
     centred, noise = loaded().call(X)
     assert_close(centred, X @ W - (X @ W).mean(0))
-    assert_close(noise, predict(X)[1])
+    assert_close(noise, predict(X, seed=0)[1])
 
 
 def test_a_model_that_needs_the_size_is_told_and_can_have_it():

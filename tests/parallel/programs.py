@@ -3,8 +3,6 @@
 import math
 import re
 
-import numpy as np
-
 from flowtrain.evaluation.inference import Programs
 from flowtrain.parallel import transfer
 from flowtrain.step.evaluation import Job
@@ -17,10 +15,8 @@ def training_step(trainer):
 
 
 def inference(live, batch, with_loss=False, keep_outputs=True):
-    program = Programs(live.trainable)[Job(None, with_loss, keep_outputs)].program
-    return program.lower(
-        (live.state, np.int32(0), None), transfer.send(live.trainable.layout, batch)
-    ).compile()
+    program = Programs(live.trainable)[Job(None, with_loss, keep_outputs)]
+    return program.trace(live.state, transfer.send(live.trainable.layout, batch)).lower().compile()
 
 
 def traffic(compiled):

@@ -184,16 +184,29 @@ class TrainerHandle(ABC):
             carry=carry,
         )
 
-    def predict(self, batch: Batch, fn: Forward | None = None, averaged: bool = False) -> Any:
+    def predict(
+        self,
+        batch: Batch,
+        fn: Forward | None = None,
+        averaged: bool = False,
+        *,
+        seed: int | None = None,
+    ) -> Any:
         """Runs the model on a batch of any size, in evaluation mode. Returns NumPy outputs.
+
+        Without a seed, each call draws afresh: from the run's seed, the step, the calling hook and
+        the call's number in that hook. So neither a resume nor another callback changes the draws.
+        `on_setup` and `before_train` draw the same in every launch. Two callbacks of one class draw
+        alike, unless you give each its own `state_key`.
 
         Args:
             batch: It needs no labels.
             fn: `fn(net, batch, ctx)` replaces the model's `forward`. For a `StepModel`, it has
                 the arguments of `eval_step` and replaces that.
             averaged: Uses the evaluation weights, such as the moving average, not the live ones.
+            seed: Decides the random draws alone. They are a `Predictor`'s with that seed too.
         """
-        return self._predict(batch, fn, averaged, None)
+        return self._predict(batch, fn, averaged, seed)
 
     def module(self, averaged: bool = True) -> Any:
         """A copy of the trained network in its library's own form, and in evaluation mode.

@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ..._util.classes import describes, overrides
@@ -16,6 +17,16 @@ from .callback import PHASES, Callback, Monitor, PauseTraining, StepCallback, St
 from .callback_api import TrainerHandle
 from .check_hooks import check_callback
 from .states import CallbackStates, has_state
+
+
+@dataclass(slots=True)
+class _Turn:
+    """Whose code is running: one call of a callback's hook, or else the loop or the script."""
+
+    who: str
+    hook: str = ""
+    args: tuple[Any, ...] = ()
+    predictions: int = 0
 
 
 def with_wrapped(callbacks: Iterable[Any]) -> list[Callback]:
@@ -60,6 +71,9 @@ class Hooks:
         keys = {id(callback): key for key, callback in ordered}
         self._with_wrapped = {key: [keys[id(x)] for x in with_wrapped([c])] for key, c in ordered}
         self._before_hook: dict[str, dict[str, Any]] = {}  # the attributes of those that it runs
+        # Unlike a key, this does not depend on the other callbacks.
+        self._names = {k: " ".join(x.state_key for x in with_wrapped([c])) for k, c in ordered}
+        self._turn = _Turn("the script")
         self._at_epoch = [("after_epoch", key) for key in self.callbacks]
         self._at_epoch += [("trigger_epoch", key) for key in self.callbacks if key in triggered]
 
@@ -67,6 +81,16 @@ class Hooks:
     def may_repeat(self) -> bool:
         """True in a hook of the phase "evaluate", which may be cut short and run again."""
         return (current := self.current) is not None and current.phase == "evaluate"
+
+    def next_prediction(self) -> tuple[str, str, int, int]:
+        """What tells a prediction from the run's others, in whichever launch it is made."""
+        turn, step = self._turn, self._progress.step
+        if turn.hook in ("on_setup", "before_train"):  # which each launch repeats
+            step = 0
+        elif turn.hook == "after_step":  # which may run some steps late
+            step = int(turn.args[0])
+        turn.predictions += 1
+        return turn.who, turn.hook, step, turn.predictions
 
     def _add(self, callback: Callback) -> str:
         for key, known in self.callbacks.items():
@@ -93,6 +117,8 @@ class Hooks:
         self.states.attach(trainer)
         self.are_set_up = True
         ending.callback(setattr, self, "are_set_up", False)
+        ending.callback(setattr, self, "_turn", self._turn)
+        self._turn = _Turn("the loop")
         ending.callback(self.states.keep)
         for key, callback in self.callbacks.items():
             ending.callback(callback.on_close)
@@ -118,6 +144,7 @@ class Hooks:
     def call(self, key: str, hook: str, *args: Any) -> None:
         """Runs one hook. A stop or a pause that it raises is queued, so other hooks still run."""
         callback, outer = self.callbacks[key], self._timer.switch(key)
+        turn, self._turn = self._turn, _Turn(self._names[key], hook, args)
         try:
             getattr(callback, hook)(*args)
         except (StopTraining, PauseTraining) as wish:
@@ -127,6 +154,7 @@ class Hooks:
             else:
                 self._actions.put(Pause(reason))
         finally:
+            self._turn = turn
             self._timer.switch(outer)
 
     def fire(self, hook: str, *args: Any) -> None:
@@ -135,8 +163,12 @@ class Hooks:
 
     def trigger_aside(self, key: str) -> None:
         """Triggers a callback outside its schedule. It cannot stop or pause the run."""
-        with contextlib.suppress(StopTraining, PauseTraining):
-            self.callbacks[key].trigger_epoch()
+        turn, self._turn = self._turn, _Turn(self._names[key], "trigger_epoch")
+        try:
+            with contextlib.suppress(StopTraining, PauseTraining):
+                self.callbacks[key].trigger_epoch()
+        finally:
+            self._turn = turn
 
     def tell_monitors(self, hook: str, *args: Any) -> None:
         """Calls every monitor even if one raises, so that the NaN that ends a run is logged."""
@@ -167,7 +199,7 @@ class Hooks:
 
     def schedule(self) -> None:
         """Makes the hooks that follow the step just taken pending."""
-        progress = self._progress
+        progress, self._turn = self._progress, _Turn("the loop")  # in which `LiveData` may predict
         due = [key for key, step in self._due.items() if step < progress.step + 1]
         if due or progress.epoch_over:
             stepping = [key for key, c in self._stepping.items() if key in due or c.requires]

@@ -38,31 +38,34 @@ def tracked(
             "tracked takes the function that makes an optimizer, but got a "
             f"{type(optimizer).__name__}. Do not call it yourself: tracked(optax.adam, 1e-3)."
         )
-    schedule = learning_rate if callable(learning_rate) else None
-    if schedule is None and not isinstance(learning_rate, numbers.Real):
+    is_schedule = callable(learning_rate)
+    if not (is_schedule or isinstance(learning_rate, numbers.Real)):
         raise TypeError(
             f"learning_rate must be a number or a schedule, but it is {learning_rate!r:.80}."
         )
+
+    def given(count: Any) -> Any:
+        return learning_rate(count) if callable(learning_rate) else learning_rate
 
     def made(rate: Callable[[Any], Any]) -> Any:
         return optax.with_extra_args_support(optimizer(rate, **options))
 
     def state_of(count: Any, rate: Any, inner: Any) -> Any:
-        schedules = {_RATE: {"count": jnp.copy(count)}} if schedule else {}
+        schedules = {_RATE: {"count": jnp.copy(count)}} if is_schedule else {}
         rates = {_RATE: jnp.asarray(rate, jnp.float32)}
         return optax.InjectStatefulHyperparamsState(count, rates, schedules, inner)
 
     def init(params: Any) -> Any:
-        count, rate = jnp.zeros([], jnp.int32), schedule or (lambda _: learning_rate)
+        count = jnp.zeros([], jnp.int32)
         try:
-            inner = made(rate).init(params)
+            inner = made(given).init(params)
         except Exception as error:
             error.add_note(
                 "tracked hands the optimizer its rate as a schedule. For one that takes only a "
                 "number, use optax.inject_hyperparams."
             )
             raise
-        return state_of(count, rate(count), inner)
+        return state_of(count, given(count), inner)
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         used, trace = [], core.get_opaque_trace_state()
@@ -73,7 +76,7 @@ def tracked(
                     "The optimizer reads its rate inside a cond or a loop, where it cannot be "
                     "tracked. Wrap it from outside: optax.MultiSteps(tracked(optax.adam, rate), 4)"
                 )
-            used.append(schedule(count) if schedule else state.hyperparams[_RATE])
+            used.append(given(count) if is_schedule else state.hyperparams[_RATE])
             return used[-1]
 
         updates, inner = made(rate).update(grads, state.inner_state, params, **extra)
