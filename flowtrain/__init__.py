@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .model.state import PerExample
     from .model.step_model import StepModel
     from .step.optimizers.tracked import tracked
+    from .tools.compare.diff import diff_runs
     from .tools.range_test import find_learning_rate
     from .trainers import AsyncMultiDeviceTrainer, ShardedTrainer, SyncMultiDeviceTrainer
     from .weights.export import export_weights
@@ -47,6 +48,7 @@ __all__ = [
     "TrainConfig",
     "Weighted",
     "causal_logits",
+    "diff_runs",
     "export_weights",
     "find_learning_rate",
     "generate",
@@ -73,6 +75,7 @@ _MODULES = {
     "TrainConfig": ".config",
     "Weighted": ".model.losses",
     "causal_logits": ".model.next_token",
+    "diff_runs": ".tools.compare.diff",
     "export_weights": ".weights.export",
     "find_learning_rate": ".tools.range_test",
     "generate": ".evaluation.generation",

@@ -212,9 +212,12 @@ class Checkpoint:
 
     @property
     def origin(self) -> format6.Origin:
-        """That part of `saved_run`, for which no array is read."""
-        origin: format6.Origin = values.decode(self._run["origin"], {})
+        origin: format6.Origin = self.plain_part("origin")
         return origin
+
+    def plain_part(self, name: Literal["experiment", "origin", "journal"]) -> Any:
+        """That part of `saved_run`, for which no array is read."""
+        return values.decode(self._run[name], {})
 
     def saved_run(self) -> format6.SavedRun:
         """Everything that a resume needs besides the state on the devices."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._util.digests import digest_of_numbers
 from .._util.trees import named
-from ..checkpoint.formats.format6 import Data, Experiment
+from ..checkpoint.formats.format6 import Data, Experiment, was_per_device
 from ..dataflow import identity
 from ..dataflow.core.batches import size_of
 from ..dataflow.core.datapoints import Share
@@ -17,6 +17,7 @@ from ..learner.learner import Learner
 from ..learner.traced_update import trace_update
 from ..model.inputs import numeric_part
 from ..model.state import Batch
+from ..rundir.record.comparison import Facts, facts_of, upgrades
 from ..rundir.record.provenance import packages
 from ..step.optimizers import hyperparams
 from .hooks.callback import Callback
@@ -30,7 +31,9 @@ def describe_experiment(learner: Learner, reader: Reader, earlier: Experiment | 
     settings = learner.settings
     found, held = hyperparams.find(learner.state.opt_state), settings.freeze_batch_norm
     held = [held] if isinstance(held, str) else held
-    traced = earlier["update"] if earlier and not upgrades_since(earlier) else None
+    traced = (
+        earlier["update"] if earlier and not upgrades(earlier["packages"], packages()) else None
+    )
     return Experiment(
         seed=learner.trainable.seed,
         batch_size=learner.batch_size,
@@ -50,9 +53,9 @@ def describe_experiment(learner: Learner, reader: Reader, earlier: Experiment | 
     )
 
 
-def upgrades_since(earlier: Experiment) -> list[str]:
-    """The packages that have another version now. Any of them may trace or decode differently."""
-    return [name for name, x in packages().items() if earlier["packages"].get(name, x) != x]
+def experiment_facts(experiment: Facts, launch: Facts | None = None) -> dict[str, Any]:
+    """One side of a comparison."""
+    return facts_of(launch, {**experiment, "per_device": was_per_device(experiment)})
 
 
 def describe_data(dataflow: Any, reader: Reader, share: Share, training: bool) -> Data:

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 
 from .._util.log import logger
+from .._util.text import some
 from ..cluster import slurm
 from ..rundir.record import record, run_file
 from ..rundir.storage.locations import Location
@@ -19,7 +20,7 @@ def record_launch(run: Run) -> None:
     try:
         facts = {
             "step": run.progress.step,
-            "devices": str(run.learner.layout),
+            **_facts(run),
             "processes": jax.process_count(),
             "slurm_job": slurm.job_id(),
             "accumulate": run.config.accumulate,  # as it was given
@@ -36,10 +37,8 @@ def changes_since(folder: Location, step: int, run: Run) -> list[str]:
     """Sentences on how a trainer differs from the launch that took a step."""
     if (then := run_file.launch_that_took(folder, step)) is None:
         return []
-    found = record.changed_values(then, _compared(run))
-    if then.get("devices") not in (None, devices := str(run.learner.layout)):
-        found.insert(0, f"The run had {then['devices']}, but the replay has {devices}.")
-    return found
+    found = record.changes_since(then, _compared(run), _facts(run))
+    return [f"Since the run took that step, {some(found)}."] if found else []
 
 
 def accumulate_at(folder: Location, step: int) -> int | None:
@@ -56,6 +55,14 @@ def was_accumulate_set(folder: Location, step: int) -> bool:
 
 def _secrets(run: Run) -> list[str]:
     return [secret for one in run.hooks.callbacks.values() for secret in secrets_of(one)]
+
+
+def _facts(run: Run) -> dict[str, Any]:
+    """What is compared too, but is no column in a table of runs."""
+    config = run.config
+    options = {"remat": bool(config.remat), "deterministic": bool(config.deterministic)}
+    epoch = {"steps_per_epoch": config.steps_per_epoch and int(config.steps_per_epoch)}
+    return {"devices": str(run.learner.layout), "options": options | epoch}
 
 
 def _compared(run: Run) -> dict[str, Any]:

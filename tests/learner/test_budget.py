@@ -164,7 +164,7 @@ def test_a_resume_and_a_replay_keep_the_count_and_other_devices_choose_again():
     resumed = trained(ModelSaver(), max_epoch=2, **roomy)
     assert_identical(resumed.state, trained(accumulate=4, max_epoch=2, log_dir="by-hand").state)
     assert make(**roomy).replay(2).matches_log  # from before the first checkpoint
-    assert "goes on with accumulate" not in Path("run/log.log").read_text()
+    assert "goes on, and accumulate" not in Path("run/log.log").read_text()
     trained(ModelSaver(), max_epoch=3, on=two, **roomy)
     trained(ModelSaver(), max_epoch=4, on=two, **options)
     assert recorded() == [4, 4, 1, 1]

@@ -245,7 +245,7 @@ MISTAKES = {
         max_epoch=None,
         steps_per_epoch=10**9,
     ),
-    "extra state has changed: carry was float32\\[16, 3\\] and is absent": lambda: (
+    "extra state has changed: carry was float32\\[16, 3\\] and is now absent": lambda: (
         trained(ModelSaver(), model=Carrying()),
         trained(
             model=changed(

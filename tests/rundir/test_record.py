@@ -106,7 +106,7 @@ def test_a_plain_scripts_launches_are_all_kept_and_a_change_is_reported():
     second, path = Path(script).read_bytes(), os.pathsep.join([os.path.abspath("site"), *sys.path])
     out = python(script, "--epochs", "2", PYTHONPATH=path).stdout
     assert "the script has changed" in out
-    assert f"optax was {importlib.metadata.version('optax')} and is 99.0" in out
+    assert f"optax was {importlib.metadata.version('optax')} and is now 99.0" in out
     assert (launches()[0], launches()[1]["step"]) == (one, 4)
     assert (copy(0), copy(1)) == (first, second)
 
@@ -275,8 +275,8 @@ def test_eval_refuses_settings_that_are_not_the_runs(cli):
     Path("a.yaml").write_text("fold: 1")
     assert cli("run", script)[0] == cli("run", script, "--config", "a.yaml")[0] == 0
     Path("a.yaml").write_text("fold: 2")
-    assert "fold was 1 and is 2" in cli("eval", "fold1")[1]
-    assert "fold was 1 and is 0" in cli("eval", "fold1", "--", "flowtrain", "run", script)[1]
+    assert "fold was 1 and is now 2" in cli("eval", "fold1")[1]
+    assert "fold was 1 and is now 0" in cli("eval", "fold1", "--", "flowtrain", "run", script)[1]
     assert not Path("fold1/eval").exists()
     assert cli("eval", "fold1", "--", "flowtrain", "run", script, "--fold=1")[0] == 0
 
@@ -328,7 +328,9 @@ def test_without_git_only_that_part_is_missing(cli, monkeypatch):
     assert cli("run", script)[0] == 0
     assert b"+a row" in (RUN / launches()[0]["git"]["diff"]).read_bytes()
     assert " M table.txt" in launches()[0]["git"]["status"]
-    assert f"commit was {head[:10]} and is {commit()[:10]}" in cli("run", script, "--epochs=2")[1]
+    assert (
+        f"commit was {head[:10]} and is now {commit()[:10]}" in cli("run", script, "--epochs=2")[1]
+    )
     monkeypatch.setenv("PATH", "")
     assert cli("run", script, "--epochs=3")[0] == 0
     assert [one["git"] is None for one in launches()] == [False, False, True]
@@ -396,3 +398,14 @@ def test_the_how_to_for_buckets_runs_on_one(url, monkeypatch):
     exec("\n".join(blocks(ROOT / "docs/how-to/bucket.md")), {"__name__": "example"})
     assert (locate(url) / "largest.csv").read_text().startswith("30,")
     assert not Path("train_log").exists()
+
+
+@pytest.mark.bucket
+@pytest.mark.filterwarnings("ignore:Sending a large body")
+def test_a_run_in_a_bucket_is_compared_as_one_on_a_disk(cli, url):
+    for folder, rate in ((url, 0.1), ("same", 0.1), ("other", 0.2)):
+        trained(ModelSaver(), model=linear(optimizer=injected(rate)), log_dir=folder, max_epoch=1)
+    text = cli("diff", url, "other")[1]
+    assert text.replace(url, "same") == cli("diff", "same", "other")[1]
+    assert "learning_rate was 0.1 and is now 0.2" in text
+    assert "at step 4, 1 of 1 layers differ" in text

@@ -1,34 +1,40 @@
-"""How an experiment differs from the one that a checkpoint recorded, and which changes matter."""
+"""Which changes of the experiment a resume refuses. `comparison.py` finds and words them."""
 
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Iterator
-from functools import cache, partial
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..._util.log import logger
-from ..._util.text import some
 from ..._util.trees import Difference, diff, named, same_type
 from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.formats.format6 import Data, Experiment, was_per_device
-from ...dataflow import identity
 from ...dataflow.iterables import reader_for
 from ...dataflow.reader import Reader
 from ...learner.learner import Learner
 from ...parallel import processes
-from ..experiment import field_digests, upgrades_since
-from ..hooks.callback import without_number
+from ...rundir.record.comparison import (
+    CODE,
+    DATA,
+    SETTINGS,
+    UNKNOWN,
+    compare,
+    other_fields,
+    upgrades,
+    was_and_is,
+)
+from ...rundir.record.comparison import source_changes as source_changes
+from ..experiment import experiment_facts, field_digests
 from ..run import Run
 
-_MUST_STAY = {"batch_size": "batch size", "frozen": "list of frozen parameters"}
+_MUST_STAY = "batch_size", "frozen"
 _MUST_FIT = {
     "params": "model",
     "model_state": "model",
     "opt_state": "optimizer",
     "extra": "model's extra state",
 }
-_SETTINGS = "seed", "ema_decay", "freeze_batch_norm"
 _HARMLESS = "devices", "precision", "accumulate"
 _REREADS = 30
 _START_ANEW = (
@@ -64,61 +70,39 @@ class Changes(NamedTuple):
 
 def changes_since(before: Experiment, run: Run) -> Changes:
     """Also logs the harmless changes, and what cannot be compared. All processes must call it."""
-    now, upgrades = run.experiment, upgrades_since(before)
-    _log_harmless(before, now)
-    found = list(_settings(before, now))
-    if why := _why_incomparable(before, now, upgrades):
-        logger.info("The training step cannot be compared, since %s. It is recorded afresh.", why)
-    elif not found:
-        found += _update(before, now)
-    with_stages = not upgrades and before["seed"] == now["seed"]
+    now = run.experiment
 
-    def change(old: Data | None, new: Data | None, ds: Any, training: bool) -> str:
-        def first_batch() -> Any:
-            return reader_for(ds, now["seed"], run.learner.layout.share).first_batch(training)
+    def is_repeatable(key: str | None) -> bool:
+        """Another first batch proves a change only if the dataflow gives the same one each time."""
+        ds = run.config.dataflow if key is None else run.hooks.callbacks[key].validates_on
+        data: Any = now["data"] if key is None else now["validation"][key]
+        if upgrades(before["packages"], now["packages"]):
+            return False
+        for _ in range(_REREADS):
+            first = reader_for(ds, now["seed"], run.learner.layout.share).first_batch(key is None)
+            if field_digests([first]) != data["fields"]:
+                logger.info(
+                    "The dataflow draws its own random numbers, so its batches are not compared."
+                )
+                return False
+        return True
 
-        return source_changes(old, new) or (_stages(old, new, first_batch) if with_stages else "")
-
-    if how := change(before["data"], now["data"], run.config.dataflow, training=True):
-        found.append(f"the training data has changed ({how})")
-
-    def validation_change(old: str, new: str) -> str:
-        ds = run.hooks.callbacks[new].validates_on
-        return change(before["validation"][old], now["validation"][new], ds, training=False)
-
-    replaced = _replaced([*before["validation"]], [*now["validation"]], cache(validation_change))
-    found += [f"the validation data of {key} has changed ({how})" for key, how in replaced.items()]
-    return Changes(*processes.gather([found, list(replaced)])[0])
-
-
-def _replaced(
-    olds: list[str], news: list[str], change: Callable[[str, str], str]
-) -> dict[str, str]:
-    """A validation set may be added, removed or renamed, but none may take another's place.
-
-    Returns how each of those that do differs, by its callback's key.
-    """
-
-    def have_one_name(old: str, new: str) -> bool:
-        return without_number(old) == without_number(new)
-
-    def pair_off(may_pair: Callable[[str, str], bool]) -> None:
-        for old, new in itertools.product(olds, news):
-            if old in olds and new in news and may_pair(old, new) and not change(old, new):
-                olds.remove(old)
-                news.remove(new)
-
-    pair_off(have_one_name)
-    # A name that stays is compared with itself alone, so that two sets cannot swap places.
-    pair_off(lambda old, _: not any(have_one_name(old, new) for new in news))
-    nearest = {new: max(olds, key=partial(have_one_name, new)) for new in news if olds}
-    return {new: how for new, old in nearest.items() if (how := change(old, new))}
+    found = Changes([], [])
+    changes = compare(experiment_facts(before), experiment_facts(now), is_repeatable)
+    for topic, name, phrase in changes:
+        if topic == DATA and name:
+            found.validations.append(name)
+        if topic in (DATA, CODE) or (topic == SETTINGS and name not in _HARMLESS + _MUST_STAY):
+            found.phrases.append(phrase)
+        elif name in _HARMLESS:
+            logger.info("The run goes on, and %s.", phrase)
+        elif (topic, name) == (UNKNOWN, "update"):
+            logger.info("In this launch, %s. It is recorded afresh.", phrase)
+    _log_per_device(before, now)
+    return Changes(*processes.gather(list(found))[0])
 
 
-def _log_harmless(before: Any, now: Any) -> None:
-    for key in _HARMLESS:
-        if before[key] != now[key]:
-            logger.info("The run goes on with %s: %s, not %s.", key, now[key], before[key])
+def _log_per_device(before: Experiment, now: Experiment) -> None:
     if was_per_device(before) and not now["per_device"]:
         logger.warning(
             "Until now each device ran the model on its slice of the batch, and from here on the "
@@ -127,59 +111,6 @@ def _log_harmless(before: Any, now: Any) -> None:
         )
     elif now["per_device"] and not was_per_device(before):
         logger.info("The run goes on with per_device=True, which it did not have.")
-
-
-def _settings(before: Any, now: Any) -> Iterator[str]:
-    for key in _SETTINGS:
-        if before[key] != now[key]:
-            yield f"{key} was {before[key]} and is now {now[key]}"
-    for name, new in now["hyperparams"].items():
-        if (old := before["hyperparams"].get(name, new)) != new:
-            yield f"the initial {name} was {old:g} and is now {new:g}"
-
-
-def _why_incomparable(before: Experiment, now: Experiment, upgrades: list[str]) -> str:
-    if before["update"] is None or now["update"] is None:
-        return "the checkpoint is from an earlier version of flowtrain"
-    if upgrades:
-        return f"the version of {some(upgrades, 4)} has changed"
-    if before["update"]["only_for"] != now["update"]["only_for"]:
-        return "it cannot be traced apart from its devices and settings, which have changed"
-    return ""
-
-
-def _update(before: Any, now: Any) -> list[str]:
-    old, new = before["update"], now["update"]
-    if old["plain"] == new["plain"]:
-        return []
-    details = [
-        f"it {verb} {some(names, 6)}"
-        for verb, one, other in (("now has", new, old), ("no longer has", old, new))
-        if (names := [name for name in one["ingredients"] if name not in other["ingredients"]])
-    ]
-    how = f" ({', and '.join(details)})" if details else ""
-    return [f"the model, the loss or the optimizer computes something else{how}"]
-
-
-def source_changes(before: Data | None, now: Data | None) -> str:
-    """How the sources of two dataflows differ, or an empty string."""
-    return "; ".join(identity.differences(before, now)) if before and now else ""
-
-
-def _stages(before: Data | None, now: Data | None, first_batch: Callable[[], Any]) -> str:
-    """Another first batch proves a change only if the dataflow gives the same one each time."""
-    if not (before and now) or (before["share"], before["size"]) != (now["share"], now["size"]):
-        return ""
-    if not (fields := _other_fields(before, now["fields"])):
-        return ""
-    if any(field_digests([first_batch()]) != now["fields"] for _ in range(_REREADS)):
-        logger.info("The dataflow draws its own random numbers, so its batches are not compared.")
-        return ""
-    return f"its first batch has other values in {some([x or 'its array' for x in fields], 4)}"
-
-
-def _other_fields(before: Data, fields: dict[str, str]) -> list[str]:
-    return [name for name, found in fields.items() if before["fields"].get(name, found) != found]
 
 
 def begins_alike(before: Data | None, now: Data | None, reader: Reader) -> bool | None:
@@ -193,7 +124,7 @@ def begins_alike(before: Data | None, now: Data | None, reader: Reader) -> bool 
         with contextlib.closing(reader), contextlib.closing(reader.training_batches()) as batches:
             first = [batch for batch, _ in itertools.islice(batches, -(-size // now["size"]))]
         fields = field_digests(first, size)
-    return not _other_fields(before, fields)
+    return not other_fields(before, fields)
 
 
 def check_settings(checkpoint: Checkpoint, before: Any, run: Run) -> None:
@@ -202,21 +133,29 @@ def check_settings(checkpoint: Checkpoint, before: Any, run: Run) -> None:
     now = {**run.settings, "frozen": sorted(set(run.settings["frozen"]) - constants)}
     if not run.reader.is_repeatable:  # its first batch may have another size in each launch
         now["batch_size"] = before["batch_size"]
-    for key, what in _MUST_STAY.items():
-        if before[key] != now[key]:
-            change = f"the {what} was {before[key]} and is now {now[key]}"
-            raise ChangedExperiment(checkpoint, [change], can_go_on=False)
+    for topic, name, phrase in compare(experiment_facts(before), experiment_facts(now)):
+        if topic == SETTINGS and name in _MUST_STAY:
+            raise ChangedExperiment(checkpoint, [phrase], can_go_on=False)
 
 
 def check_state(checkpoint: Checkpoint, learner: Learner) -> None:
     """Refuses a state that no longer fits."""
-    for part, what in _MUST_FIT.items():
+    for part in _MUST_FIT:
         wanted = named(getattr(learner.state, part))
         for difference in diff(checkpoint.shapes(part), wanted, same_type):
             if not _is_of_older_release(checkpoint, learner, part, difference):
-                name, was, it_is = difference
-                change = f"the {what} has changed: {name} was {was} and is {it_is}"
-                raise ChangedExperiment(checkpoint, [change], can_go_on=False)
+                raise ChangedExperiment(checkpoint, [_phrase(part, difference)], can_go_on=False)
+
+
+def state_changes(before: Checkpoint, now: Checkpoint) -> Iterator[str]:
+    """For each part of the state, the first array that `check_state` would refuse."""
+    for part in _MUST_FIT:
+        for difference in diff(before.shapes(part), now.shapes(part), same_type)[:1]:
+            yield _phrase(part, difference)
+
+
+def _phrase(part: str, difference: Difference) -> str:
+    return f"the {_MUST_FIT[part]} has changed: {was_and_is(*difference)}"
 
 
 def _script_constants(checkpoint: Checkpoint, learner: Learner) -> set[str]:

@@ -1,13 +1,17 @@
-"""What a launch runs with: the state of its git repository, and the installed packages."""
+"""What a launch runs with: its git repository, the user's modules and the installed packages."""
 
 import contextlib
 import functools
 import os
+import platform
 import re
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 from typing import NamedTuple
+
+from .run_file import digest
 
 _GIT_SECONDS, _MOST_FILES = 5, 200
 _PACKAGE = re.compile(r"([\w.]+)-([^-]+)(-py[\d.]+)?\.(dist|egg)-info")
@@ -55,6 +59,24 @@ def repository(folder: Path) -> Repository | None:
     diff = b"" if status == b"" else _git(folder, "diff-index", "-p", "HEAD", "--", ":(top)")
     lines = None if status is None else os.fsdecode(status).splitlines()[:_MOST_FILES]
     return Repository(commit.decode().strip(), lines, diff)
+
+
+def modules() -> dict[str, str]:
+    """A digest of each module that has been imported, and is neither installed nor the script."""
+    found, python = {}, os.path.join(sysconfig.get_path("stdlib"), "")
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        is_ours = name.startswith("__") or name.partition(".")[0] == "flowtrain"
+        if is_ours or not isinstance(file, str) or not file.endswith(".py"):
+            continue
+        if not (file.startswith(python) or is_installed(Path(file))):
+            with contextlib.suppress(OSError):  # it has been removed, or is in an archive
+                found[name] = digest(Path(file).read_bytes())
+    return dict(sorted(found.items()))
+
+
+def versions() -> dict[str, str]:
+    return {"python": platform.python_version(), **packages()}
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """Recording a launch in run.json, and saying how it differs from the one before."""
 
-import platform
 import socket
 from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
@@ -10,8 +9,10 @@ from ..._util.log import logger
 from ..._util.text import printable, some
 from ..storage.locations import Location
 from . import arguments, launch, run_file
-from .provenance import Repository, packages
-from .secrets import WITHHELD
+from .comparison import CODE, PACKAGES, UNKNOWN, compare, facts_of
+from .provenance import Repository, modules, versions
+
+_NO_TEXT = int | float | None
 
 
 def write(
@@ -44,14 +45,16 @@ def write(
         "settings": settings,
         "config": arguments.plain(config),
         "script": script and _script(folder, script, with_source),
+        "modules": modules(),
         "git": repository and _git(folder, repository, with_source),
         "host": socket.gethostname(),
         **facts,
-        "packages": {"python": platform.python_version(), **packages()},
+        "packages": versions(),
     }
     run_file.write(folder, [*earlier, entry])
-    if earlier:
-        _report_changes(earlier[-1], entry)
+    changes = compare(facts_of(earlier[-1]), facts_of(entry)) if earlier else []
+    if phrases := [change.phrase for change in changes if change.topic in (CODE, PACKAGES)]:
+        logger.info("Since the run's last launch, %s.", printable(some(phrases)))
 
 
 def _script(folder: Location, script: launch.Script, with_source: bool) -> dict[str, Any]:
@@ -74,40 +77,29 @@ def _git(folder: Location, repository: Repository, with_source: bool) -> dict[st
     }
 
 
-def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    return [f"{x} was {old[x]} and is {new[x]}" for x in new if old.get(x, new[x]) != new[x]]
-
-
 def changed_settings(before: Mapping[str, Any]) -> list[str]:
     """Phrases on the settings that `get_config` now has, and that differ from those of a launch."""
-    settings = arguments.flat(arguments.plain(launch.parsed_settings()))
-    was = {name: x for name, x in before["settings"].items() if WITHHELD not in str(x)}
-    # A callback might hold the present text as a secret, so it is not shown.
-    shown = {
-        name: x if x == was.get(name) or isinstance(x, int | float | None) else "different"
-        for name, x in settings.items()
+    return _phrases(before, {"settings": _present_settings(before["settings"])})
+
+
+def changes_since(
+    before: Mapping[str, Any], config: Mapping[str, Any], facts: Mapping[str, Any]
+) -> list[str]:
+    """Phrases on how this process differs from a launch. The arguments are as for `write`."""
+    settings = _present_settings(before["settings"])
+    now = {"settings": settings, "config": arguments.plain(config), **facts}
+    return _phrases(before, now | {"modules": modules(), "packages": versions()})
+
+
+def _present_settings(recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """A callback might hold a setting's new text as a secret, so that is not shown."""
+    present = arguments.flat(arguments.plain(launch.parsed_settings()))
+    return {
+        name: x if (x := present.get(name, old)) == old or isinstance(x, _NO_TEXT) else "different"
+        for name, old in recorded.items()
     }
-    return _differences(was, shown)
 
 
-def changed_values(before: Mapping[str, Any], config: Mapping[str, Any]) -> list[str]:
-    """Sentences on the settings, config and packages that differ from those of a launch."""
-    found = changed_settings(before) + _differences(before["config"], arguments.plain(config))
-    found += _differences(before["packages"], packages())
-    return [printable(f"These have changed: {some(list(dict.fromkeys(found)))}.")] if found else []
-
-
-def _report_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    changes = []
-    old, new = before["script"], now["script"]
-    if old and new and old["digest"] != new["digest"]:
-        changes.append("the script has changed")
-    old, new = before["git"], now["git"]
-    if old and new and old["commit"] != new["commit"]:
-        changes.append(f"the git commit was {old['commit'][:10]} and is {new['commit'][:10]}")
-    elif old and new and old.get("digest", new["digest"]) != new["digest"]:
-        changes.append("the uncommitted changes are not the same")
-    if versions := _differences(before["packages"], now["packages"]):
-        changes.append(some(versions))
-    if changes:
-        logger.info("Since the run's last launch, %s.", printable("; ".join(changes)))
+def _phrases(before: Mapping[str, Any], changed: Mapping[str, Any]) -> list[str]:
+    changes = compare(facts_of(before), facts_of({**before, **changed}))
+    return list(dict.fromkeys(printable(x.phrase) for x in changes if x.topic != UNKNOWN))

@@ -50,15 +50,18 @@ def _read(folder: Location) -> bytes:
         return b""
 
 
+def launches(folder: Location) -> list[dict[str, Any]]:
+    """Empty for a run with no record that can be used."""
+    return _parse(_read(folder))
+
+
 def last_launch(folder: Location) -> dict[str, Any] | None:
-    """None for a run with no record that can be used."""
-    launches = _parse(_read(folder))
-    return launches[-1] if launches else None
+    return next(reversed(launches(folder)), None)
 
 
 def launch_that_took(folder: Location, step: int) -> dict[str, Any] | None:
     """The last one that began before the step."""
-    return next((x for x in reversed(_parse(_read(folder))) if x.get("step", 0) < step), None)
+    return next((x for x in reversed(launches(folder)) if x.get("step", 0) < step), None)
 
 
 def launches_to_extend(folder: Location) -> list[dict[str, Any]]:

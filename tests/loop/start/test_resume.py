@@ -208,7 +208,7 @@ def test_starting_over_moves_the_old_run_aside_and_leaves_the_users_files():
 CHANGES = {
     "seed was 0 and is now 1": {"seed": 1},
     "batch size was 16 and is now 8": {"dataflow": flow(batch=8)},
-    r"model has changed: head/kernel was float32\[8, 3\] and is float32\[9, 3\]": {
+    r"model has changed: head/kernel was float32\[8, 3\] and is now float32\[9, 3\]": {
         "model": Mlp(width=9)
     },
     "optimizer has changed": {"model": Mlp(optimizer=optax.sgd(0.1))},
@@ -254,7 +254,7 @@ def test_other_changes_are_handled_and_reported():
     for text in (
         "afresh: InferenceRunner",
         "state: EarlyStopping(loss)",
-        "devices: 4 ",
+        "device layout was 1 cpu device and is now 4 ",
         "had 4 steps",
         "ema_decay was None and is now 0.5",
     ):

@@ -174,7 +174,7 @@ def test_what_has_changed_since_the_run_is_named(cli):
     Path("run.yaml").write_text("lr: 0.01\nnote: hunter2")
     status, out = cli("explain", "run")
     assert status == 1
-    assert "The run had 4 cpu devices, but the replay has 2 cpu devices." in out
-    assert "lr was 1e+20 and is 0.01, note was a and is different." in out
+    assert "the device layout was 4 cpu devices and is now 2 cpu devices" in out
+    assert "lr was 1e+20 and is now 0.01, note was a and is now different" in out
     assert "The replay does not diverge" in out
     assert not blamed(out)
