@@ -124,6 +124,7 @@ def test_after_step_draws_for_its_own_step_however_the_steps_are_fused():
     assert seen[:4] == seen[4:]
 
 
+@pytest.mark.slow
 def test_live_data_draws_the_same_after_a_resume_whatever_the_script_has_drawn():
     def launch(steps, folder, warm_up=False):
         seen = {}

@@ -25,7 +25,7 @@ from tests.helpers import (
 from tests.loop.test_loaders import Loader
 from tests.model import test_step_model
 from tests.model.carrying import train_by_hand
-from tests.parallel import data_job, job, open_job, own_loop_job, tuning_job
+from tests.parallel import data_job, job, open_job, own_loop_job, sampling_job, tuning_job
 
 
 def launch(module=job, **options):
@@ -63,6 +63,14 @@ def alone(folder, sharded=True, devices=4, **options):
     run = job.build(folder, sharded, devices, **options)[0]
     run.train()
     return run
+
+
+@pytest.mark.slow
+def test_two_processes_sample_as_one_does():
+    statuses, outputs = launch(sampling_job)
+    assert statuses == [0, 0], outputs
+    assert seen(0) == seen(1) == sampling_job.draws(log_dir="alone")
+    assert len(set(map(str, seen(0)))) == 4
 
 
 @pytest.mark.slow

@@ -137,7 +137,7 @@ def distances(first, second):
 
 
 def shown_distances(text):
-    return {name: float(x) for x, name in re.findall(r"^ +(\S+)%  (\w+)$", text, re.MULTILINE)}
+    return {name: float(x) for name, x in re.findall(r"^ +(\w+), by (\S+)%$", text, re.MULTILINE)}
 
 
 def files(folder):
@@ -267,6 +267,7 @@ def test_a_refused_resume_has_the_same_words():
     assert len(refusal.value.changes) == 3
 
 
+@pytest.mark.slow
 def test_a_rollback_a_callback_and_a_cause_that_is_not_recorded():
     def trigger_step(self, metrics):
         if self.global_step == 6 and bad:
@@ -329,7 +330,10 @@ def test_weights_are_read_an_array_at_a_time(monkeypatch):
     assert [x for x in reads if x[0] in params] == [["a"], ["a"], ["mask"], ["mask"], ["w"], ["w"]]
 
 
-@pytest.mark.parametrize("version", released_runs.RUNS)
+@pytest.mark.parametrize(
+    "version",
+    [pytest.param(x, marks=[pytest.mark.slow] * (x > 1)) for x in released_runs.RUNS],
+)
 def test_a_run_of_any_format_can_be_compared(version, base):
     shutil.unpack_archive(ROOT / f"tests/checkpoint/format-{version}-runs.tar.gz", filter="data")
     assert diff_runs("skips/run", "skips/run").startswith("No difference")

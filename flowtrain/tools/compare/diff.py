@@ -128,7 +128,8 @@ class _Run:
 def _causes(a: _Run, b: _Run) -> Iterator[Change]:
     """How their last launches and their newest checkpoints differ."""
     known = bool(a.launches and b.launches), bool(a.checkpoint and b.checkpoint)
-    yield from (x for x in compare(a.facts(*known), b.facts(*known)) if x.name != "log_dir")
+    changes = compare(a.facts(*known), b.facts(*known))
+    yield from (one for one in changes if one.name != "log_dir")  # which no two runs share
     if a.checkpoint and b.checkpoint:
         for phrase in state_changes(a.checkpoint, b.checkpoint):
             yield Change(CODE, "state", phrase)
@@ -177,13 +178,13 @@ def _parting(name: str, old: Series, new: Series, steps: list[int]) -> Iterator[
         return
     clearly = _first_apart(old, new, steps, _CLEARLY)
     phrases = {
-        steps[-1]: "ends, as far as both have come,",
-        clearly: f"first differs by over {_CLEARLY:.0%}",
-        first: "first differs",
+        steps[-1]: "at the last step of both,",
+        clearly: f"first differs by over {_CLEARLY:.0%} at",
+        first: "first differs at",
     }
     for step in sorted(x for x in phrases if x is not None):
         values = _both(old[step], new[step])
-        yield Change(_LOSSES, "parted", f"{name} {phrases[step]} at step {step}: {values}")
+        yield Change(_LOSSES, "parted", f"{name} {phrases[step]} step {step}: {values}")
     if clearly is None:
         yield Change(_LOSSES, "parted", f"{name} never differs by over {_CLEARLY:.0%}")
 

@@ -41,11 +41,11 @@ def compare_weights(first: Store, second: Store) -> Iterator[Change]:
     ranked = sorted(filter(distances.get, distances), key=lambda layer: -distances[layer])
     if ranked:
         count = f"{len(ranked)} of {len(distances)} layers differ"
-        yield Change(WEIGHTS, "parted" if common else "length", f"{when}, {count}, by this share:")
+        yield Change(WEIGHTS, "parted" if common else "length", f"{when}, {count}; most of all:")
     elif distances:
         yield Change(WEIGHTS, "", f"{when}, they are the same in {len(distances)} layer(s)")
     for layer in ranked[:_MOST_LAYERS]:
-        yield Change(WEIGHTS, layer, f"{100 * distances[layer]:9.3g}%  {layer}")
+        yield Change(WEIGHTS, layer, f"  {layer}, by {100 * distances[layer]:.3g}%")
     if others:
         yield not_compared(some(others, 4), "the runs do not both have them in one shape")
 
