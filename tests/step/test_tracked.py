@@ -5,13 +5,14 @@ import numpy as np
 import optax
 import pytest
 
-from flowtrain import Branch, FunctionalModel, StepModel, tracked
+from flowtrain import Branch, FunctionalModel, StepModel, find_learning_rate, tracked
 from flowtrain.callbacks import ModelSaver, Unfreeze
 from tests.helpers import (
     arrays,
     assert_close,
     assert_identical,
     classify,
+    config,
     first_weights,
     history,
     hooks,
@@ -105,6 +106,12 @@ def test_a_number_can_be_set_and_a_branch_goes_on_with_a_schedule():
         branch.hyperparams["learning_rate"] = 0.1
 
 
+def test_the_range_test_can_set_it():
+    settings = config(model=slope(tracked(optax.sgd, 1e-3)), **numbers())
+    result = find_learning_rate(settings, lowest=0.01, highest=1.0, steps=30)
+    assert_close(result.losses, list(-np.cumsum(result.rates)), 1e-5)
+
+
 def test_a_users_own_step_logs_it_too():
     optimizer = tracked(optax.sgd, SCHEDULE)
 
@@ -125,8 +132,7 @@ def test_a_users_own_step_logs_it_too():
         ((optax.adam(0.1), 0.1), "Do not call it yourself"),
         ((optax.adam, "0.1"), "a number or a schedule"),
         ((lambda rate: optax.MultiSteps(optax.sgd(rate), 2), SCHEDULE), "Wrap it from outside"),
-        ((lambda rate: optax.sgd(0.1), SCHEDULE), "never reads its rate"),
-        ((optax.sm3, 0.1), "takes only a number, use optax.inject_hyperparams"),
+        ((lambda rate: optax.sgd(0.1), SCHEDULE), "never calls its schedule"),
     ],
 )
 def test_what_cannot_be_tracked_is_refused(arguments, message):

@@ -1,11 +1,12 @@
 """An optimizer that keeps its learning rate in its state, where `hyperparams.py` finds it.
 
 A plain optimizer has only a count there. `optax.inject_hyperparams` has the rate, but it makes
-arrays of all other arguments too and counts for itself, and so gives slightly other weights.
+arrays of all other arguments too and counts a schedule's steps itself, which changes the weights.
 """
 
 import numbers
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ def tracked(
     in which `optax.MultiSteps` or the like makes no update logs the rate of the last one.
 
     Args:
-        optimizer: A function such as `optax.adam`, whose first argument may be a schedule.
+        optimizer: A function such as `optax.adam`, whose first argument is the learning rate.
         learning_rate: A number or an Optax schedule.
         **options: The function's other arguments.
 
@@ -38,52 +39,52 @@ def tracked(
             "tracked takes the function that makes an optimizer, but got a "
             f"{type(optimizer).__name__}. Do not call it yourself: tracked(optax.adam, 1e-3)."
         )
-    is_schedule = callable(learning_rate)
-    if not (is_schedule or isinstance(learning_rate, numbers.Real)):
+    if callable(learning_rate):
+        return _with_schedule(partial(optimizer, **options), learning_rate)
+    if not isinstance(learning_rate, numbers.Real):
         raise TypeError(
             f"learning_rate must be a number or a schedule, but it is {learning_rate!r:.80}."
         )
+    return _with_number(partial(optimizer, **options), float(learning_rate))
 
-    def given(count: Any) -> Any:
-        return learning_rate(count) if callable(learning_rate) else learning_rate
 
-    def made(rate: Callable[[Any], Any]) -> Any:
-        return optax.with_extra_args_support(optimizer(rate, **options))
+def _with_number(make: Callable[[Any], Any], first: float) -> Any:
+    def weakly_typed(learning_rate: Any) -> Any:
+        """As a Python number is, so that it does not widen 16-bit updates."""
+        return make(jnp.full_like(0.0, learning_rate))
+
+    return optax.inject_hyperparams(weakly_typed, hyperparam_dtype=float)(first)
+
+
+def _with_schedule(make: Callable[[Any], Any], schedule: Callable[[Any], Any]) -> Any:
+    """The optimizer calls the schedule with its own count, and the state keeps what that gave."""
 
     def state_of(count: Any, rate: Any, inner: Any) -> Any:
-        schedules = {_RATE: {"count": jnp.copy(count)}} if is_schedule else {}
-        rates = {_RATE: jnp.asarray(rate, jnp.float32)}
+        rates, schedules = {_RATE: jnp.asarray(rate, float)}, {_RATE: {"count": jnp.copy(count)}}
         return optax.InjectStatefulHyperparamsState(count, rates, schedules, inner)
 
     def init(params: Any) -> Any:
         count = jnp.zeros([], jnp.int32)
-        try:
-            inner = made(given).init(params)
-        except Exception as error:
-            error.add_note(
-                "tracked hands the optimizer its rate as a schedule. For one that takes only a "
-                "number, use optax.inject_hyperparams."
-            )
-            raise
-        return state_of(count, given(count), inner)
+        return state_of(count, schedule(count), make(schedule).init(params))
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         used, trace = [], core.get_opaque_trace_state()
 
-        def rate(count: Any) -> Any:
+        def noting(count: Any) -> Any:
             if core.get_opaque_trace_state() != trace:
                 raise ValueError(
-                    "The optimizer reads its rate inside a cond or a loop, where it cannot be "
+                    "The optimizer calls its schedule inside a cond or a loop, where it cannot be "
                     "tracked. Wrap it from outside: optax.MultiSteps(tracked(optax.adam, rate), 4)"
                 )
-            used.append(given(count) if is_schedule else state.hyperparams[_RATE])
+            used.append(schedule(count))
             return used[-1]
 
-        updates, inner = made(rate).update(grads, state.inner_state, params, **extra)
+        optimizer = optax.with_extra_args_support(make(noting))
+        updates, inner = optimizer.update(grads, state.inner_state, params, **extra)
         if not used:
             raise ValueError(
-                "The optimizer that tracked was given never reads its rate. It must take that as "
-                "its first argument, and accept a schedule there."
+                "The optimizer that tracked was given never calls its schedule. Its first argument "
+                "must be the learning rate."
             )
         return updates, state_of(optax.safe_increment(state.count), used[-1], inner)
 
