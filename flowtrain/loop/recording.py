@@ -21,6 +21,7 @@ def record_launch(run: Run) -> None:
         facts = {
             "step": run.progress.step,
             **_facts(run),
+            "callbacks": list(run.hooks.callbacks),
             "processes": jax.process_count(),
             "slurm_job": slurm.job_id(),
             "accumulate": run.config.accumulate,  # as it was given

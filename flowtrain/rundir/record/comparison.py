@@ -112,8 +112,7 @@ def _settings(before: Facts, now: Facts) -> Iterator[Change]:
                 label = _LABELS.get(prefix + name, prefix + name)
                 yield Change(SETTINGS, prefix + name, was_and_is(label, old[name], new[name]))
     for name, what in (("frozen", "frozen parameters"), ("callbacks", "callbacks")):
-        if _differs(name, before, now):
-            how = _gained_and_lost(before[name], now[name])
+        if name in before and name in now and (how := _gained_and_lost(before[name], now[name])):
             yield Change(SETTINGS, name, f"the list of {what} has changed{how}")
     # Each has several names, such as a relative path and an absolute one.
     old, new = (side.get("session_inits") or [None] for side in (before, now))

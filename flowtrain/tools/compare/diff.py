@@ -92,7 +92,7 @@ class _Run:
         if not (with_checkpoint and (saved := self.checkpoint)):
             return facts_of(launch)
         return experiment_facts(saved.plain_part("experiment"), launch) | {
-            "callbacks": sorted(saved.contents[RUN]["callbacks"]),
+            "callbacks": list(saved.contents[RUN]["callbacks"]),
             "session_inits": saved.origin["session_inits"],
         }
 
