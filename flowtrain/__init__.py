@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from .model.next_token import causal_logits, next_token_loss
     from .model.state import PerExample
     from .model.step_model import StepModel
+    from .step.optimizers.tracked import tracked
+    from .tools.compare.diff import diff_runs
     from .tools.range_test import find_learning_rate
     from .trainers import AsyncMultiDeviceTrainer, ShardedTrainer, SyncMultiDeviceTrainer
     from .weights.export import export_weights
@@ -46,11 +48,13 @@ __all__ = [
     "TrainConfig",
     "Weighted",
     "causal_logits",
+    "diff_runs",
     "export_weights",
     "find_learning_rate",
     "generate",
     "init_distributed",
     "next_token_loss",
+    "tracked",
 ]
 
 _MODULES = {
@@ -71,11 +75,13 @@ _MODULES = {
     "TrainConfig": ".config",
     "Weighted": ".model.losses",
     "causal_logits": ".model.next_token",
+    "diff_runs": ".tools.compare.diff",
     "export_weights": ".weights.export",
     "find_learning_rate": ".tools.range_test",
     "generate": ".evaluation.generation",
     "init_distributed": ".cluster.distributed",
     "next_token_loss": ".model.next_token",
+    "tracked": ".step.optimizers.tracked",
 }
 
 
