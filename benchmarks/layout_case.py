@@ -87,13 +87,10 @@ def traffic():
 
 
 def memory(learner, batch, keep_outputs):
-    program = Programs(learner.trainable)[Job(None, not keep_outputs, keep_outputs)].program
-    shared = (
-        learner.trainable.for_evaluation(learner.state, learner.state.params),
-        np.int32(0),
-        None,
-    )
-    return program.lower(shared, transfer.send(learner.layout, batch)).compile().memory_analysis()
+    inference = Programs(learner.trainable)[Job(None, not keep_outputs, keep_outputs)]
+    state = learner.trainable.for_evaluation(learner.state, learner.state.params)
+    traced = inference.trace(state, transfer.send(learner.layout, batch))
+    return traced.lower().compile().memory_analysis()
 
 
 def validation():

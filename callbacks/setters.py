@@ -29,8 +29,6 @@ class _Setter(Callback):
         hyperparams[name] = value
         if not math.isclose(old, value, rel_tol=1e-7):
             logger.info("After step %d, %s goes from %g to %g.", self.global_step, name, old, value)
-        if name not in self.trainer.monitors.step_metrics:
-            self.trainer.monitors.put_scalar(name, value)
 
 
 class ScheduledHyperParamSetter(_Setter):

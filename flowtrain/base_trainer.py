@@ -233,7 +233,7 @@ class BaseTrainer(TrainerHandle):
 
     @property
     def may_send(self) -> bool:
-        """True in the one process that may send messages, unless this is a rerun or a trial."""
+        """Like `is_chief`, but false in a rerun and under `flowtrain check --run`."""
         return self.is_chief and self._purpose is Purpose.TRAINING
 
     def local_path(self, name: str) -> Path:

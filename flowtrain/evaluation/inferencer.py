@@ -69,6 +69,8 @@ class Inferencer(_InPass):
         higher_is_better: Optional. By a stat's name, True if it should rise and False if it should
             fall. It is read after `result`.
         quiet_stats: Optional. The stats to keep off the console and out of `flowtrain status`.
+        sample_names: Optional. The texts and pictures that it logs, so that a `SendStat` may name
+            them. It is read after the trial.
 
     Examples:
         >>> import numpy as np
@@ -96,6 +98,7 @@ class Inferencer(_InPass):
     provides: Sequence[str]
     higher_is_better: Mapping[str, bool]
     quiet_stats: Collection[str]
+    sample_names: Collection[str]
 
     def reset(self) -> None:
         """Runs before each pass."""

@@ -27,8 +27,6 @@ from .loop import Loop
 from .recording import record_launch
 from .run import Beginning, Run, Stage
 
-_ADVICE = "Run the same command to resume."
-
 
 def check_stat_names(run: Run) -> None:
     """Checks that no two callbacks log one stat, and that what they read will be logged."""
@@ -165,7 +163,7 @@ def _train(run: Run) -> None:
     if progress.finish_reason:
         logger.info("Finished %s: %s.", ending, progress.finish_reason)
     else:
-        logger.info("Paused %s: %s. %s", ending, progress.pause_reason, _ADVICE)
+        logger.info("Paused %s: %s. %s", ending, progress.pause_reason, _advice(run))
 
 
 def _begin(run: Run) -> None:
@@ -222,9 +220,15 @@ def _finishing_saves(run: Run) -> Iterator[None]:
         raise
 
 
+def _advice(run: Run) -> str:
+    """Without a `log_dir`, the same code would begin another run."""
+    is_new_each_time = run.config.log_dir is None
+    return "Call train() again to go on." if is_new_each_time else "Run the same command to resume."
+
+
 def _end_by_signal(run: Run) -> None:
     signals, run.progress.signals = run.progress.signals, []
-    logger.warning("Stopped by %s at step %d. %s", signals[0].name, run.progress.step, _ADVICE)
+    logger.warning("Stopped by %s at step %d. %s", signals[0].name, run.progress.step, _advice(run))
     _exit(run, signals)
 
 

@@ -74,12 +74,13 @@ class Loop:
         """
         run = self._run
         is_exact = not self._hook_has_failed or run.hooks.can_repeat_failed_hook()
+        if self._hook_has_failed:
+            run.hooks.undo_failed_hook()
         try:
-            with run.hooks.failed_hook_undone():
-                for action in run.actions.agreed(run.progress.step, exchange=True):
-                    self._apply(action)
-                if is_exact and run.progress.step:
-                    self.save_if_unsaved()
+            for action in run.actions.agreed(run.progress.step, exchange=True):
+                self._apply(action)
+            if is_exact and run.progress.step:
+                self.save_if_unsaved()
         except Exception as error:
             logger.error("Step %d could not be saved: %s", run.progress.step, error)
         else:

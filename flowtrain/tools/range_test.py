@@ -98,7 +98,7 @@ def find_learning_rate(
     Args:
         config: What you are going to train.
         optimizer: A function from a rate to an optimizer, such as `optax.adam`. It is needed unless
-            the model's optimizer has one constant `learning_rate` in `optax.inject_hyperparams`.
+            the model's optimizer has one constant rate, as in `tracked(optax.adam, 1e-3)`.
         lowest: The first rate.
         highest: The last rate, if the loss has not diverged before.
         steps: How many rates lie in that range, evenly spaced on a log scale.
@@ -152,7 +152,7 @@ def _with(model: Model, make: Callable[[Any], Any]) -> ModelDesc:
     if not isinstance(model, ModelDesc):
         raise TypeError(
             "A StepModel's optimizer is in its state, and cannot be replaced. Build it with "
-            "optax.inject_hyperparams and a constant learning_rate, and leave optimizer out here."
+            "a constant rate, as in tracked(optax.adam, 1e-3), and leave optimizer out here."
         )
     if not callable(make):
         raise TypeError(f"optimizer is {type(make).__name__}, not a function from a rate. {_FIX}")

@@ -140,7 +140,7 @@ def _load_weights(run: Run, checkpoint: Checkpoint) -> Params:
     """For a checkpoint with no optimizer state and no progress. Returns its evaluation weights."""
     live, progress, specs = run.learner.live, run.progress, checkpoint.specs("params")
     for name, wanted, found in diff(named(live.state.params), checkpoint.shapes("params")):
-        raise ValueError(f"The model has changed: {name} was {found} and is {wanted}.")
+        raise ValueError(f"The model has changed: {name} was {found} and is now {wanted}.")
     if checkpoint.contents["format"] >= 4:  # before it, nothing could be unfrozen
         constants = [name for name, spec in specs.items() if spec.get("under") == format6.FROZEN]
         run.freezing.load_constants(constants)

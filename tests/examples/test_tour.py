@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,10 +17,7 @@ ERRORS = {"interrupt": "KeyboardInterrupt", "raises-exception": "KeyError"}
 @pytest.fixture
 def run_cell():
     manager = KernelManager(transport="ipc", ip="kernel")
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    manager.start_kernel(
-        env=environment(IPYTHONDIR=os.getcwd(), JAX_NUM_CPU_DEVICES="1", PATH=path)
-    )
+    manager.start_kernel(env=environment(IPYTHONDIR=os.getcwd(), JAX_NUM_CPU_DEVICES="1"))
     client = manager.client()
 
     def run(source, tag=None):
@@ -53,7 +49,7 @@ def test_train_interrupt_edit_train_again_and_compare(run_cell):
     cells = [cell for cell in NOTEBOOK["cells"] if cell["cell_type"] == "code"]
     results = [run_cell("".join(x["source"]), *x["metadata"].get("tags", ())) for x in cells]
     _, _, interrupted, summary, went_on, _, mended, rerun, diff, plot = results
-    step = int(re.search(r"Stopped by SIGINT at step (\d+)", interrupted[0])[1])
+    step = int(re.search(r"Stopped by SIGINT at step (\d+)\. Call train", interrupted[0])[1])
     assert f"step {step:,} of 2,000" in summary[0]
     assert any("<progress" in data.get("text/html", "") for data in went_on[1])
     assert any("image/png" in data for data in went_on[1])

@@ -10,7 +10,7 @@ import optax
 
 from flowtrain import FunctionalModel, init_distributed
 from flowtrain import dataflow as df
-from flowtrain.callbacks import ModelSaver
+from flowtrain.callbacks import LayerStats, ModelSaver
 from tests.helpers import history, trained
 
 
@@ -45,6 +45,8 @@ def seen(folder):
             )
             found[name] = history(run, "loss")
             assert run.replay(steps - 1).matches_log
+        again = run.rerun([LayerStats(1)], 1).get_history("grad_norm/w")
+        assert again == [(step, 1) for step in range(2, steps + 1)]
     return found
 
 

@@ -15,9 +15,11 @@ import safetensors.numpy
 
 from flowtrain import Branch, ParamRestore, Predictor, SaverRestore, SmartInit, export_weights
 from flowtrain._util import samples
+from flowtrain._util.stats_file import read_stats
 from flowtrain.callbacks import (
     HumanHyperParamSetter,
     InferenceRunner,
+    LayerStats,
     MinSaver,
     ModelSaver,
     SavePredictions,
@@ -84,6 +86,16 @@ def test_samples_are_thinned_undone_and_moved_aside_in_a_bucket(url, monkeypatch
     assert texts() == [text for text in before if text <= "<4>"]
     trained(log_dir=url, resume=False)
     assert not texts()
+
+
+def test_a_rerun_adds_its_folder_to_a_bucket(url):
+    done = trained(ModelSaver(), LayerStats(2), log_dir=url)
+    for _ in range(2):
+        done.rerun([LayerStats(2)], 4)
+    steps, values = read_stats(locate(url) / "reruns" / "2")["grad_norm/w"]
+    assert [*zip(steps, values, strict=True)] == done.monitors.get_history("grad_norm/w", 4)
+    trained(log_dir=url, resume=False)
+    assert not list(locate(url).glob("reruns/*/stats.jsonl"))
 
 
 @pytest.mark.one_per_server

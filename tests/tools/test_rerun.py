@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import optax
 import pytest
+from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
 
 from flowtrain import AsyncMultiDeviceTrainer, SaverRestore, ShardedTrainer
 from flowtrain._util.stats_file import read_stats
@@ -88,6 +89,9 @@ def test_layer_stats_afterwards_are_those_of_a_run_that_had_them(devices, capsys
     assert curves(stats_with_reruns(Path("run")), "_norm/") == norms
     ours, theirs = (tensorboard(x).Histograms("grads/head")[-1] for x in ("run/reruns/1", "had"))
     assert (ours.step, ours.histogram_value) == (theirs.step, theirs.histogram_value)
+    shown = EventMultiplexer().AddRunsFromDirectory("run").Reload().Runs()
+    assert "grad_norm/head" in shown["reruns/1"]["scalars"]
+    assert "loss" in shown["."]["scalars"]
     later.rerun([LayerStats(1)], 5, 11)
     assert curves(read_stats(Path("run/reruns/2")), "_norm/") == curves(expected, "_norm/", 5, 11)
     assert own_files() == before
@@ -255,6 +259,7 @@ def test_the_command_runs_what_the_script_has_gained_and_tells_nobody(cli, serve
     assert cli("run", "script.py", "--epochs", 4)[0] == 0
     assert cli("rerun", "run", "--steps", ":8")[0] == 0
     assert list(stats_with_reruns(Path("run"))["grad_norm/w"][0]) == [*range(2, 17, 2)]
+    assert cli("plot", "run", "--stats", "grad_norm/w", "-o", "report.html")[0] == 0
     assert "the old callback" in cli("rerun", "run", "--steps", "12:", "--callbacks", "Mine")[1]
     assert "'LayerStats'" in cli("rerun", "run", "--callbacks", "LayerStat")[1]
     assert "as in 1000:2000" in cli("rerun", "run", "--steps", "5")[1]

@@ -364,8 +364,13 @@ class TrainerHandle(ABC):
 
     @property
     def is_chief(self) -> bool:
-        """True in the one process that should write files and send messages."""
+        """True in the one process that should write files."""
         return processes.is_chief()
+
+    @property
+    @abstractmethod
+    def may_send(self) -> bool:
+        """Like `is_chief`, but false in a rerun and under `flowtrain check --run`."""
 
     def request_save(self) -> None:
         """Asks for a checkpoint, which is taken once all hooks of this step have run."""

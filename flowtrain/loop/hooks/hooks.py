@@ -221,18 +221,10 @@ class Hooks:
             for key in self._before_hook
         )
 
-    @contextlib.contextmanager
-    def failed_hook_undone(self) -> Iterator[None]:
-        """In this context, a callback whose hook has raised has its attributes from before."""
-        undone = self._before_hook if self._progress.pending_hooks else {}
-        now = {key: vars(self.callbacks[key]) for key in undone}
-        try:
-            for key, before in undone.items():
-                self.callbacks[key].__dict__ = before
-            yield
-        finally:
-            for key, attributes in now.items():
-                self.callbacks[key].__dict__ = attributes
+    def undo_failed_hook(self) -> None:
+        """Gives a callback whose hook has raised its attributes from before, to run it again."""
+        for key, before in self._before_hook.items():
+            self.callbacks[key].__dict__ = before
 
     def run_pending(self, metrics: Mapping[str, float]) -> None:
         """A hook stays pending until it returns, so a checkpoint knows where to go on."""

@@ -10,11 +10,12 @@ from ..._util.trees import named
 from ...checkpoint.checkpoint import Checkpoint
 from ...dataflow.reader import BEGINNING, Position
 from ...parallel import processes
+from ...rundir.record.comparison import source_changes
 from ...step.optimizers import hyperparams
 from ..hooks.events import Event
 from ..run import Run
 from . import inherit
-from .changes import begins_alike, source_changes
+from .changes import begins_alike
 
 _PARTS = {
     "params": "the parameters",

@@ -24,7 +24,6 @@ from ...rundir.record.comparison import (
     upgrades,
     was_and_is,
 )
-from ...rundir.record.comparison import source_changes as source_changes
 from ..experiment import experiment_facts, field_digests
 from ..run import Run
 
