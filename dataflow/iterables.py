@@ -134,6 +134,17 @@ class LoaderReader(Reader):
     def relocate_position(self, position: Position) -> Position:
         return self.after(position.pass_num, position.taken)
 
+    @contextlib.contextmanager
+    def rewound(self) -> Iterator[None]:
+        """A DataLoader's random generator goes back to its first state, and returns afterwards."""
+        with contextlib.ExitStack() as ending:
+            first = _unpack_state(self._beginning.get("shuffling"))
+            if first is not None:
+                generator = _generator_of(self._loader)
+                ending.callback(generator.set_state, generator.get_state())
+                generator.set_state(first)
+            yield
+
     def stopped_at(self, position: Position) -> None:
         self._unread = _link_of(position)
 

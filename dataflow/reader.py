@@ -4,6 +4,7 @@ A `Reader` has its own seed, and is told where to start. A user's `for` loop ove
 therefore cannot affect a run, and a checkpoint only has to store a `Position`.
 """
 
+import contextlib
 import itertools
 from collections.abc import Generator, Iterator
 from functools import cached_property
@@ -119,6 +120,10 @@ class Reader:
         if self._node.indexed and self._node.dense:
             return Position(pass_num, Cursor(batches), batches)
         return self.relocate_position(Position(pass_num, START, batches))
+
+    def rewound(self) -> contextlib.AbstractContextManager[None]:
+        """In this context, another reader of the same data begins as this one did."""
+        return contextlib.nullcontext()
 
     def stopped_at(self, position: Position) -> None:
         """Notes the position after the last batch that was used, when reading ahead ends.

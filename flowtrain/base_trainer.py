@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
 
 from ._util import log
+from ._util.log import logger
 from .cluster.failures import failing_together
 from .cluster.signals import Signals
 from .cluster.unjoined import refuse_unjoined
@@ -19,7 +20,8 @@ from .evaluation.evaluator import Evaluator, PassOptions
 from .evaluation.memory import validation_sizes
 from .learner.compiled import CACHE_FOLDER, cache_kept_in
 from .loop import lifecycle
-from .loop.actions import Actions, SetHyperparam, Signal
+from .loop.actions import Actions, Signal
+from .loop.hooks.callback import Callback
 from .loop.hooks.callback_api import TrainerHandle
 from .loop.hooks.events import Event, Reporter
 from .loop.hooks.hooks import with_wrapped
@@ -106,12 +108,14 @@ class BaseTrainer(TrainerHandle):
                 lifecycle.exit_on_late_signal(self._run)
             finally:
                 self._actions.end_launch()
-                if self._opened and (signals.aborted or self._run.stage is Stage.FAILED):
-                    self._run.stage = Stage.FAILED
-                    self._actions.discard(SetHyperparam)  # its hook will run again
+                if signals.aborted and self._opened:
+                    self._run.fail()
+
+    def _callbacks(self) -> list[Callback]:
+        return with_wrapped([*self.config.callbacks, *self.config.default_callbacks])
 
     def _reporters(self) -> list[Reporter]:
-        callbacks = with_wrapped([*self.config.callbacks, *self.config.default_callbacks])
+        callbacks = self._callbacks()
         unique = {id(one): one for one in callbacks if self.may_send}.values()
         return [*filter(None, (one.make_reporter(self.log_dir) for one in unique))]
 
@@ -138,14 +142,15 @@ class BaseTrainer(TrainerHandle):
     def _close(self) -> None:
         """Leaves the run to its folder, from which it is then resumed like any other."""
         run = self._run
-        is_unsaved = run.stage is Stage.OPENED and not run.saving.is_current
+        is_unsaved = run.has_unsavable_change
         if is_unsaved or isinstance(self.config.dataflow, Iterator):
-            lost = "its weights are in none yet" if is_unsaved else "its data is an iterator"
+            lost = "its new weights would be lost" if is_unsaved else "its data is an iterator"
             raise RuntimeError(
                 f"This trainer must go on from a checkpoint, but cannot, since {lost}. "
                 "Make a new one, which resumes from the last checkpoint if there is one."
             )
         if run.stage is Stage.FAILED:
+            logger.info("The run goes back to its last checkpoint, or else to its start.")
             self._resume = self.config.resume or True
         elif run.stage is Stage.IDLE:
             lifecycle.claim_folder(run)
@@ -153,7 +158,7 @@ class BaseTrainer(TrainerHandle):
             Loop(run).save_if_unsaved()
             self._resume = "anyway"  # as if it had stayed in memory
         self._opened = None
-        run.hooks.states.detach()
+        run.hooks.states.detach(() if run.stage is Stage.OPENED else self._callbacks())
         run.release()
 
     def _has_new_callbacks(self) -> bool:
@@ -197,7 +202,7 @@ class BaseTrainer(TrainerHandle):
                 name = "validation-other" if name == "validation" else name
                 has_weights = run.beginning.has_weights or run.learner.trainable.origins
                 if weights is None and not has_weights:
-                    log.logger.warning(
+                    logger.warning(
                         "These weights were neither trained nor restored from %s. To score saved "
                         "ones, pass weights=ParamRestore(path).",
                         self.log_dir,
@@ -206,8 +211,7 @@ class BaseTrainer(TrainerHandle):
                 ending.enter_context(evaluator.using(weights))
             if ds is None:
                 return run.trigger_validation(lambda callback: True)
-            if self._purpose is Purpose.TRIAL:
-                options = options._replace(trial=True)
+            evaluator.is_brief = self._purpose is Purpose.TRIAL
             return evaluator.evaluate(self, ds, inferencers, options, name)
 
     def _predict(self, batch: Batch, fn: Forward | None, averaged: bool, seed: int | None) -> Any:

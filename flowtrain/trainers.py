@@ -1,5 +1,6 @@
 """The trainers. They differ only in how they lay the state and the batch out on the devices."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
@@ -39,15 +40,17 @@ class Trainer(BaseTrainer):
         folder in `log_dir/reruns`, which is their `trainer.log_dir`. Nothing is saved or sent.
 
         The callbacks begin at `start` with no saved state, and can read the stats that the run has
-        logged. They end as in a run with `max_steps=stop`. Of the config's callbacks, only those
-        with `runs_in_replay` run too. With several processes, all must call it.
+        logged. A hyperparameter changes only after all hooks of its step. At a `stop` in mid-epoch
+        they are triggered as at a run's end. Of the config's callbacks, only those with
+        `runs_in_replay` run too. With several processes, all must call it.
 
         Args:
             callbacks: Such as `LayerStats`, an `InferenceRunner` or your own.
             start: The last step that they do not see.
             stop: The last that they do. By default, the run's last.
         """
-        return rerun(self.config, self._layout, self._timeline(), callbacks, start, stop)
+        with self._looking_back():
+            return rerun(self.config, self._layout, self._timeline(), callbacks, start, stop)
 
     def replay(self, step: int) -> Replay:
         """Returns the `state` that a past step began with, its `batch` and its `loss`.
@@ -60,10 +63,14 @@ class Trainer(BaseTrainer):
         Args:
             step: The `global_step` at which the loss was logged, from 1.
         """
-        return replay(self.config, self._layout, self._timeline(), step)
+        with self._looking_back():
+            return replay(self.config, self._layout, self._timeline(), step)
+
+    def _looking_back(self) -> contextlib.AbstractContextManager[None]:
+        self._check_config()
+        return self._run.reader.rewound() if self._opened else contextlib.nullcontext()
 
     def _timeline(self) -> Timeline:
-        self._check_config()
         return Timeline.of_run(self._run) if self._opened else Timeline.of(self.log_dir)
 
     def explain(self, step: int | None = None) -> None:
@@ -77,8 +84,8 @@ class Trainer(BaseTrainer):
         Args:
             step: By default the first with a NaN, or else the one with the sharpest rise.
         """
-        self._check_config()
-        explain(self.config, self._layout, self.log_dir, step)
+        with self._looking_back():
+            explain(self.config, self._layout, self.log_dir, step)
 
     def check(self, device_memory: float | None = None) -> bool:
         """Prints what training would need, as `flowtrain check` does. Returns whether it fits.

@@ -80,6 +80,7 @@ def rerun(
     folder, (start, stop) = _folder_to_replay(folder), steps
     with _trainer_of_run("rerun", folder, command) as trainer:
         config, timeline = trainer.config, Timeline.of(folder)
+        start = start or timeline.began_after()
         if names is not None:
             callbacks = rerunning.named(config, names)
         elif not (callbacks := rerunning.gained(config, timeline, start)):

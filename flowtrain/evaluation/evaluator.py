@@ -74,6 +74,8 @@ class Evaluator:
         saved_params: If set, the evaluation weights of a checkpoint that is being scored.
     """
 
+    is_brief = False  # True to cut each pass as short as a trial, and still log it
+
     def __init__(self, run: Run) -> None:
         self._run, self._programs = run, Programs(run.learner.trainable)
         self._readers: dict[tuple[int, bool], tuple[Any, Reader]] = {}
@@ -137,6 +139,8 @@ class Evaluator:
             if options.trial:
                 with run.stats.capturing():
                     stats = self._try(ds, inferencers, options)
+            elif self.is_brief:
+                stats = self._try(ds, inferencers, options)
             else:
                 self._feed(ds, inferencers, options, first_batch_only=False)
                 stats = _merged_results(inferencers)

@@ -111,7 +111,7 @@ def launch(run: Run, max_epoch: int | None, max_steps: int | None) -> None:
     except BaseException as error:
         if isinstance(error, Exception):
             if run.stage is Stage.TRAINING or run.stats.is_incomplete:
-                run.stage = Stage.FAILED
+                run.fail()
             logger.error("Failed at step %d:", run.progress.step, exc_info=error, extra=FILE_ONLY)
         run.hooks.fire_on_error(error)
         raise

@@ -68,18 +68,13 @@ class Loop:
         self._run.saving.writer.wait()
 
     def _settle_after_failure(self) -> None:
-        """Saves the run if a resume would be exact. After a failed hook, it may also go on itself.
+        """Saves the run. After a failed hook, it may also go on from memory.
 
         Several processes can do neither, since the others may be waiting for this one in a step.
         """
         run = self._run
-        is_exact = not self._hook_has_failed or run.hooks.can_repeat_failed_hook()
-        if self._hook_has_failed:
-            run.hooks.undo_failed_hook()
         try:
-            for action in run.actions.agreed(run.progress.step, exchange=True):
-                self._apply(action)
-            if is_exact and run.progress.step:
+            if run.progress.step:
                 self.save_if_unsaved()
         except Exception as error:
             logger.error("Step %d could not be saved: %s", run.progress.step, error)
@@ -172,7 +167,8 @@ class Loop:
         except Exception:
             has_acted = revision != run.learner.live.revision or run.actions.waiting(SetHyperparam)
             is_good = run.control.diverged_step is None and not run.actions.waiting(RollBack)
-            self._is_sound = self._hook_has_failed = is_good and not has_acted
+            self._is_sound = is_good and not has_acted and run.hooks.undo_failed_hook()
+            self._hook_has_failed = True
             raise
 
     def _finish(self) -> bool:

@@ -27,6 +27,7 @@ class Progress:
     pending_hooks: list[tuple[str, str]] = field(default_factory=list)  # a hook and a callback
     stop_reason: str | None = None
     journal: Journal = field(default_factory=lambda: Journal(skips=[], commands={}, held={}))
+    goal: int | None = None  # the step at which a rerun ends, for the time left
     # These two end a launch but not the run, so they are not saved.
     pause_reason: str | None = None
     signals: list[signal.Signals] = field(default_factory=list)
@@ -47,7 +48,7 @@ class Progress:
         return min(limits, default=None)
 
     def seconds_left(self, steps_per_second: float | None) -> float | None:
-        steps = (self.last_step or 0) - self.step
+        steps = (self.goal or self.last_step or 0) - self.step
         return steps / steps_per_second if steps_per_second and steps > 0 else None
 
     @property

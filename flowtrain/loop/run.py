@@ -1,7 +1,7 @@
 """The parts of a run. `start/open_run.py` makes one, and no part holds a reference to the whole."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Protocol
@@ -17,7 +17,7 @@ from ..learner.freezing import Freezing
 from ..learner.learner import Learner, Settings
 from ..rundir.folder import RunFolder
 from ..weights.restore import Branch, ParamRestore, SaverRestore
-from .actions import Actions, RollBack
+from .actions import Actions, RollBack, SetHyperparam
 from .control import Control
 from .experiment import describe_data, describe_validation
 from .hooks.callback import Callback
@@ -61,12 +61,14 @@ class Beginning:
 
     Attributes:
         saved: What the checkpoint that the run resumes from holds.
+        changes: How the experiment differs from that checkpoint's.
         has_weights: False if the weights are as they were initialised.
         needs_checkpoint: True if the launch must save before its first step.
         has_news: True if an interim checkpoint must record at once what the launch has accepted.
     """
 
     saved: SavedRun | None = None
+    changes: Sequence[str] = ()
     has_weights, needs_checkpoint, has_news = True, False, False
 
     def load_callbacks(self, run: "Run") -> None:
@@ -146,6 +148,17 @@ class Run:
             attributes=attributes,
             arrays=arrays,
         )
+
+    def fail(self) -> None:
+        self.stage, self._failed_revision = Stage.FAILED, self.learner.live.revision
+        self.actions.discard(SetHyperparam)  # its hook will run again
+
+    @property
+    def has_unsavable_change(self) -> bool:
+        """True if the script has assigned weights to a run that cannot be saved as it stands."""
+        if self.stage is Stage.FAILED:
+            return self.learner.live.revision != self._failed_revision
+        return self.stage is Stage.OPENED and not self.saving.is_current
 
     def use_hooks(self, hooks: Hooks) -> None:
         """Replaces the callbacks. The stats must have been flushed."""

@@ -7,6 +7,7 @@ import dataclasses
 import logging
 import math
 import tempfile
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -38,7 +39,8 @@ from .timeline import Timeline
 
 _OTHER_CAUSES = (
     "A replay needs the run's code, settings, data and devices, and on a GPU deterministic=True. "
-    "If a callback changes the weights or the data, give it runs_in_replay = True."
+    "If a callback changes the weights or the data, give it runs_in_replay = True. If the script "
+    "did, start at a later checkpoint."
 )
 
 
@@ -118,22 +120,39 @@ class _Notes:
 
 
 class _MonitorsWithLog(Monitors):
-    """A stat that no callback of the replay logs is read from the run's log."""
+    """A stat that no callback of the replay logs is read from the run's log, up to this step."""
 
     def __init__(self, run: Run, timeline: Timeline) -> None:
         super().__init__(run.stats, run.learner.metric_names)
-        self._run, self._logged, self._began = run, timeline.logged, run.progress.step
+        self._run, self._began = run, run.progress.step
+        self._to_come = {
+            name: deque(point for point in series.items() if point[0] >= self._began)
+            for name, series in timeline.logged.items()
+            if name not in self.step_metrics
+        }
         run.stats.declared = {*timeline.logged, *(x.name for x in samples.listed(timeline.folder))}
+
+    def _catch_up(self) -> None:
+        own = {x for one in self._run.hooks.callbacks.values() for x in listed(one.provides)}
+        for name, points in self._to_come.items():
+            is_logged_again = name in own or (self.put_at(name) or 0) > self._began
+            while points and points[0][0] <= self._run.progress.step and not is_logged_again:
+                step, value = points.popleft()
+                self._history.extend(name, [step], [value])
+                self._history.update_best(name, value)
 
     def _flushed(self, name: str) -> float | None:
         self._stats.flush()
-        provided = [x for one in self._run.hooks.callbacks.values() for x in listed(one.provides)]
-        if name not in (*self.step_metrics, *provided) and (self.put_at(name) or 0) <= self._began:
-            known = max(self._history.pairs(name, -1), default=[-1])[0]
-            for step, value in self._logged.get(name, {}).items():
-                if known < step <= self._run.progress.step:
-                    self._history.extend(name, [step], [value])
+        self._catch_up()
         return super()._flushed(name)
+
+    def peek(self) -> dict[str, float]:
+        self._catch_up()
+        return super().peek()
+
+    def peek_best(self, name: str) -> float | None:
+        self._catch_up()
+        return super().peek_best(name)
 
 
 class Replayer(Loop):
@@ -197,15 +216,16 @@ class Replayer(Loop):
                 hooks.fire("before_epoch")
 
     def end_at(self, stop: int) -> None:
-        """Goes on aloud, and ends as a run with `max_steps=stop` does."""
+        """Goes on aloud, and ends as a run does that reaches its limit at `stop`."""
         run, self._notes.is_quiet = self.run, False
-        run.progress.max_steps = stop
+        run.progress.goal = stop
         try:
             self._finish_step(stop)
             run.learner.live.share_metrics()
             run.stats.flush()
             if not run.progress.epoch_over:
                 last_validation.trigger(run)
+                run.stats.flush()
             run.hooks.fire("after_train")
             run.stats.flush()
         except BaseException as error:

@@ -31,7 +31,7 @@ def rerun(
 ) -> Monitors:
     if not isinstance(callbacks, list | tuple):
         raise TypeError(f"rerun takes a list, such as [LayerStats()], but got {callbacks!r:.80}.")
-    start = whole_number("start", start, minimum=0)
+    start = whole_number("start", start, minimum=0) or timeline.began_after()
     timeline.check_has(stop := max(timeline.last_step, start + 1) if stop is None else stop)
     if stop <= start:
         raise Refusal(f"There is no step after {start} and up to {stop}. Give the earlier first.")
@@ -41,7 +41,7 @@ def rerun(
     with replaying(config, layout, timeline, start + 1, folder) as replayer:
         replayer.is_strict = True
         if replayer.first_step <= start and processes.is_chief():
-            print(f"Replaying from step {replayer.first_step}, to reach step {start}.", flush=True)
+            print(f"First replaying steps {replayer.first_step} to {start}.", flush=True)
         writers = ProgressBar(), JSONWriter(), SampleWriter(), TFEventWriter()
         replayer.add_callbacks([*callbacks, *writers], start)
         replayer.end_at(stop)

@@ -1,5 +1,7 @@
 """A trainer in a few lines, as a notebook shows it."""
 
+import copy
+
 from .._util.text import printable, some
 from ..config import TrainConfig
 from ..loop.run import Run, Stage
@@ -20,7 +22,7 @@ def summary(
         "folder": str(folder),
         "model": model,
         "callbacks": some([one.state_key for one in config.callbacks]) or "none",
-        "progress": _progress(run) if run else "not started",
+        "progress": _progress(run, config) if run else "not started",
     }
     stats = _stats(run) if run else {}
     width = max(map(len, [*rows, *stats]))
@@ -28,14 +30,15 @@ def summary(
     return printable("\n".join([f"{kind} on {layout}", *lines]))
 
 
-def _progress(run: Run) -> str:
-    progress = run.progress
+def _progress(run: Run, config: TrainConfig) -> str:
+    progress = copy.copy(run.progress)
+    progress.set_limits(config.max_epoch, config.max_steps)  # they may have been raised
     limit = f" of {progress.last_step:,}" if progress.last_step else ""
     place = f"step {progress.step:,}{limit}, epoch {progress.epoch:,}"
     if run.stage is Stage.TRAINING:
         return f"training, {place}"
     if run.stage is Stage.FAILED:
-        return f"failed at {place}; train() goes back to the last checkpoint"
+        return f"failed at {place}; train() goes back to the last checkpoint, or to the start"
     if progress.finish_reason and not progress.pending_hooks:
         return f"finished at {place}: {progress.finish_reason}"
     return f"{place}; train() goes on"

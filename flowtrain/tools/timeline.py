@@ -90,6 +90,10 @@ class Timeline:
                 f"{step} to replay."
             )
 
+    def began_after(self) -> int:
+        """The step at which the first launch began, which for a branch is its parent's."""
+        return next((int(x.get("step", 0)) for x in run_file.launches(self.folder)), 0)
+
     def callbacks_at(self, step: int) -> list[str] | None:
         """The keys of the callbacks that saw a step or, failing that, the newest checkpoint's."""
         launch = run_file.launch_that_took(self.folder, step) or {}

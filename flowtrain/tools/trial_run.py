@@ -41,8 +41,9 @@ def _launch(trainer: BaseTrainer, folder: str, ending: type[Exception], news: st
     config = trainer.config
     callbacks = with_wrapped(config.callbacks)
     for callback in callbacks:
+        vars(callback)["next_trigger_step"] = lambda: 0
         if isinstance(callback, StepCallback):
-            callback.every = 1
+            vars(callback)["every"] = 1
     changed = dataclasses.replace(
         config,
         callbacks=[*config.callbacks, *callbacks],

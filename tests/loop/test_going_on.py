@@ -30,14 +30,14 @@ class Tally(Callback):
         self.is_broken = is_broken
 
     def before_train(self):
-        self.count, self.losses = 0, []
+        self.count, self.seen = 0, {"loss": []}
 
     def trigger(self):
         self.count += 1
+        self.seen["loss"].append(self.trainer.monitors.get_latest("loss"))
+        self.trainer.monitors.put_scalar("tally", self.count + sum(self.seen["loss"]))
         if self.is_broken and self.epoch_num == 2:
             raise Crash
-        self.losses.append(self.trainer.monitors.get_latest("loss"))
-        self.trainer.monitors.put_scalar("tally", self.count + sum(self.losses))
 
 
 def assert_as_unbroken(done, *callbacks, **options):
@@ -58,7 +58,7 @@ def test_train_goes_on_from_the_hook_that_raised(is_replaced, resume, calls):
     else:
         tally.is_broken = False
     run.train()
-    assert sum(calls) == 12
+    assert (sum(calls), len(run.monitors.get_history("tally"))) == (12, 3)
     assert_as_unbroken(run, validation(), Tally(is_broken=False), max_epoch=3)
 
 
@@ -94,6 +94,30 @@ class Listener(Monitor):
             self.check(record.step)
 
 
+class Halver(Callback):
+    """Its state is an attribute that it does not have at first, and a list."""
+
+    rate = 0.1
+
+    def __init__(self):
+        self.rates = []
+
+    def trigger(self):
+        self.rate /= 2
+        self.rates.append(self.rate)
+        self.trainer.hyperparams["learning_rate"] = sum(self.rates)
+
+
+def filler(check):
+    def trigger_step(self, metrics):
+        self.steps.append(self.global_step)
+        self.trainer.monitors.put_scalar("count", len(self.steps))
+        check(self.global_step)
+
+    (callback := hooks(trigger_step=trigger_step)).steps = []
+    return callback
+
+
 def changer(check):
     def trigger(self):
         self.trainer.params = jax.tree.map(lambda x: x / 2, self.trainer.params)
@@ -104,15 +128,25 @@ def changer(check):
 
 
 @pytest.mark.parametrize("savers", [[], [ModelSaver()]], ids=["no saver", "a saver"])
-@pytest.mark.parametrize("make", [Looker, Listener, changer])
+@pytest.mark.parametrize("make", [Looker, Listener, filler, changer])
 def test_an_error_in_mid_change_goes_back_to_the_last_checkpoint(make, savers):
     options = {"model": linear(optimizer=injected()), "max_epoch": 3}
-    run = trainer(make(fails_once(8)), *savers, **options)
+    run = trainer(make(fails_once(8)), Halver(), *savers, **options)
     with pytest.raises(Crash):
         run.train()
     assert "train() goes back to the last checkpoint" in repr(run)
     run.train()
-    assert_as_unbroken(run, make(fails_once(None)), **options)
+    assert_as_unbroken(run, make(fails_once(None)), Halver(), **options)
+
+
+def test_weights_that_were_assigned_to_a_failed_run_are_not_dropped():
+    run = trainer(Listener(fails_once(4)))
+    with pytest.raises(Crash):
+        run.train()
+    run.params = jax.tree.map(lambda x: 0 * x, run.params)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="its new weights would be lost"):
+            run.train()
 
 
 def test_a_stop_that_came_before_the_error_still_holds():
@@ -183,3 +217,5 @@ def test_the_summary():
         f"  wrong      {stats_rows()[-1]['wrong']:.4g}",
         "  error      0.5 (best 0.25)",
     ]
+    done.config.max_epoch = 3
+    assert "step 8 of 12, epoch 2; train() goes on" in repr(done)

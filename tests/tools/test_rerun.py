@@ -7,7 +7,7 @@ import optax
 import pytest
 from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
 
-from flowtrain import AsyncMultiDeviceTrainer, SaverRestore, ShardedTrainer
+from flowtrain import AsyncMultiDeviceTrainer, Branch, SaverRestore, ShardedTrainer
 from flowtrain._util.stats_file import read_stats
 from flowtrain.callbacks import (
     Callback,
@@ -146,6 +146,37 @@ def test_callbacks_see_only_their_steps_and_can_read_what_the_run_logged(calls):
     ]
     assert monitors.get_history("gap") == done.monitors.get_history("validation_loss")[1:2]
     assert [row["global_step"] for row in stats_rows("run/reruns/1")] == [7, 8, 9]
+
+
+class Anneal(Callback):
+    """It changes the weights by its own count, and by how far the run has come."""
+
+    runs_in_replay, count = True, 0
+
+    def trigger(self):
+        self.count += 1
+        share = self.global_step / self.trainer.progress.last_step / self.count
+        self.trainer.params = {"w": self.trainer.params["w"] * (1 - share)}
+        self.trainer.monitors.put_scalar("share", share)
+
+
+def test_the_configs_own_callbacks_begin_as_they_did_and_are_left_as_they_are():
+    def peek(self):
+        self.trainer.monitors.get_latest("loss")
+        best = self.trainer.monitors.peek_best("validation_loss")
+        self.trainer.monitors.put_scalar("best", best)
+
+    done = trained(anneal := Anneal(), validation(), look := hooks(trigger=peek), max_epoch=4)
+    monitors = done.rerun([look], stop=12)
+    for name in ("share", "best"):
+        assert monitors.get_history(name) == done.monitors.get_history(name)[:3]
+    assert anneal.count == 4
+
+
+def test_a_branch_is_rerun_from_where_it_began():
+    trained(ModelSaver(), log_dir="parent")
+    done = trained(session_init=Branch("parent"), max_epoch=3)
+    assert [step for step, _ in done.rerun([LayerStats(2)]).get_history("grad_norm/w")] == [10, 12]
 
 
 def test_another_validation_set_has_a_curve_of_its_own_even_under_the_same_name():

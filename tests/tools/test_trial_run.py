@@ -23,15 +23,24 @@ SCRIPT = """
         def after_step(self, global_step, result):
             print("inside", result)
 
+    class Seldom(Callback):
+        def next_trigger_step(self):
+            return 1000
+
+        def trigger_step(self, metrics):
+            print("seldom")
+
     def get_config():
         seen = Inferencer()
-        seen.reset, seen.result = lambda: None, dict
+        seen.reset = lambda: None
+        seen.result = lambda: seen.trainer.monitors.put_text("note", "fine") or {{}}
         seen.update = lambda *arguments: print("a validation batch")
         callbacks = [
             InferenceRunner(flow(800, 8), [ScalarStats("loss"), seen]),
             MinSaver("validation_loss"),
             PeriodicTrigger(Late(), every_k_epochs=50),
             Inside(),
+            Seldom(),
             {more}
         ]
         return trainer(*callbacks, dataflow=flow(6400, seed={seed}), max_epoch=1, resume=False)
@@ -44,13 +53,14 @@ def script(line="pass", more="", seed=0):
 
 def test_every_callback_has_its_turn_and_nothing_is_sent_or_kept(cli, server):
     url = f"http://{server.host}/"
-    more = f"SendStat('{url}', 'validation_loss'), Heartbeat('{url}', end_url='{url}')"
+    more = f"SendStat('{url}', ['validation_loss', 'note']), Heartbeat('{url}', end_url='{url}')"
     status, out = cli("check", "--run", script(more=more))
     assert status == 0, out
     assert [line for line in out.splitlines() if line.startswith(("late", "inside"))] == [
         *["inside 1", "inside 2", "inside 3", "late at 3"],
         *["inside 4", "inside 5", "inside 6", "late at 6"],
     ]
+    assert out.count("seldom") == 6
     assert out.count("a validation batch") == 4  # of 100 in each pass
     assert "Resumed and finished at step 6: loss " in out
     assert ("WARNING" in out, server.requests, os.listdir()) == (False, [], ["script.py"])

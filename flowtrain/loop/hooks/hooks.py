@@ -70,7 +70,6 @@ class Hooks:
         self._due: dict[str, float] = {}
         keys = {id(callback): key for key, callback in ordered}
         self._with_wrapped = {key: [keys[id(x)] for x in with_wrapped([c])] for key, c in ordered}
-        self._before_hook: dict[str, dict[str, Any]] = {}  # the attributes of those that it runs
         # Unlike a key, this does not depend on the other callbacks.
         self._names = {k: " ".join(x.state_key for x in with_wrapped([c])) for k, c in ordered}
         self._turn = _Turn("the script")
@@ -214,17 +213,11 @@ class Hooks:
         triggers = [(hook, key) for hook, key in self._at_epoch if hook == "trigger_epoch"]
         return [(hook, key) for hook, key in triggers if self.callbacks[key].phase in phases]
 
-    def can_repeat_failed_hook(self) -> bool:
-        """True if the pending hook that has raised can be undone. A validation is repeatable."""
-        return not any(
-            self.callbacks[key].phase != "evaluate" and self.states.may_have_changed_in_place(key)
-            for key in self._before_hook
-        )
-
-    def undo_failed_hook(self) -> None:
-        """Gives a callback whose hook has raised its attributes from before, to run it again."""
-        for key, before in self._before_hook.items():
-            self.callbacks[key].__dict__ = before
+    def undo_failed_hook(self) -> bool:
+        """Returns True if the pending hook that has raised can run again. A validation can."""
+        keys = self._with_wrapped[self._progress.pending_hooks[0][1]]
+        exact = [self.states.undo_hook(x) or self.callbacks[x].phase == "evaluate" for x in keys]
+        return all(exact)
 
     def run_pending(self, metrics: Mapping[str, float]) -> None:
         """A hook stays pending until it returns, so a checkpoint knows where to go on."""
@@ -233,8 +226,9 @@ class Hooks:
             while pending:
                 hook, key = pending[0]
                 if (callback := self.callbacks.get(key)) is not None:  # or it has been removed
-                    self.current, running = callback, self._with_wrapped[key]
-                    self._before_hook = {one: vars(self.callbacks[one]).copy() for one in running}
+                    self.current = callback
+                    is_rare = hook != "trigger_step" or key in self._scheduled
+                    self.states.before_hook(self._with_wrapped[key], with_copies=is_rare)
                     self.call(key, hook, *([metrics] if hook == "trigger_step" else []))
                 del pending[0]
         finally:

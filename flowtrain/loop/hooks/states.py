@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from ..._util.classes import describes, overrides
 from ..._util.log import logger
 from ...checkpoint.formats import format6, values
 from ...checkpoint.formats.format6 import SavedRun
-from .attributes import Attributes, assign, marks_of
+from .attributes import Attributes, assign, marks_of, rewind
 from .callback import Callback, without_number
 from .callback_api import TrainerHandle
 
@@ -65,10 +65,13 @@ class CallbackStates:
                 vars(callback)[_INITIAL] = copy.deepcopy(callback.state_dict())
             callback.trainer = trainer
 
-    def detach(self) -> None:
-        """Lets the callbacks go, so that they begin anew in whichever run takes them next."""
+    def detach(self, staying: Iterable[Callback]) -> None:
+        """Lets the callbacks go. Those that stay for the next run are as this one found them."""
+        again = {id(callback) for callback in staying}
         for callback in self._callbacks.values():
             vars(callback).pop("trainer", None)
+            if id(callback) in again:
+                rewind(callback)
 
     def keep(self) -> None:
         """Call it whenever the trainer has finished with its callbacks for now."""
@@ -110,10 +113,13 @@ class CallbackStates:
         for attributes in self._attributes.values():
             attributes.watch(is_on)
 
-    def may_have_changed_in_place(self, key: str) -> bool:
-        """True if a callback has a list, a dict or an array that it has been changing."""
-        changed = self._attributes[key].changed().values()
-        return not all(isinstance(value, Hashable | jax.Array) for value in changed)
+    def before_hook(self, keys: Iterable[str], with_copies: bool) -> None:
+        for key in keys:
+            self._attributes[key].before_hook(with_copies)
+
+    def undo_hook(self, key: str) -> bool:
+        """Gives a callback its attributes from `before_hook`. Returns whether that is exact."""
+        return self._attributes[key].undo_hook()
 
     def encode(self) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         """Returns the `callbacks`, `attributes` and `arrays` of a `SavedRun`."""
@@ -195,13 +201,13 @@ def _on_host(array: Any) -> Any:
 
 @contextlib.contextmanager
 def lent(callback: Callback) -> Iterator[None]:
-    """Frees a callback for a replay, and then gives it back to its trainer as it was."""
+    """Frees a callback for a replay, as its run found it, and then gives it back as it was."""
     owner = vars(callback).pop("trainer", None)
     must_restore = owner is not None or _is_per_run(callback)
     state = copy.deepcopy(callback.state_dict()) if must_restore else None
-    plain = [] if has_state(callback) else marks_of(callback)
-    attributes = copy.deepcopy({name: vars(callback)[name] for name in plain})
+    attributes = copy.deepcopy({name: vars(callback)[name] for name in marks_of(callback)})
     try:
+        rewind(callback)
         yield
     finally:
         vars(callback).pop("trainer", None)

@@ -35,6 +35,8 @@ class History:
         if name not in self._series:
             self._series[name] = array("q"), array("d")
         kept_steps, kept_values = self._series[name]
+        if kept_steps and kept_steps[-1] == steps[0]:  # the later value counts, as in stats.jsonl
+            del kept_steps[-1], kept_values[-1]
         kept_steps.extend(steps)
         kept_values.extend(values)
         if len(kept_steps) > 2 * _LENGTH:
