@@ -115,8 +115,7 @@ class BaseTrainer(TrainerHandle):
         return with_wrapped([*self.config.callbacks, *self.config.default_callbacks])
 
     def _reporters(self) -> list[Reporter]:
-        callbacks = self._callbacks()
-        unique = {id(one): one for one in callbacks if self.may_send}.values()
+        unique = {id(one): one for one in self._callbacks() if self.may_send}.values()
         return [*filter(None, (one.make_reporter(self.log_dir) for one in unique))]
 
     def _launch(self) -> None:

@@ -20,7 +20,7 @@ from ..parallel import processes
 from ..rundir.folder import LOG, RunFolder
 from ..rundir.lock import FolderLost
 from . import last_validation
-from .actions import Signal
+from .actions import SetHyperparam, Signal
 from .hooks.callback import listed
 from .hooks.events import Reporter
 from .loop import Loop
@@ -169,6 +169,7 @@ def _train(run: Run) -> None:
 def _begin(run: Run) -> None:
     beginning, run.beginning = run.beginning, Beginning()
     _ = run.experiment  # as a resume sees the data, before a callback has changed it
+    is_assigned = not run.saving.is_current or bool(run.actions.waiting(SetHyperparam))
     last_validation.undo(run)
     beginning.begin(run)
     run.hooks.states.watch_attributes(True)
@@ -182,7 +183,7 @@ def _begin(run: Run) -> None:
     run.describe()
     if beginning.needs_checkpoint:
         run.saving.request()
-    elif beginning.has_news:
+    elif beginning.has_news or is_assigned:  # or going back would undo what the script did
         run.saving.request(keep=False)
 
 

@@ -139,6 +139,16 @@ def test_an_error_in_mid_change_goes_back_to_the_last_checkpoint(make, savers):
     assert_as_unbroken(run, make(fails_once(None)), Halver(), **options)
 
 
+def test_going_back_keeps_the_weights_that_were_assigned_before_the_launch():
+    run, unbroken = trainer(Listener(fails_once(4))), trainer(log_dir="unbroken")
+    run.params = unbroken.params = jax.tree.map(lambda x: 0 * x, run.params)
+    with pytest.raises(Crash):
+        run.train()
+    run.train()
+    unbroken.train()
+    assert_identical(run.params, unbroken.params)
+
+
 def test_weights_that_were_assigned_to_a_failed_run_are_not_dropped():
     run = trainer(Listener(fails_once(4)))
     with pytest.raises(Crash):

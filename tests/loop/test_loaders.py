@@ -160,6 +160,14 @@ def log():
     return Path("run/log.log").read_text()
 
 
+def test_a_rerun_gets_a_data_loaders_batches_again_and_leaves_its_order_alone():
+    run = launch(torch_loader(), 6)
+    assert [x for _, x in run.rerun([], stop=2).get_history("id")] == history(run, "id")[:2]
+    run.config.max_steps = 11
+    run.train()
+    assert history(run, "id") == pytest.approx(ids_by_hand(torch_loader(), 11))
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("make", LOADERS)
 @pytest.mark.parametrize("seed", range(2))
