@@ -191,7 +191,7 @@ SECRETS = """
         store: Store, hub: SecretStr, to: str = "", suffix: str = "", pw: str = "", pin: int = 0,
         headers: dict = {"Authorization": "hidden10"}, hosts: list[dict] = [{"token": "hidden11"}],
         credentials: dict = {"a": "hidden12"}, webhook_url: str = "hidden13", chat: int = 0,
-        optimizer: str = "sgd", lr: float = 0.1,
+        optimizer: str = "sgd", lr: float = 0.1, db: str = DATABASE,
     ):
         callbacks = [
             SendStat(f"http://HOST/{LAB}-{suffix}/{chat}", "loss", secret="aGlkZGVuMTEx"),
@@ -250,6 +250,28 @@ def test_no_secret_reaches_a_file_of_a_sweep(cli, with_secrets, monkeypatch):
     cli("sweep", *with_secrets, "--lr", "0.1,0.2", *goal)
     assert "in fail" in Path("sweep/lr=0.1/output.log").read_text()
     assert secrets_in("sweep") == []
+
+
+def test_a_urls_password_is_neither_recorded_nor_read_from_an_older_record(cli):
+    script = write_script("""
+        def get_config(db: str = "", more: list[str] = [], weights: dict = {}):
+            return trainer(max_steps=1, default_callbacks=[])
+    """)
+    kept = ["https://me@host/a", "http://host:80/a@b", "hf://datasets/a@main"]
+    urls = ["redis://:hidden@h", "s3://me:a/hidden@b", "jdbc:mysql://h/a?user=me&password=hidden"]
+    flags = ["--db=pg://me:hidden1@h", "--db", "pg://me:p@hidden2@h/a"]
+    flags += ["--more", json.dumps(kept + urls), "--weights", '{"ftp://me:hidden@h": 1}']
+    assert cli("run", script, *flags)[0] == 0
+    assert secrets_in(RUN) == []
+    assert launch.settings(RUN).items() >= {"db": WITHHELD, "more": kept + [WITHHELD] * 3}.items()
+
+    shutil.copytree(RUN, "old")
+    older = launches()[0] | {"command": ["flowtrain", "run", "a.py", *flags]}
+    older["settings"] |= {"db": flags[2], "more": urls}
+    Path("old/run.json").write_text(json.dumps({"flowtrain_launches": [older]}, indent=1))
+    shown = cli("diff", RUN, "old")[1] + cli("eval", "old")[1] + str(launch.settings(Path("old")))
+    assert "the setting db cannot be compared" in shown
+    assert "hidden" not in shown
 
 
 def test_of_a_plain_scripts_flags_only_the_numbers_are_kept(monkeypatch):

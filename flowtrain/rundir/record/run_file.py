@@ -9,6 +9,7 @@ from ..._util.log import logger
 from ..._util.nesting import parse_json
 from ..storage import files
 from ..storage.locations import Location
+from .secrets import without_passwords
 
 RUN = "run.json"
 _SOURCE, _DAMAGED = "source", "run.{}.damaged.json"
@@ -44,10 +45,12 @@ def _parse(data: bytes) -> list[dict[str, Any]]:
 
 
 def _read(folder: Location) -> bytes:
+    """An earlier release has recorded URLs with their passwords."""
     try:
-        return (folder / RUN).read_bytes()
+        text = (folder / RUN).read_bytes().decode(errors="surrogateescape")
     except (FileNotFoundError, NotADirectoryError):
         return b""
+    return without_passwords(text).encode(errors="surrogateescape")
 
 
 def launches(folder: Location) -> list[dict[str, Any]]:
@@ -78,6 +81,7 @@ def launches_to_extend(folder: Location) -> list[dict[str, Any]]:
 
 def write(folder: Location, launches: list[dict[str, Any]]) -> None:
     text = json.dumps({"flowtrain_launches": launches}, indent=1, ensure_ascii=False)
+    text = without_passwords(text)  # one may be in a key, or in a flag that a later one overrode
     # JSON's escape for half a surrogate pair, as in a name that is not UTF-8, is also Python's.
     files.write(folder / RUN, text.encode(errors="backslashreplace"), sync=len(launches) > 1)
 
