@@ -25,6 +25,7 @@ def record_launch(run: Run) -> None:
             "processes": jax.process_count(),
             "slurm_job": slurm.job_id(),
             "accumulate": run.config.accumulate,  # as it was given
+            "accepted": list(run.beginning.changes),
         }
         secrets = _secrets(run)
         record.write(run.folder.path, secrets, _compared(run), facts, run.config.record_source)

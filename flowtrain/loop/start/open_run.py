@@ -152,13 +152,13 @@ class _Resume(_FirstLaunch):
         self._restored = Restored(run, checkpoint, origin.damage)
         self.saved = saved = self._restored.saved
         changes, self._validations = changes_since(saved.experiment, run)
-        self._changes, self._refusal = [*origin.changes, *changes], None
-        if self._changes and origin.continues_own_run and run.config.resume != "anyway":
-            self._refusal = ChangedExperiment(checkpoint, self._changes)
+        self.changes, self._refusal = [*origin.changes, *changes], None
+        if self.changes and origin.continues_own_run and run.config.resume != "anyway":
+            self._refusal = ChangedExperiment(checkpoint, self.changes)
             if origin.is_replaceable:
                 raise self._refusal
         self.has_weights, self.needs_checkpoint = True, origin.uses_init
-        self.has_news = bool(self._changes or origin.damage)
+        self.has_news = bool(self.changes or origin.damage)
         if origin.continues_own_run and not origin.damage:
             run.saving.reuse_constants(checkpoint)
         run.progress.journal = origin.rollback["journal"] if origin.rollback else saved.journal
@@ -192,8 +192,8 @@ class _Resume(_FirstLaunch):
 
     def _tell_callbacks(self, run: Run) -> None:
         origin, states = self._origin, run.hooks.states
-        if self._changes:
-            logger.warning("The run goes on, although %s.", "; ".join(self._changes))
+        if self.changes:
+            logger.warning("The run goes on, although %s.", "; ".join(self.changes))
         keys = self._forget_old_scores(run) if self._validations else list(run.hooks.callbacks)
         self._restored.announce(run, "resume" if origin.continues_own_run else "branch")
         run.hooks.fire("before_train")
