@@ -26,6 +26,7 @@ from tests.helpers import (
     linear,
     linear_forward,
     python,
+    scripted,
     stats_rows,
     trained,
     write_script,
@@ -214,6 +215,7 @@ def test_it_names_the_one_cause_and_nothing_else(pair, base, launch, cli, monkey
     assert list(shown_distances(text)) == list(by_numpy)
     assert shown_distances(text) == pytest.approx(by_numpy, 1e-2)
     assert by_numpy or pair in ("package", "devices")
+    assert "Not recorded" not in text or pair in ("devices", "ctl set")
     if pair == "ctl set":
         assert "learning_rate first differs at step 6: 0.1 against 0.5" in text
 
@@ -252,7 +254,7 @@ def test_no_secret_is_shown_and_text_stays_text(base, launch):
         record["flowtrain_launches"][0]["settings"]["token"] = stored_token
         (other / "run.json").write_text(json.dumps(record))
         text = diff_runs(other, base)
-        assert causes(text) == ["note was ?[2J?Weights and is now"]
+        assert causes(text) == ['note was ?[2J?Weights and is now ""']
         assert "the setting token cannot be compared, since it is withheld" in text
         assert "hidden" not in text
 
@@ -265,6 +267,40 @@ def test_a_refused_resume_has_the_same_words():
         trained(ModelSaver(), **changes)
     assert refusal.value.changes == causes(diff_runs("run", "other"))
     assert len(refusal.value.changes) == 3
+    trained(ModelSaver(), **changes, resume="anyway")
+    history = sections(diff_runs("run", "other"))["History"]
+    assert history[1:] == [
+        f"run, after step 4: it was resumed, although {phrase}" for phrase in refusal.value.changes
+    ]
+
+
+def test_what_parts_before_the_loss_is_shown_and_a_longer_run_hides_no_hint():
+    for name, schedule, epochs in (("a", [(1, 0.9), (2, 0.5)], 3), ("b", [(3, 0.5)], 4)):
+        setter = ScheduledHyperParamSetter("momentum", schedule)
+        scores = scripted("validation_loss", [1, epochs, 1, 1])
+        model = linear(optimizer=injected(momentum=0.9))
+        trained(setter, scores, model=model, max_epoch=epochs, log_dir=name)
+    text = diff_runs("a", "b")
+    assert sections(text)["Losses"][-2:] == [
+        "validation_loss first differs at step 8: 3 against 4",
+        "momentum first differs at step 8: 0.5 against 0.9",
+    ]
+    assert text.splitlines()[-1].startswith("Not recorded: the initial weights")
+
+
+def test_a_score_alone_is_a_difference_and_a_plain_scripts_defaults_are_none(base):
+    shutil.copytree(base, "other")
+    record = json.loads(Path("other/run.json").read_text())
+    record["flowtrain_launches"][0] |= {"command": ["python", "train.py"], "settings": {"lr": 0.1}}
+    Path("other/run.json").write_text(json.dumps(record))
+    text = diff_runs("other", base)
+    assert text.startswith("No difference")
+    assert "the setting(s) epochs, flip, note, precision, seed" in text
+    shutil.copytree("other", "third")
+    for name, error in (("other", 0.1), ("third", 0.2)):
+        rows = [json.dumps(row | {"val-error": error}) + "\n" for row in stats_rows(name)]
+        Path(name, "stats.jsonl").write_text("".join(rows))
+    assert diff_runs("other", "third").startswith("From other to third")
 
 
 @pytest.mark.slow
@@ -301,6 +337,7 @@ def test_other_shapes_and_what_a_notebook_or_a_damaged_run_lacks(cli, monkeypatc
         trained(ModelSaver(), model=model, max_epoch=1, log_dir=f"w{width}")
     text = diff_runs("w8", "w9")
     assert "the model has changed: table was float32[8] and is now float32[9]" in text
+    assert "2 of 2 layers differ, 1 of them in shape" in text
     assert list(shown_distances(text)) == ["w"]
     assert "table cannot be compared, since the runs do not both" in text
     assert "the script cannot be compared, since w8 had none, as in a notebook" in text

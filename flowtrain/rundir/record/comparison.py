@@ -82,7 +82,8 @@ def compare(
 
 
 def was_and_is(what: str, old: Any, new: Any) -> str:
-    return f"{what} was {old!s} and is now {new!s}"
+    old, new = (text if text.strip() else f'"{text}"' for text in (str(old), str(new)))
+    return f"{what} was {old} and is now {new}"
 
 
 def not_compared(what: str, why: str, name: str = "") -> Change:
@@ -104,7 +105,7 @@ def _gained_and_lost(old: Sequence[str], new: Sequence[str]) -> str:
 
 def _settings(before: Facts, now: Facts) -> Iterator[Change]:
     if "settings" in before and "settings" in now:
-        yield from _given_settings(before["settings"], now["settings"])
+        yield from _given_settings(before, now)
     for part, prefix in (("config", ""), ("hyperparams", "the initial ")):
         old, new = before.get(part, {}), now.get(part, {})
         for name in new:
@@ -120,9 +121,16 @@ def _settings(before: Facts, now: Facts) -> Iterator[Change]:
         yield Change(SETTINGS, "session_init", was_and_is("session_init", old[0], new[0]))
 
 
-def _given_settings(old: Facts, new: Facts) -> Iterator[Change]:
+def _given_settings(before: Facts, now: Facts) -> Iterator[Change]:
     """What one side has withheld may be a secret in the other too."""
-    for name in {**old, **new}:
+    old, new = before["settings"], now["settings"]
+    names = list({**old, **new})
+    has_defaults = [side["command"][:1] == ["flowtrain"] for side in (before, now)]
+    if has_defaults[0] != has_defaults[1] and (alone := sorted(old.keys() ^ new.keys())):
+        why = "only one was started by `flowtrain run`, which records the defaults too"
+        yield not_compared(f"the setting(s) {some(alone, 6)}", why)
+        names = [name for name in names if name not in alone]
+    for name in names:
         values = [side[name] for side in (old, new) if name in side]
         if any(WITHHELD in str(value) or is_secret(name, value) for value in values):
             yield not_compared(f"the setting {name}", "it is withheld as a possible secret", name)

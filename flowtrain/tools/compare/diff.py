@@ -1,12 +1,13 @@
 """`flowtrain diff`: why two runs differ, from their folders alone."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
+from ..._util.directions import direction_of
 from ..._util.filenames import STATS
 from ..._util.stats_file import read_rows
 from ..._util.text import printable
@@ -18,6 +19,7 @@ from ...loop.start.changes import state_changes
 from ...rundir.record import run_file
 from ...rundir.record.comparison import (
     CODE,
+    DATA,
     TOPICS,
     UNKNOWN,
     Change,
@@ -30,9 +32,12 @@ from .weights import WEIGHTS, compare_weights
 
 _HISTORY, _LOSSES = "History", "Losses"
 _CLEARLY = 0.01  # the share by which two losses differ that is more than rounding
-_NO_CAUSE = (
-    "Nothing that they recorded explains it. Look for random numbers with no seed, edited files of "
-    "data, a callback's arguments, and on a GPU try deterministic=True."
+_MOST_SCORES = 3
+_SURE_CAUSES = "update", "state", "seed", "batch_size", "precision"
+_NO_CAUSE = "Nothing that they recorded explains it. "
+_NOT_RECORDED = (
+    "Not recorded: the initial weights, callbacks' arguments, random numbers with no seed, and "
+    "edits to files of data. On a GPU, try deterministic=True."
 )
 
 Series = dict[int, float]
@@ -60,8 +65,15 @@ def diff_runs(first: AnyPath, second: AnyPath) -> str:
     for topic in (*TOPICS, _HISTORY, _LOSSES, WEIGHTS, UNKNOWN):
         phrases = dict.fromkeys(x.phrase for x in causes + results if x.topic == topic)
         lines += ["", topic, *(f"  {phrase}" for phrase in phrases)] if phrases else []
-    lines += ["", _NO_CAUSE] if not has_cause and any(x.name == "parted" for x in results) else []
+    if any(change.name == "parted" for change in results) and not any(map(_explains, causes)):
+        lines += ["", _NOT_RECORDED if has_cause else _NO_CAUSE + _NOT_RECORDED]
     return "\n".join(printable(line.replace("\n", "?")) for line in lines)
+
+
+def _explains(cause: Change) -> bool:
+    """True if it must change the losses. Another limit, script or callback may not."""
+    is_sure = cause.name in _SURE_CAUSES or cause.name.startswith("the initial ")
+    return (is_sure and cause.topic != UNKNOWN) or (cause.topic, cause.name) == (DATA, "")
 
 
 def show_diff(first: Location, second: Location) -> int:
@@ -89,6 +101,9 @@ class _Run:
 
     def facts(self, with_launch: bool, with_checkpoint: bool) -> dict[str, Any]:
         launch = self.launches[-1] if with_launch else None
+        if launch:  # no two runs share a log_dir
+            settings = {name: x for name, x in launch["settings"].items() if name != "log_dir"}
+            launch = launch | {"settings": settings}
         if not (with_checkpoint and (saved := self.checkpoint)):
             return facts_of(launch)
         return experiment_facts(saved.plain_part("experiment"), launch) | {
@@ -98,12 +113,13 @@ class _Run:
 
     def events(self) -> list[tuple[int, str]]:
         """What changed the run on its way, each with the step after which it did."""
-        found = [
-            (now.get("step", 0), f"it was launched again, and {change.phrase}")
-            for before, now in itertools.pairwise(self.launches)
-            for change in compare(facts_of(before), facts_of(now))
-            if change.topic != UNKNOWN
-        ]
+        found = []
+        for before, now in zip([None, *self.launches], self.launches, strict=False):
+            step, accepted = now.get("step", 0), now.get("accepted", [])
+            for topic, _, phrase in compare(facts_of(before), facts_of(now)):
+                if topic != UNKNOWN and phrase not in accepted:
+                    found.append((step, f"it was launched again, and {phrase}"))
+            found += [(step, f"it was resumed, although {phrase}") for phrase in accepted]
         if self.checkpoint:
             journal = self.checkpoint.plain_part("journal")
             for name, (step, value) in journal["held"].items():
@@ -112,24 +128,36 @@ class _Run:
                 found.append((step, f"it was rolled back, and skipped {count} batch(es)"))
         return sorted(found, key=lambda event: event[0])
 
-    def curves(self) -> dict[str, Series]:
-        """Its losses, and its logged hyperparameters."""
-        found: dict[str, Series] = {}
-        hyperparams = self.facts(bool(self.launches), True).get("hyperparams", {})
+    def curves(self) -> tuple[dict[str, Series], dict[str, Series]]:
+        """Its losses and scores, and its hyperparameters, which hold until they are next logged."""
+        scores: dict[str, Series] = {}
+        hyperparams: dict[str, Series] = {}
+        names = self.facts(bool(self.launches), True).get("hyperparams", {})
+        is_from_start = self.launches and self.launches[0].get("step") == 0
+        initial = facts_of(self.launches[0])["hyperparams"] if is_from_start else {}
+        held = {name: _as_recorded(value) for name, value in initial.items()}
         for step, row in (
             read_rows(self.folder / STATS, skip_damaged=True) if self.has_stats else ()
         ):
             for name, value in row.items():
-                if name.endswith(("loss", "learning_rate")) or name in hyperparams:
-                    found.setdefault(name, {})[step] = value
-        return found
+                if name.endswith("learning_rate") or name in names:
+                    held[name] = _as_recorded(value)
+                elif name.endswith("loss") or direction_of(name):
+                    scores.setdefault(name, {})[step] = value
+            for name, value in held.items():
+                hyperparams.setdefault(name, {})[step] = value
+        return scores, hyperparams
+
+
+def _as_recorded(hyperparam: float) -> float:
+    """As run.json has it, so that setting the value that it has is no change."""
+    return float(f"{np.float32(hyperparam):.7g}")
 
 
 def _causes(a: _Run, b: _Run) -> Iterator[Change]:
     """How their last launches and their newest checkpoints differ."""
     known = bool(a.launches and b.launches), bool(a.checkpoint and b.checkpoint)
-    changes = compare(a.facts(*known), b.facts(*known))
-    yield from (one for one in changes if one.name != "log_dir")  # which no two runs share
+    yield from compare(a.facts(*known), b.facts(*known))
     if a.checkpoint and b.checkpoint:
         for phrase in state_changes(a.checkpoint, b.checkpoint):
             yield Change(CODE, "state", phrase)
@@ -154,21 +182,38 @@ def _history(a: _Run, b: _Run) -> Iterator[Change]:
 
 def _losses(a: _Run, b: _Run) -> Iterator[Change]:
     """Only a line that tells of a difference has a name."""
-    old, new = a.curves(), b.curves()
-    shared = {name: sorted(old[name].keys() & new[name].keys()) for name in old if name in new}
-    losses = [name for name in shared if name.endswith("loss") and shared[name]]
+    (old, old_hyperparams), (new, new_hyperparams) = a.curves(), b.curves()
+    losses = [name for name in old if name.endswith("loss") and _shared_steps(name, old, new)]
     if not losses:
         yield not_compared("the losses", "the two have logged none at the same step")
-    for name in ["loss"] if "loss" in losses else losses:
-        yield from _parting(name, old[name], new[name], shared[name])
+    leading = ["loss"] if "loss" in losses else losses
+    for name in leading:
+        yield from _parting(name, old[name], new[name], _shared_steps(name, old, new))
         if (ends := (max(old[name]), max(new[name])))[0] != ends[1]:
             phrase = f"{a.name} has logged {name} up to step {ends[0]}, and {b.name} to {ends[1]}"
             yield Change(_LOSSES, "length", phrase)
-    for name, steps in shared.items():
-        step = _first_apart(old[name], new[name], steps)
-        if step is not None and not name.endswith("loss"):
-            values = _both(old[name][step], new[name][step])
-            yield Change(_LOSSES, "parted", f"{name} first differs at step {step}: {values}")
+    # The others follow from the loss, so they are news only if they part before it does.
+    apart = _first_differences(old, new)
+    until = min((step for step, name, _ in apart if name in leading), default=math.inf)
+    earlier = [one for one in apart if one[0] < until][:_MOST_SCORES]
+    for step, name, values in earlier + _first_differences(old_hyperparams, new_hyperparams):
+        yield Change(_LOSSES, "parted", f"{name} first differs at step {step}: {values}")
+
+
+def _shared_steps(name: str, old: dict[str, Series], new: dict[str, Series]) -> list[int]:
+    return sorted(old[name].keys() & new.get(name, {}).keys())
+
+
+def _first_differences(
+    old: dict[str, Series], new: dict[str, Series]
+) -> list[tuple[int, str, str]]:
+    """The step, the name and both values. The earliest come first, and of those the losses."""
+    found = []
+    for name in filter(new.get, old):
+        step = _first_apart(old[name], new[name], _shared_steps(name, old, new))
+        if step is not None:
+            found.append((step, name, _both(old[name][step], new[name][step])))
+    return sorted(found, key=lambda one: (one[0], not one[1].endswith("loss")))
 
 
 def _parting(name: str, old: Series, new: Series, steps: list[int]) -> Iterator[Change]:

@@ -39,9 +39,12 @@ def compare_weights(first: Store, second: Store) -> Iterator[Change]:
     if not common:
         when = f"at steps {steps[0]} and {steps[1]}, since no step has a checkpoint in both"
     ranked = sorted(filter(distances.get, distances), key=lambda layer: -distances[layer])
-    if ranked:
-        count = f"{len(ranked)} of {len(distances)} layers differ"
-        yield Change(WEIGHTS, "parted" if common else "length", f"{when}, {count}; most of all:")
+    reshaped = by_layer(others)
+    if ranked or reshaped:
+        count = f"{len({*ranked, *reshaped})} of {len({*distances, *reshaped})} layers differ"
+        count += f", {len(reshaped)} of them in shape" if reshaped else ""
+        count += "; most of all:" if ranked else ""
+        yield Change(WEIGHTS, "parted" if common else "length", f"{when}, {count}")
     elif distances:
         yield Change(WEIGHTS, "", f"{when}, they are the same in {len(distances)} layer(s)")
     for layer in ranked[:_MOST_LAYERS]:
