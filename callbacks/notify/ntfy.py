@@ -13,6 +13,7 @@ from .message import URGENT, Message, clipped
 from .services import HttpTarget
 
 _BUTTONS = ("save", "stop")
+_OF_A_PICTURE = ("title", "priority")
 _POLL_SECONDS = 15.0  # polls count towards the public server's rate limit
 
 
@@ -26,10 +27,20 @@ class Ntfy(HttpTarget):
         self._headers = {"Authorization": authorization} if authorization else {}
         self._replies: str | None = None
         self._takes_pictures = True
+        self._posted = ""  # the id of the last text that went before its picture
 
     def deliver(self, message: Message) -> None:
         fields = self._fields(message)
-        if not (self._takes_pictures and self._sent_with_picture(message, fields)):
+        if not self._takes_pictures:
+            self._post(fields)
+        elif "\\n" in fields["message"]:  # beside a picture, the server would make it a line break
+            if self._posted != message.id:  # a retry sends only the picture
+                self._post(fields)
+                self._posted = message.id
+            self._sent_with_picture(
+                message, {key: fields[key] for key in _OF_A_PICTURE if key in fields}
+            )
+        elif not self._sent_with_picture(message, fields):
             self._post(fields)
 
     def schedule(self, sequence_id: str, message: Message, seconds: float) -> None:
@@ -79,8 +90,6 @@ class Ntfy(HttpTarget):
         query = {
             key: json.dumps(value) if key == "actions" else value for key, value in fields.items()
         }
-        # There the server would read a backslash and an "n" as a line break.
-        query["message"] = clipped(query["message"].replace("\\n", "\\\N{ZERO WIDTH SPACE}n"), 4000)
         try:
             query["filename"] = message.picture_name
             request("PUT", self.address, params=query, data=message.picture, headers=self._headers)

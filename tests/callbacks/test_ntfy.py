@@ -106,9 +106,9 @@ def test_a_backslash_in_a_text_stays_one_beside_a_picture(host):
     code = 'print("a\\nb")\n  # & %20'
     write = hooks(trigger=lambda self: self.trainer.monitors.put_text("code", code))
     trained(SendStat(f"ntfy://{host}/phone", ["loss", "code"]), write, max_epoch=1)
-    message = messages(host)[0]
-    assert "attachment" in message
-    assert message["message"].replace("\N{ZERO WIDTH SPACE}", "").endswith(code)
+    text, picture, _ = messages(host)
+    assert text["message"].endswith(code)
+    assert (picture["title"], picture["attachment"]["name"]) == (text["title"], "curves.png")
 
 
 def test_a_urls_priority_is_kept_with_and_without_a_picture(host):
