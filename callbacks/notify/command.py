@@ -27,8 +27,8 @@ class Command(Target):
     label = "the command"
 
     def __init__(self, command: str, stats: Sequence[str]) -> None:
-        self._command = command
-        for name in placeholders(command):
+        self._command, self.stats = command, tuple(placeholders(command))
+        for name in self.stats:
             if name not in stats:
                 raise ValueError(
                     f"The command's placeholder {{{name}}} is not among SendStat's names. "
@@ -39,7 +39,7 @@ class Command(Target):
         if message.kind not in ("stats", "test") and "FLOWTRAIN_MESSAGE" not in self._command:
             return  # it has no way to show an alert
         latest = message.data.get("latest", {})
-        for name in placeholders(self._command):
+        for name in self.stats:
             if name in message.texts or name in message.images:
                 raise Refused(f"{{{name}}} is not a number. A text is in $FLOWTRAIN_MESSAGE")
 

@@ -38,6 +38,7 @@ class Target:
     label = ""
     gone: tuple[int, ...] = ()  # the statuses that mean "never again"
     secrets: tuple[str, ...] = ()  # what the user gave for it
+    stats: tuple[str, ...] = ()  # those that it needs a number for
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.label}>"

@@ -32,7 +32,7 @@ class ScoreSender:
     def __init__(
         self, target: Target, names: Sequence[str], only_improved: bool, min_seconds: float
     ) -> None:
-        self._courier, self._names = Courier(target), names
+        self._courier, self._names, self._needed = Courier(target), names, target.stats
         self._only_improved, self._min_seconds = only_improved, min_seconds
         self._held: Message | None = None
         self._due = -math.inf
@@ -62,9 +62,7 @@ class ScoreSender:
             "epoch_num": scores.epoch,
             "global_step": scores.step,
             "stats": json_safe(stats),
-            "latest": json_safe(
-                {x: stats.get(x, math.nan) for x in self._names if x not in {*texts, *images}}
-            ),
+            "latest": json_safe(dict.fromkeys(self._needed, math.nan) | stats),
             "best": bests,
         }
         title = f"{run}: eval of step {scores.step}"

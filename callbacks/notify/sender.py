@@ -10,10 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from flowtrain._util.directions import direction_of
 from flowtrain._util.log import logger
 from flowtrain._util.text import duration, json_safe
 
-from ..base import Event, Monitor, Stalled
+from ..base import Callback, Event, Monitor, Stalled
+from ..evaluation.runner import InferenceRunner
 from ..watching import StatWatcher
 from .command import placeholders
 from .delivery import Courier, Target
@@ -26,6 +28,8 @@ from .targets import from_environment, target_for
 _FLUSH_SECONDS = 10.0
 _DELAYS = 10, 3 * 86_400  # the least and the most seconds that ntfy takes
 _EVENT_ALERTS = {"rollback": "diverged", "alert": "alert"}
+_NO_DIRECTION = "only_improved cannot tell whether higher or lower is better for"
+_ADD_DIRECTION = "Add a MinSaver, MaxSaver or EarlyStopping for the stat."
 
 
 class SendStat(StatWatcher, Monitor):
@@ -90,6 +94,8 @@ class SendStat(StatWatcher, Monitor):
         self._sent_at = -math.inf
         self._names = list(self.requires)
         self._sample_names: set[str] = set()  # those of the names that are not stats
+        self._hyperparams: list[str] = []  # noted early, since a crash may lose the state
+        self._unjudged: set[str] = set()  # the stats that it has warned of
         self._texts: dict[str, str] = {}  # the newest, until they are sent
         self._images: dict[str, Any] = {}
 
@@ -98,8 +104,12 @@ class SendStat(StatWatcher, Monitor):
 
     def before_train(self) -> None:
         self._over = over = threading.Event()
-        if self._only_improved:
-            self._check_directions()
+        self._hyperparams = list(self.trainer.hyperparams)
+        if self._only_improved and not any(map(self.trainer.monitors.direction, self._names)):
+            raise ValueError(
+                f"{_NO_DIRECTION} {', '.join(self._names)}. Name a stat, since a text or a picture "
+                f"cannot improve. {_ADD_DIRECTION}"
+            )
         if self._stall_seconds is not None:
             self.trainer.set_stall_seconds(self._stall_seconds)
         if not (self.trainer.may_send and isinstance(self._target, Ntfy)):
@@ -112,16 +122,14 @@ class SendStat(StatWatcher, Monitor):
             )
             self._alarm.start()
 
-    def _check_directions(self) -> None:
-        unknown = [name for name in self.requires if not self.trainer.monitors.direction(name)]
-        problem = (
-            f"only_improved cannot tell whether higher or lower is better for {', '.join(unknown)}"
-        )
-        fix = "Add a MinSaver, MaxSaver or EarlyStopping for it."
-        if unknown == self.requires:
-            raise ValueError(f"{problem}. {fix}")
-        if unknown:
-            logger.warning("%s, so only the other stats can cause a message. %s", problem, fix)
+    def _check_directions(self, stats: Sequence[str]) -> None:
+        """Call it with names that have had a number, since a sample needs no direction."""
+        if unknown := [name for name in stats if not self.trainer.monitors.direction(name)]:
+            self._unjudged.update(unknown)
+            logger.warning(
+                "%s %s, so only the other stats can cause a message. %s",
+                *(_NO_DIRECTION, ", ".join(unknown), _ADD_DIRECTION),
+            )
 
     def process_image(self, name: str, step: int, image: Any) -> None:
         if name in self._names:
@@ -143,6 +151,8 @@ class SendStat(StatWatcher, Monitor):
         self.trainer.monitors.flush()
         self._tell_samples_from_stats()
         fresh = self._new_values(self.trainer.monitors.direction)
+        if self._only_improved:
+            self._check_directions([name for name in fresh if name not in self._unjudged])
         improved = [name for name, value in fresh.items() if self._improves(name, value)]
         self._bests |= {name: fresh[name] for name in improved}
         if improved or not self._only_improved:
@@ -170,12 +180,13 @@ class SendStat(StatWatcher, Monitor):
         bests = {name: best for name in stats if (best := monitors.peek_best(name)) is not None}
         lines = {"<": before, **stat_lines(stats, bests), ">": after}
         lines = {key: line for key, line in lines.items() if line}
+        numbers = [name for name in self.requires if name in known or self._will_be_stat(name)]
         data = {
             "run": self.trainer.log_dir.name,
             "epoch_num": self.epoch_num,
             "global_step": self.global_step,
             "stats": json_safe(stats),
-            "latest": json_safe({name: known.get(name, math.nan) for name in self.requires}),
+            "latest": json_safe({name: known.get(name, math.nan) for name in numbers}),
             "best": bests,
         }
         epoch = f"epoch {self.epoch_num}" + (f"/{max_epoch}" if max_epoch else "")
@@ -183,6 +194,17 @@ class SendStat(StatWatcher, Monitor):
         history = {name: monitors.peek_curve(name) for name in stats}
         self._courier.send(Message(kind, title, lines, data, history, self._texts, self._images))
         self._texts, self._images = {}, {}
+
+    def _will_be_stat(self, name: str) -> bool:
+        """A name with no value yet may be a sample's, which must not be sent as NaN."""
+        monitors = self.trainer.monitors
+        if name in (*monitors.step_metrics, *self._hyperparams, *self._target.stats):
+            return True
+        for callback in map(_innermost, self.trainer.config.callbacks):
+            if isinstance(callback, InferenceRunner) and name in (callback.provides or ()):
+                inferencers = callback.planned_evaluations()[0]["inferencers"]
+                return not any(name in getattr(one, "sample_names", ()) for one in inferencers)
+        return bool(monitors.direction(name))
 
     def _alert(self, kind: str, text: str) -> None:
         if self._alerts:
@@ -227,7 +249,8 @@ class SendStat(StatWatcher, Monitor):
     def make_reporter(self, log_dir: Path) -> Callable[[Event], None] | None:
         if not self._alerts:
             return None
-        return partial(_report, self._target, log_dir, self.requires, bool(self._silent_seconds))
+        stats = [name for name in self.requires if direction_of(name) or name in self._target.stats]
+        return partial(_report, self._target, log_dir, stats, bool(self._silent_seconds))
 
     def _score_sender(self) -> ScoreSender:
         """For `flowtrain eval --watch`, which runs none of the hooks."""
@@ -251,6 +274,10 @@ class SendStat(StatWatcher, Monitor):
         self._courier.flush(_FLUSH_SECONDS)
         if alarm:
             alarm.wait()
+
+
+def _innermost(callback: Callback) -> Callback:
+    return callback if callback.wrapped_callback is None else _innermost(callback.wrapped_callback)
 
 
 def _report(

@@ -10,7 +10,16 @@ import pytest
 from PIL import Image
 
 from flowtrain._util import samples
-from flowtrain.callbacks import ConfusionMatrix, InferenceRunner, ModelSaver, SampleWriter, SendStat
+from flowtrain.callbacks import (
+    ConfusionMatrix,
+    Event,
+    InferenceRunner,
+    ModelSaver,
+    PeriodicTrigger,
+    SampleWriter,
+    SendStat,
+)
+from flowtrain.callbacks.notify.scores import Scores
 from tests.helpers import Crash, crash_at, flow, hooks, scripted, trained
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
@@ -140,6 +149,41 @@ def test_samples_go_with_an_improvement_or_the_end(server):
     trained(sender, scripted("error", [2, 3, 1, 4]), logging(steps_as_text), max_epoch=4)
     sent = server.posted() + server.posted("finished")
     assert [message["texts"]["step"] for message in sent] == ["4", "12", "16"]
+    assert "MinSaver" not in Path("run/log.log").read_text()
+
+
+def test_only_a_stat_is_nan_until_it_has_a_value(server):
+    runner = InferenceRunner(flow(), ConfusionMatrix(3))
+    later = runner, logging(steps_as_text, provides=["step"]), scripted("val-error", [])
+    names = ["loss", "validation_macro_f1", "val-error", "step", "validation_confusion"]
+    sender = SendStat(server.url, names)
+    trained(*(PeriodicTrigger(x, every_k_epochs=2) for x in later), sender, max_epoch=1)
+    for message in (*server.posted(), *server.posted("finished")):
+        assert list(message["latest"]) == names[:3]
+        assert list(message["latest"].values())[1:] == ["NaN", "NaN"]
+
+    sender = SendStat(server.url, ["val-error", "poem"])
+    sender.make_reporter(Path("run"))(Event("stalled", 4, "It has stalled."))
+    assert server.posted("stalled")[0]["latest"] == {"val-error": "NaN"}
+    watching, scores = (
+        sender._score_sender(),
+        Scores(4, 1, {"val-error": 1}, {"val-error": 0}, {}, {}),
+    )
+    watching.add("run", scores, {"val-error": ([4], [1])})
+    watching.close()
+    assert server.posted()[-1]["latest"] == {"val-error": 1}
+
+
+def test_a_backslash_goes_before_its_picture_and_a_retry_does_not_repeat_it(server):
+    def log(monitors, step):
+        monitors.put_text("code", r"\newline")
+        monitors.put_image("grid", PICTURE)
+
+    server.respond = lambda request: (503 if len(server.requests) == 2 else 200, {}, b"")
+    sender = SendStat(f"ntfy://{server.host}/t", ["code", "grid"], alerts=False)
+    trained(sender, logging(log), max_epoch=1)
+    assert [request.method for request in server.requests] == ["POST", "PUT", "PUT"]
+    assert server.requests[0].json["message"].endswith("code:\n\\newline")
 
 
 def test_a_stock_inferencers_samples_can_be_named_and_a_misspelling_is_refused(server):
