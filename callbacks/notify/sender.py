@@ -10,12 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from flowtrain._util.directions import direction_of
 from flowtrain._util.log import logger
 from flowtrain._util.text import duration, json_safe
 
-from ..base import Callback, Event, Monitor, Stalled
-from ..evaluation.runner import InferenceRunner
+from ..base import Event, Monitor, Stalled
 from ..watching import StatWatcher
 from .command import placeholders
 from .delivery import Courier, Target
@@ -94,7 +92,6 @@ class SendStat(StatWatcher, Monitor):
         self._sent_at = -math.inf
         self._names = list(self.requires)
         self._sample_names: set[str] = set()  # those of the names that are not stats
-        self._hyperparams: list[str] = []  # noted early, since a crash may lose the state
         self._unjudged: set[str] = set()  # the stats that it has warned of
         self._texts: dict[str, str] = {}  # the newest, until they are sent
         self._images: dict[str, Any] = {}
@@ -104,7 +101,6 @@ class SendStat(StatWatcher, Monitor):
 
     def before_train(self) -> None:
         self._over = over = threading.Event()
-        self._hyperparams = list(self.trainer.hyperparams)
         if self._only_improved and not any(map(self.trainer.monitors.direction, self._names)):
             raise ValueError(
                 f"{_NO_DIRECTION} {', '.join(self._names)}. Name a stat, since a text or a picture "
@@ -180,13 +176,12 @@ class SendStat(StatWatcher, Monitor):
         bests = {name: best for name in stats if (best := monitors.peek_best(name)) is not None}
         lines = {"<": before, **stat_lines(stats, bests), ">": after}
         lines = {key: line for key, line in lines.items() if line}
-        numbers = [name for name in self.requires if name in known or self._will_be_stat(name)]
         data = {
             "run": self.trainer.log_dir.name,
             "epoch_num": self.epoch_num,
             "global_step": self.global_step,
             "stats": json_safe(stats),
-            "latest": json_safe({name: known.get(name, math.nan) for name in numbers}),
+            "latest": json_safe({name: known.get(name, math.nan) for name in self.requires}),
             "best": bests,
         }
         epoch = f"epoch {self.epoch_num}" + (f"/{max_epoch}" if max_epoch else "")
@@ -194,17 +189,6 @@ class SendStat(StatWatcher, Monitor):
         history = {name: monitors.peek_curve(name) for name in stats}
         self._courier.send(Message(kind, title, lines, data, history, self._texts, self._images))
         self._texts, self._images = {}, {}
-
-    def _will_be_stat(self, name: str) -> bool:
-        """A name with no value yet may be a sample's, which must not be sent as NaN."""
-        monitors = self.trainer.monitors
-        if name in (*monitors.step_metrics, *self._hyperparams, *self._target.stats):
-            return True
-        for callback in map(_innermost, self.trainer.config.callbacks):
-            if isinstance(callback, InferenceRunner) and name in (callback.provides or ()):
-                inferencers = callback.planned_evaluations()[0]["inferencers"]
-                return not any(name in getattr(one, "sample_names", ()) for one in inferencers)
-        return bool(monitors.direction(name))
 
     def _alert(self, kind: str, text: str) -> None:
         if self._alerts:
@@ -249,8 +233,7 @@ class SendStat(StatWatcher, Monitor):
     def make_reporter(self, log_dir: Path) -> Callable[[Event], None] | None:
         if not self._alerts:
             return None
-        stats = [name for name in self.requires if direction_of(name) or name in self._target.stats]
-        return partial(_report, self._target, log_dir, stats, bool(self._silent_seconds))
+        return partial(_report, self._target, log_dir, self.requires, bool(self._silent_seconds))
 
     def _score_sender(self) -> ScoreSender:
         """For `flowtrain eval --watch`, which runs none of the hooks."""
@@ -274,10 +257,6 @@ class SendStat(StatWatcher, Monitor):
         self._courier.flush(_FLUSH_SECONDS)
         if alarm:
             alarm.wait()
-
-
-def _innermost(callback: Callback) -> Callback:
-    return callback if callback.wrapped_callback is None else _innermost(callback.wrapped_callback)
 
 
 def _report(

@@ -12,14 +12,11 @@ from PIL import Image
 from flowtrain._util import samples
 from flowtrain.callbacks import (
     ConfusionMatrix,
-    Event,
     InferenceRunner,
     ModelSaver,
-    PeriodicTrigger,
     SampleWriter,
     SendStat,
 )
-from flowtrain.callbacks.notify.scores import Scores
 from tests.helpers import Crash, crash_at, flow, hooks, scripted, trained
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
@@ -150,28 +147,6 @@ def test_samples_go_with_an_improvement_or_the_end(server):
     sent = server.posted() + server.posted("finished")
     assert [message["texts"]["step"] for message in sent] == ["4", "12", "16"]
     assert "MinSaver" not in Path("run/log.log").read_text()
-
-
-def test_only_a_stat_is_nan_until_it_has_a_value(server):
-    runner = InferenceRunner(flow(), ConfusionMatrix(3))
-    later = runner, logging(steps_as_text, provides=["step"]), scripted("val-error", [])
-    names = ["loss", "validation_macro_f1", "val-error", "step", "validation_confusion"]
-    sender = SendStat(server.url, names)
-    trained(*(PeriodicTrigger(x, every_k_epochs=2) for x in later), sender, max_epoch=1)
-    for message in (*server.posted(), *server.posted("finished")):
-        assert list(message["latest"]) == names[:3]
-        assert list(message["latest"].values())[1:] == ["NaN", "NaN"]
-
-    sender = SendStat(server.url, ["val-error", "poem"])
-    sender.make_reporter(Path("run"))(Event("stalled", 4, "It has stalled."))
-    assert server.posted("stalled")[0]["latest"] == {"val-error": "NaN"}
-    watching, scores = (
-        sender._score_sender(),
-        Scores(4, 1, {"val-error": 1}, {"val-error": 0}, {}, {}),
-    )
-    watching.add("run", scores, {"val-error": ([4], [1])})
-    watching.close()
-    assert server.posted()[-1]["latest"] == {"val-error": 1}
 
 
 def test_a_backslash_goes_before_its_picture_and_a_retry_does_not_repeat_it(server):
