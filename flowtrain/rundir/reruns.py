@@ -50,9 +50,9 @@ def stats_with_reruns(run: Location) -> Mapping[str, tuple[Sequence[float], Sequ
         undone = (
             step
             for step, loss in _points(added, "loss").items()
-            if not (step in losses and is_same_loss(loss, losses[step]))
+            if not is_same_loss(loss, losses.get(step, loss))
         )
-        end = min(undone, default=math.inf)
+        end = min([*undone, max(losses, default=math.inf) + 1])
         for name in added:
             new = {step: x for step, x in _points(added, name).items() if step < end}
             old = _points(stats, name)

@@ -77,7 +77,7 @@ def test_a_checkpoint_opens_under_other_trainers_and_on_other_devices():
     for other in others:
         assert_identical(other.state._replace(), mean)
         other.train()
-    assert "2 cpu devices, not 4 cpu devices, as 4 replicas" in log("sync")
+    assert "the device layout was 4 cpu devices, as 4 replicas" in log("sync")
     assert "all 2 replicas start from their mean" in log("two")
     assert "outer optimizer's state" not in log("two")
     assert "Kept 1 arrays of the outer optimizer's state" in log("branch")
