@@ -71,7 +71,7 @@ def replaying(
             "session_init": (
                 SaverRestore(checkpoint.path) if checkpoint else copy.copy(config.session_init)
             ),
-            "max_steps": config.max_steps and max(config.max_steps, step),
+            "max_steps": config.max_steps and max(config.max_steps, timeline.last_step),
         }
         if config.accumulate == "auto":  # which would go by the checkpoint, and there may be none
             changes["accumulate"] = recording.accumulate_at(timeline.folder, step) or "auto"

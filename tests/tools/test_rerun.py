@@ -206,9 +206,9 @@ def test_nothing_is_logged_once_the_losses_leave_the_runs():
     assert all(row["global_step"] < 3 for row in stats_rows("run/reruns/1"))
 
 
-def test_other_devices_are_accepted_within_rounding():
+def test_other_devices_and_a_lower_limit_are_accepted():
     done = trained(LayerStats(4), devices=1)
-    again = trainer(devices=4).rerun([LayerStats(4)])
+    again = trainer(devices=4, max_steps=5).rerun([LayerStats(4)])
     name = "grad_norm/w"
     np.testing.assert_allclose(again.get_history(name), done.monitors.get_history(name), 1e-5)
 
