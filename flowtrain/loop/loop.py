@@ -74,6 +74,8 @@ class Loop:
         """
         run = self._run
         try:
+            if self._hook_has_failed:
+                run.stats.take_back_failed_hook()
             if run.progress.step:
                 self.save_if_unsaved()
         except Exception as error:

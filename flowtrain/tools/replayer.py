@@ -132,26 +132,29 @@ class _MonitorsWithLog(Monitors):
         }
         run.stats.declared = {*timeline.logged, *(x.name for x in samples.listed(timeline.folder))}
 
-    def _catch_up(self) -> None:
-        own = {x for one in self._run.hooks.callbacks.values() for x in listed(one.provides)}
-        for name, points in self._to_come.items():
-            is_logged_again = name in own or (self.put_at(name) or 0) > self._began
-            while points and points[0][0] <= self._run.progress.step and not is_logged_again:
-                step, value = points.popleft()
+    def _catch_up(self, name: str) -> None:
+        own = (listed(one.provides) for one in self._run.hooks.callbacks.values())
+        if any(name in names for names in own) or (self.put_at(name) or 0) > self._began:
+            return
+        points = self._to_come.get(name)
+        while points and points[0][0] <= self._run.progress.step:
+            step, value = points.popleft()
+            if not self._history.pairs(name, step - 1):  # or the checkpoint has it
                 self._history.extend(name, [step], [value])
                 self._history.update_best(name, value)
 
     def _flushed(self, name: str) -> float | None:
         self._stats.flush()
-        self._catch_up()
+        self._catch_up(name)
         return super()._flushed(name)
 
     def peek(self) -> dict[str, float]:
-        self._catch_up()
+        for name in self._to_come:
+            self._catch_up(name)
         return super().peek()
 
     def peek_best(self, name: str) -> float | None:
-        self._catch_up()
+        self._catch_up(name)
         return super().peek_best(name)
 
 

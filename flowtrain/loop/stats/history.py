@@ -35,14 +35,24 @@ class History:
         if name not in self._series:
             self._series[name] = array("q"), array("d")
         kept_steps, kept_values = self._series[name]
-        if kept_steps and kept_steps[-1] == steps[0]:  # the later value counts, as in stats.jsonl
-            del kept_steps[-1], kept_values[-1]
         kept_steps.extend(steps)
         kept_values.extend(values)
         if len(kept_steps) > 2 * _LENGTH:
             del kept_steps[:-_LENGTH], kept_values[:-_LENGTH]
         self._newest[name] = values[-1]
         self._unarchived[name] = self._unarchived.get(name, 0) + len(steps)
+
+    def drop_last(self, name: str) -> None:
+        """Takes back a value that has not been saved yet."""
+        steps, values = self._series[name]
+        del steps[-1], values[-1]
+        self._unarchived[name] -= 1
+        if values:
+            self._newest[name] = values[-1]
+        else:
+            del self._series[name], self._newest[name]
+        if not self._unarchived[name]:
+            del self._unarchived[name]
 
     def update_best(self, name: str, value: float) -> None:
         """Tracks the extremes of a callback's stat. Step metrics are too noisy to have a best."""

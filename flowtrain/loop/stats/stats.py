@@ -112,6 +112,7 @@ class Stats:
         self.quiet: set[str] = set()
         self.averaged: dict[str, bool] = {}
         self.stats_without_ema: set[str] = set()
+        self._put_by_hooks: list[tuple[Any, str]] = []  # at this step: the hook, and the stat
         self._queue: deque[_Entry] = deque()
         self._records: list[Record] = []  # fetched, and not yet handed to the monitors
         self._call_ends: deque[int] = deque(maxlen=IN_FLIGHT + 1)
@@ -136,6 +137,8 @@ class Stats:
             return
         step, epoch = self._backdated or (self._progress.step, self._progress.epoch)
         self.put_at[name] = step
+        if self._progress.pending_hooks and not self._delivering:
+            self._put_by_hooks.append((self._progress.pending_hooks[0], name))
         if self._backdated is None:
             self.origins[name] = self._learner.state
         if self.averaged.get(name, True):
@@ -152,6 +155,13 @@ class Stats:
 
         self._enqueue(_Entry(step, deliver, number))
 
+    def take_back_failed_hook(self) -> None:
+        """Removes from the history what the pending hook has put, since it will do so again."""
+        self.flush()
+        hook = self._progress.pending_hooks[0]
+        while self._put_by_hooks and self._put_by_hooks[-1][0] == hook:
+            self.history.drop_last(self._put_by_hooks.pop()[1])
+
     def put_media(self, hook: str, name: str, *content: Any) -> None:
         """Queues an image, a histogram or a text for the monitors' `hook`."""
         if self._captured is None:
@@ -162,6 +172,7 @@ class Stats:
         """Queues the results of the call just made. Returns the metrics of its last step."""
         step, epoch = self._progress.step, self._progress.epoch
         self.origins.clear()
+        self._put_by_hooks.clear()
         self._call_ends.append(step)
         if any(step % every < stop - start for every in self._learner.compiled.every.values()):
             self._observed_step = step
