@@ -26,6 +26,10 @@ class Model(experiment.Model):
     def forward(self, net, batch, ctx):
         return {"logits": super().forward(net, batch, ctx)["logits"] + 0.1 * ctx.extra["carry"]}
 
+    def loss(self, outputs, batch, ctx):
+        """A metric takes the dial's name, or each command would add its value to the stats."""
+        return {**super().loss(outputs, batch, ctx), "dial": jnp.zeros(len(batch["x"]))}
+
     def update_extra(self, extra, step):
         return {"carry": jnp.tanh(step.outputs["logits"]), "seen": extra["seen"] + 8}
 
