@@ -162,7 +162,9 @@ def test_extra_state_and_step_callbacks_through_a_pause_and_a_rollback(sharded):
         seen(0)["state"], jax.tree.map(lambda x: np.asarray(x).tolist(), [*expected]), 5e-5
     )
     whole.train()
-    assert_close(stats_rows(), stats_rows("whole"), 2e-4)
+    # `SetAgain` sets the momentum, which is then logged, whenever values happen to reach it.
+    ours, theirs = ([row | {"momentum": 0} for row in stats_rows(x)] for x in ("run", "whole"))
+    assert_close(ours, theirs, 2e-4)
 
 
 @pytest.mark.slow
