@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from flowtrain._util.checks import choices, whole_number
+from flowtrain._util.checks import check_seed, choices, whole_number
 
 from .callbacks import (
     Callback,
@@ -155,8 +155,7 @@ def check_config(config: TrainConfig) -> None:
     for name in ("max_epoch", "max_steps", "steps_per_epoch", "steps_per_call"):
         if getattr(config, name) is not None:
             whole_number(name, getattr(config, name))
-    if whole_number("seed", config.seed, minimum=0) >= 2**32:
-        raise ValueError(f"seed must be below 2**32, but it is {config.seed}.")
+    check_seed(config.seed)
     for name in ("callbacks", "default_callbacks"):
         if not isinstance(getattr(config, name), list | tuple):
             raise TypeError(f"{name} must be a list, such as [ModelSaver()], or [] for none.")

@@ -49,3 +49,9 @@ def optional_import(module: str, extra: str) -> Any:
 
 class Refusal(ValueError):
     """A tool or a command cannot do what was asked. A command shows it without a traceback."""
+
+
+def check_seed(seed: Any) -> int:
+    if (number := whole_number("seed", seed, minimum=0)) >= 2**32:
+        raise ValueError(f"seed must be below 2**32, but it is {seed}.")
+    return number

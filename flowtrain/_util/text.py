@@ -68,3 +68,8 @@ def how_to_explain(run: object, step: int) -> str:
 def printable(text: str) -> str:
     """Without the control characters by which text could steer a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else "?" for c in text)
+
+
+def without_number(key: str) -> str:
+    """The part of a key that callbacks of one kind share."""
+    return re.sub(r"#\d+", "", key)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from .._util import log
+from .._util.checks import check_seed
 from .._util.classes import overrides
 from ..dataflow.iterables import reader_for
 from ..learner.described import DescribedWeights
@@ -73,7 +74,7 @@ class Predictor:
             session_init = ParamRestore(session_init.path)
         self._weights, self._example = session_init, example
         self._model, self._job = check_model(model), Job(fn)
-        self._seed, self._calls = Draws.seeded(seed).seed, itertools.count()
+        self._seed, self._calls = check_seed(seed), itertools.count()
         self._layout = Unsplit(devices)
         self._loaded: _Loaded | None = None
         log.to_console(processes.is_chief())

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from .._util.checks import whole_number
+from .._util.checks import check_seed
 from .._util.digests import digest
 from ..model.axis import AXIS
 from .train_step import EVALUATION, key_for
@@ -23,9 +23,7 @@ class Draws(NamedTuple):
     @classmethod
     def seeded(cls, seed: int) -> Self:
         """Those of each validation pass of a run with this seed."""
-        if whole_number("seed", seed, minimum=0) >= 2**32:
-            raise ValueError(f"seed must be below 2**32, but it is {seed}.")
-        return cls(int(seed), EVALUATION)
+        return cls(check_seed(seed), EVALUATION)
 
     @classmethod
     def fresh(cls, seed: int, *call: int | str) -> Self:

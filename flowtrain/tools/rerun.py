@@ -8,9 +8,9 @@ import jax
 
 from .._util.checks import Refusal, choices, whole_number
 from .._util.log import logger
+from .._util.text import without_number
 from ..callbacks import Callback, JSONWriter, ProgressBar, SampleWriter, TFEventWriter
 from ..config import TrainConfig
-from ..loop.hooks.callback import without_number
 from ..loop.hooks.hooks import with_wrapped
 from ..loop.stats.monitors import Monitors
 from ..model.state import Batch
@@ -67,7 +67,7 @@ def gained(config: TrainConfig, timeline: Timeline, start: int) -> list[Callback
 
 def named(config: TrainConfig, names: Sequence[str]) -> list[Callback]:
     """The config's callbacks that have, or wrap one that has, one of these keys or classes."""
-    own = [*config.callbacks]
+    own = config.callbacks
     known = [{n for x in with_wrapped([one]) for n in (_kind(x), type(x).__name__)} for one in own]
     for name in set(names).difference(*known):
         raise Refusal(f"The script has no callback {name!r}. {choices(name, set().union(*known))}")

@@ -21,7 +21,6 @@ from ..callbacks.notify.scores import Scores, ScoreSender
 from ..checkpoint.checkpoint import Checkpoint, DamagedCheckpoint
 from ..checkpoint.formats import format6
 from ..checkpoint.store import CHECKPOINTS, Store
-from ..loop.hooks.hooks import with_wrapped
 from ..loop.run import Run
 from ..loop.start.resume import Restored, load_state
 from ..model.state import Params
@@ -56,7 +55,7 @@ def score_all(trainer: BaseTrainer, run: Location, folder: Location, watch: bool
     """
     if not processes.is_alone():
         raise Refusal("It runs in a single process. Start it as one task.")
-    listed = with_wrapped([*trainer.config.callbacks, *trainer.config.default_callbacks])
+    listed = trainer._callbacks()
     if not any(callback.answers_eval for callback in listed):
         raise Refusal("The script's config has no validation. Add an InferenceRunner to it.")
     skipped: set[Location] = set()

@@ -1,6 +1,5 @@
 """The callback protocol. Stock callbacks and users' callbacks have the same one."""
 
-import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -22,11 +21,6 @@ def listed(names: Sequence[str] | None) -> Sequence[str]:
 
 def secrets_of(callback: "Callback") -> list[str]:
     return [str(secret) for secret in listed(callback.secrets_to_withhold()) if secret]
-
-
-def without_number(key: str) -> str:
-    """The part of a key that callbacks of one kind share."""
-    return re.sub(r"#\d+", "", key)
 
 
 class StopTraining(Exception):

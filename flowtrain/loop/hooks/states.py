@@ -10,10 +10,11 @@ import numpy as np
 
 from ..._util.classes import describes, overrides
 from ..._util.log import logger
+from ..._util.text import without_number
 from ...checkpoint.formats import format6, values
 from ...checkpoint.formats.format6 import SavedRun
 from .attributes import Attributes, assign, marks_of, rewind
-from .callback import Callback, without_number
+from .callback import Callback
 from .callback_api import TrainerHandle
 
 _INITIAL, _IS_TRAINING = "_initial_state", "_is_training"

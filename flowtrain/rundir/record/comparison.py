@@ -5,7 +5,6 @@ the two sides, and in which changes matter to them.
 """
 
 import itertools
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from pathlib import PurePath
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._util.text import some
+from ..._util.text import some, without_number
 from ...dataflow import identity
 from .secrets import WITHHELD, is_secret
 
@@ -253,7 +252,7 @@ def _replaced(
     """
 
     def have_one_name(old: str, new: str) -> bool:
-        return re.sub(r"#\d+", "", old) == re.sub(r"#\d+", "", new)
+        return without_number(old) == without_number(new)
 
     def pair_off(may_pair: Callable[[str, str], bool]) -> None:
         for old, new in itertools.product(olds, news):

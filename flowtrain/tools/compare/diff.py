@@ -174,8 +174,9 @@ def _causes(a: _Run, b: _Run) -> Iterator[Change]:
 
 
 def _history(a: _Run, b: _Run) -> Iterator[Change]:
-    for run, other in ((a, b.events()), (b, a.events())):
-        for step, what in run.events():
+    old, new = a.events(), b.events()
+    for run, own, other in ((a, old, new), (b, new, old)):
+        for step, what in own:
             if (step, what) not in other:
                 yield Change(_HISTORY, run.name, f"{run.name}, after step {step}: {what}")
 
